@@ -1,0 +1,46 @@
+# Each target makes the virtual environment if it is missing; scripts/venv.sh picks Python and torch.
+VENV ?= .venv
+# Ray and the tests start programs by name, so the environment goes on PATH.
+IN_VENV = . $(VENV)/bin/activate &&
+
+.PHONY: help install demo test lint
+
+help:
+	@echo "make install   install maskllm into $(VENV)"
+	@echo "make demo      learn a 2:4 mask for a small model, into runs/demo"
+	@echo "make test      run the tests (ARGS='-k report' goes to pytest)"
+	@echo "make lint      check style and types"
+
+install: $(VENV)/.installed
+
+demo: $(VENV)/.installed runs/demo.txt
+	$(IN_VENV) maskllm run --config recipes/demo.yaml --data runs/demo.txt --out runs/demo
+	@echo
+	@echo "The demo shows the whole road, from text to a 2:4 model, and compares a learned mask with the"
+	@echo "one-shot mask that it started from, on held-out text. Open runs/demo/report.html."
+	@echo "It is not a model to ship: so short a run fits only its own text (Python's language reference)."
+	@echo "A real run needs a GPU and millions of tokens of varied text: see docs/getting-started.md."
+	@echo "To use the maskllm command in this shell: . $(VENV)/bin/activate"
+
+test: $(VENV)/.installed-dev
+	$(IN_VENV) pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(IN_VENV) ruff check .
+	$(IN_VENV) ruff format --check .
+	$(IN_VENV) mypy
+
+runs/demo.txt: | $(VENV)/.installed
+	$(VENV)/bin/python scripts/demo_text.py $@
+
+$(VENV)/.installed: pyproject.toml
+	bash scripts/venv.sh $(VENV)
+	@echo "Installing maskllm and its dependencies; the first time takes a few minutes."
+	$(VENV)/bin/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml
+	bash scripts/venv.sh $(VENV)
+	@echo "Installing maskllm and its test tools; the first time takes a few minutes."
+	$(VENV)/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@ $(VENV)/.installed
