@@ -1,0 +1,27 @@
+"""Learn an N:M sparsity mask for a Hugging Face language model. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import wrapt
+
+from maskllm.errors import UserError
+
+if TYPE_CHECKING:
+    from maskllm.api import Mask, Score, evaluate, export, learn, load_mask, prune
+
+__version__ = "0.1.0"
+__all__ = ["Mask", "Score", "UserError", "evaluate", "export", "learn", "load_mask", "prune"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, since importing torch takes seconds and `maskllm --help` must not.
+    if name in __all__:
+        return getattr(importlib.import_module("maskllm.api"), name)
+    raise AttributeError(f"module 'maskllm' has no attribute {name!r}")
+
+
+# Lets `from_pretrained` load packed exports, without making `import maskllm` wait for transformers.
+wrapt.register_post_import_hook(
+    lambda _: importlib.import_module("maskllm.packed.quantizer"), "transformers.quantizers.auto"
+)

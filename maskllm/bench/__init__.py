@@ -1,0 +1,1 @@
+"""Timing a sparse model against its dense form."""

@@ -1,0 +1,32 @@
+"""The typed config: the flags, the YAML file and the reference page all come from these classes."""
+
+from dataclasses import dataclass
+
+from maskllm.config.bench import BenchOptions
+from maskllm.config.cluster import JobOptions
+from maskllm.config.common import OutputOptions
+from maskllm.config.data import DataOptions
+from maskllm.config.evaluate import EvalOptions
+from maskllm.config.export import ExportOptions
+from maskllm.config.inspect import InspectOptions
+from maskllm.config.learn import LearnOptions, PlanOptions
+from maskllm.config.prune import SensitivityOptions
+from maskllm.config.serve import ChatOptions, ServeOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(
+    ChatOptions,
+    InspectOptions,
+    BenchOptions,
+    PlanOptions,
+    ServeOptions,
+    EvalOptions,
+    ExportOptions,
+    JobOptions,
+    SensitivityOptions,
+    LearnOptions,
+    DataOptions,
+    OutputOptions,
+):
+    """Every option, in one flat namespace. A function asks for the narrowest section that it needs."""

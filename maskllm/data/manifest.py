@@ -1,0 +1,136 @@
+"""The JSON files that describe a token store, an unfinished one, and a blend of stores."""
+
+import hashlib
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from maskllm.errors import UserError
+from maskllm.files import check_version
+from maskllm.storage import Location, is_url
+
+STORE, UNFINISHED, BLEND = "store.json", "unfinished.json", "blend.json"
+VERSION = 1
+DTYPES = {"uint16": "<u2", "int32": "<i4"}
+
+_MAX_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Shard:
+    documents: int  # that end in this shard
+    tokens: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class TokenizerRecord:
+    name: str
+    fingerprint: str
+    bos_id: int | None  # the token that is never scored
+    joiner: str
+    bos: str
+
+
+@dataclass
+class Origin:
+    """What a store was made from, and how far into it: the store is reused or resumed only for the same."""
+
+    data: str
+    settings: str
+    max_tokens: int | None
+    parts: int = 0  # files or hub shards that were opened
+    parts_digest: str = ""
+    items: int = 0  # read from the last of them
+    skipped: int = 0
+
+
+@dataclass
+class Manifest:
+    examples: bool
+    dtype: str
+    tokenizer: TokenizerRecord
+    origin: Origin
+    shards: list[Shard] = field(default_factory=list)
+
+    @property
+    def documents(self) -> int:
+        return sum(shard.documents for shard in self.shards)
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+    def save(self, location: Location) -> None:
+        _write(location, "maskllm-tokens", asdict(self))
+
+
+def shard_name(index: int) -> str:
+    return f"{index:05}.tokens"
+
+
+def damaged(what: object, reason: str) -> UserError:
+    return UserError(f"{what} is damaged: {reason}. Restore it, or delete the store and prepare it again.")
+
+
+def load(location: Location) -> Manifest:
+    content = _read(location, "maskllm-tokens")
+    try:
+        loaded = Manifest(
+            content["examples"],
+            content["dtype"],
+            TokenizerRecord(**content["tokenizer"]),
+            Origin(**content["origin"]),
+            [Shard(**shard) for shard in content["shards"]],
+        )
+        counts = [count for shard in loaded.shards for count in (shard.documents, shard.tokens)]
+        if loaded.dtype in DTYPES and all(type(count) is int and count >= 0 for count in counts):
+            return loaded
+    except (KeyError, TypeError):
+        pass
+    raise damaged(location, "a field is missing or of the wrong kind")
+
+
+def write_blend(folder: Location, members: list[tuple[float | None, str]]) -> None:
+    """Members inside the folder are named relative to it, so that it can be moved."""
+    sources = [{"weight": weight, "path": name.removeprefix(f"{folder}/")} for weight, name in members]
+    _write(folder / BLEND, "maskllm-blend", {"sources": sources})
+
+
+def read_blend(folder: Location) -> list[tuple[float | None, str]]:
+    content = _read(folder / BLEND, "maskllm-blend")
+    try:
+        members = [(source["weight"], source["path"]) for source in content["sources"]]
+        if members and all(weight is None or 0 < weight < math.inf for weight, _ in members):
+            return [
+                (w, path if is_url(path) or path.startswith("/") else f"{folder}/{path}")
+                for w, path in members
+            ]
+    except (KeyError, TypeError, AttributeError):
+        pass
+    raise damaged(folder / BLEND, "a field is missing or of the wrong kind")
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _write(location: Location, kind: str, fields: dict[str, Any]) -> None:
+    content = {"format": kind, "version": VERSION, **fields}
+    location.write_bytes((json.dumps({**content, "checksum": _checksum(content)}, indent=2) + "\n").encode())
+
+
+def _read(location: Location, kind: str) -> dict[str, Any]:
+    if location.size() > _MAX_BYTES:
+        raise damaged(location, f"it is larger than {_MAX_BYTES >> 20} MB")
+    try:
+        content = json.loads(location.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise damaged(location, f"it is not valid JSON ({error})") from error
+    if not isinstance(content, dict) or content.get("format") != kind:
+        raise UserError(f"{location} does not describe a token store. Check the path, or prepare it again.")
+    check_version(str(location), content.get("version"), VERSION)
+    if content.pop("checksum", None) != _checksum(content):
+        raise damaged(location, "its checksum is wrong, so it was changed after it was written")
+    return content

@@ -1,0 +1,215 @@
+"""Describing and verifying what the commands write. Whatever is damaged raises a `UserError`."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maskllm.config.common import ModelOptions
+from maskllm.config.inspect import InspectOptions
+from maskllm.data import describe_store, is_store
+from maskllm.errors import UserError
+from maskllm.layers import abbreviate, prunable_layers
+from maskllm.manifest import Manifest
+from maskllm.masks import MASK_FILE, Mask, difference, find_mask, load_mask
+from maskllm.masks.compare import compared_group, infer_pattern
+from maskllm.masks.load import zeros_of_model
+from maskllm.masks.megatron import is_megatron
+from maskllm.storage import Location
+from maskllm.tables import table
+
+
+@dataclass(frozen=True)
+class Description:
+    facts: dict[str, Any]
+    layers: list[dict[str, Any]] = field(default_factory=list)
+
+    def data(self) -> dict[str, Any]:
+        return self.facts | ({"layers": self.layers} if self.layers else {})
+
+    def text(self) -> str:
+        width = max(map(len, self.facts))
+        lines = [f"{key.replace('_', ' '):{width}}  {_shown(key, x)}" for key, x in self.facts.items()]
+        if self.layers:
+            rows = [[_shown(key, value) for key, value in layer.items()] for layer in self._merged_layers()]
+            lines += ["", table(list(self.layers[0]), rows)]
+        return "\n".join(lines)
+
+    def _merged_layers(self) -> list[dict[str, Any]]:
+        """Layers that differ only in their block share a row, unless the rows are a comparison."""
+        if self.facts["kind"] == "difference":
+            return self.layers
+        alike: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+        for layer in self.layers:
+            name, *rest = (_shown(key, value) for key, value in layer.items())
+            alike.setdefault((*(part for part in name.split(".") if not part.isdigit()), *rest), []).append(
+                layer
+            )
+        return [rows[0] | {"name": abbreviate([row["name"] for row in rows])} for rows in alike.values()]
+
+
+def inspect(options: InspectOptions) -> Description:
+    """Describe one path, or compare two masks."""
+    source, *other = options.paths
+    if other:
+        return _compare(source, other[0], _own_model(options))
+    if is_store(source):
+        _refuse_model(options, "tokens")
+        return Description({"kind": "tokens", **describe_store(source)})
+    folder = Location(source)
+    names = {child.name for child in folder.children()}
+    if names & {MASK_FILE, "config.yaml", "report.json", "checkpoints"} and "config.json" not in names:
+        return _describe_run(folder, options)
+    path = find_mask(source)
+    if path is None:
+        _refuse_model(options, "a model")
+        model = _load(replace(options, model=source))
+        return _describe_model(model, source)
+    if not is_megatron(path) and (manifest := Manifest.find(path.parent)) and path.name in manifest.files:
+        manifest.verify(path.parent)
+    model = _own_model(options)
+    return _describe_mask(load_mask(path, model), model)
+
+
+def _describe_mask(mask: Mask, model: Any) -> Description:
+    if model is not None:
+        mask.layers(model)
+    layers = []
+    for name, entry in mask.entries.items():
+        if mask.pattern is not None and not mask.pattern.holds(entry.inputs_last()):
+            raise UserError(f"The mask says that it is {mask.pattern}, but {name} is not. Make it again.")
+        layers.append({"name": name, "shape": list(entry.shape), "sparsity": 1 - entry.kept() / entry.size})
+    weights = sum(entry.size for entry in mask.entries.values())
+    facts = {
+        "kind": "mask",
+        "pattern": str(mask.pattern or "unstructured"),
+        "accelerated": mask.pattern is not None and mask.pattern.accelerated,
+        "method": mask.method,
+        "model": mask.model,
+        "weights_changed": mask.weights_changed,
+        "pruned_layers": len(layers),
+        "weights": weights,
+        "sparsity": 1 - sum(entry.kept() for entry in mask.entries.values()) / weights,
+        "fingerprint": mask.fingerprint(),
+    }
+    return Description(facts, layers)
+
+
+def _describe_model(model: Any, name: str) -> Description:
+    from maskllm.packed import is_fp8, is_packed, unpack_model
+
+    packed, folder = is_packed(model.config), Path(model.name_or_path)
+    format = "hf" if not packed else "packed-fp8" if is_fp8(model.config) else "packed"
+    manifest = Manifest.find(folder)
+    if manifest is not None and not packed:  # a packed one was verified as it loaded
+        manifest.verify(folder)
+    unpack_model(model)
+    for parameter, weight in model.named_parameters():
+        if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+            raise UserError(f"{parameter} of {name} is not finite. Download or export the model again.")
+    mask, layers, zeros, weights = zeros_of_model(model, name), [], 0, 0
+    for layer in prunable_layers(model):
+        entry, size = mask.entries.get(layer.name), layer.weight.numel()
+        pruned = 0 if entry is None else size - entry.kept()
+        pattern = "dense" if entry is None else str(infer_pattern([entry]) or "unstructured")
+        shape = list(layer.weight.shape)
+        layers.append({"name": layer.name, "shape": shape, "pattern": pattern, "sparsity": pruned / size})
+        zeros, weights = zeros + pruned, weights + size
+    facts = {
+        "kind": "model",
+        "format": format,
+        "architecture": type(model).__name__,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "parameters": model.num_parameters(),
+        "pattern": str(mask.pattern or "unstructured") if mask.names else "dense",
+        "pruned_layers": len(mask.names),
+        "dense_layers": len(layers) - len(mask.names),
+        "sparsity": zeros / max(weights, 1),  # of all the blocks' projections, the dense ones too
+        "checksums": "match" if manifest else "none recorded",
+    }
+    if manifest is not None:
+        facts |= {"method": mask.method, "model": mask.model, "weights_changed": mask.weights_changed}
+    return Description(facts, layers)
+
+
+def _describe_run(folder: Location, options: InspectOptions) -> Description:
+    facts: dict[str, Any] = {"kind": "run", "finished": False}
+    layers: list[dict[str, Any]] = []
+    if (folder / MASK_FILE).exists():
+        mask = load_mask(str(folder / MASK_FILE))
+        described = _describe_mask(mask, _own_model(options))
+        facts, layers = described.facts | facts, described.layers
+        if (folder / "model").exists():
+            from maskllm.exports import verify_weights
+
+            model = _load(replace(options, model=str(folder / "model")))
+            checked = _describe_model(model, str(folder / "model"))
+            verify_weights(model, mask)
+            facts |= {"finished": True, "checksums": checked.facts["checksums"]}
+    if (folder / "report.json").exists():
+        from maskllm.report import RunReport
+
+        report = RunReport.load((folder / "report.json").fetch().parent)
+        facts |= {key: getattr(report, key) for key in ("recipe", "steps", "tokens", "perplexity")}
+    if checkpoints := [x.name for x in (folder / "checkpoints").children() if not x.name.startswith(".")]:
+        facts["checkpoints"] = checkpoints
+    return Description(facts, layers)
+
+
+def _compare(first: str, second: str, model: Any) -> Description:
+    a, b = load_mask(first, model), load_mask(second, model)
+    shares, group = difference(a, b), compared_group(a, b)
+    sizes = {name: entry.size for name, entry in (a.entries | b.entries).items()}
+    facts = {
+        "kind": "difference",
+        "a": f"{first} ({a.pattern or 'unstructured'}, {a.method})",
+        "b": f"{second} ({b.pattern or 'unstructured'}, {b.method})",
+        "compared": f"groups of {group}" if group > 1 else "single weights",
+        "differ": sum(share * sizes[name] for name, share in shares.items()) / sum(sizes.values()),
+    }
+    layers = [
+        {"name": name, "differ": share, "dense_in": "a" if name not in a else "" if name in b else "b"}
+        for name, share in shares.items()
+    ]
+    return Description(facts, layers)
+
+
+def _load(options: ModelOptions) -> Any:
+    from maskllm.models import load_config, load_model, require_dense  # slow, and masks need none of it
+    from maskllm.packed import is_packed
+
+    if not is_packed(config := load_config(options)):
+        require_dense(config)
+    return load_model(options)
+
+
+def _own_model(options: ModelOptions) -> Any:
+    """The model that --model names, if any, with plain layers."""
+    if not options.model:
+        return None
+    from maskllm.packed import unpack_model
+
+    model = _load(options)
+    unpack_model(model)
+    return model
+
+
+def _refuse_model(options: InspectOptions, kind: str) -> None:
+    if options.model:
+        raise UserError(f"--model is for checking a mask, and {options.paths[0]} holds {kind}. Leave it out.")
+
+
+def _shown(key: str, value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:.2%}" if key in ("sparsity", "differ") else f"{value:,.2f}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_shown(name, item)}" for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return (" x " if key == "shape" else ", ").join(map(str, value))
+    # A file's own text must not be able to drive the terminal.
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))

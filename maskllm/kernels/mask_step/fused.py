@@ -1,0 +1,66 @@
+"""The mask step for 2:4 as Triton kernels: launchers. `twin` says what each computes."""
+
+import math
+
+from maskllm.kernels.mask_step import triton_kernels
+from maskllm.kernels.mask_step.state import Adam, MaskState, Sampling
+
+NAME = "fused Triton kernels"
+# The fastest of 4, 8 and 16 on an H100.
+DRAW_WARPS, UPDATE_WARPS = 8, 16
+
+
+def sample(state: MaskState, sampling: Sampling) -> None:
+    triton_kernels.sample[(len(state.tiles),)](state.weights, state.masked, **_draw(state, sampling))
+
+
+def pull_back(state: MaskState, sampling: Sampling, regularizer: float, add: bool) -> None:
+    triton_kernels.pull_back[(len(state.tiles),)](
+        state.weights,
+        state.gradient,
+        state.logit_gradient,
+        state.squares,
+        2.0 * regularizer,
+        sampling.scale / sampling.temperature,
+        ADD=add,
+        **_draw(state, sampling),
+    )
+
+
+def update(state: MaskState, adam: Adam) -> None:
+    shared = {
+        "logits": state.logits,
+        "logit_gradient": state.logit_gradient,
+        "second_moment": state.second_moment,
+        "clip": adam.clip,
+        "decay": 1 - adam.learning_rate * adam.weight_decay,
+        "beta2": adam.beta2,
+        "unbias2": 1 / (1 - adam.beta2**adam.step),
+        "eps": adam.eps,
+        "num_warps": UPDATE_WARPS,
+    }
+    rate = adam.learning_rate / state.unit
+    if state.momentum is None:
+        triton_kernels.update_lean[(len(state.tiles),)](
+            tiles=state.tiles, seed=adam.seed, step=adam.step, rate=rate, **shared
+        )
+    else:
+        rate /= 1 - adam.beta1**adam.step
+        triton_kernels.update_full[(len(state.tiles) * 6,)](
+            momentum=state.momentum, beta1=adam.beta1, rate=rate, **shared
+        )
+
+
+def _draw(state: MaskState, sampling: Sampling) -> dict[str, object]:
+    # The kernels take their softmax in base 2, which the hardware has.
+    return {
+        "logits": state.logits,
+        "tiles": state.tiles,
+        "seed": sampling.seed,
+        "draw": sampling.draw,
+        "scale": sampling.scale * state.unit / sampling.temperature * math.log2(math.e),
+        "noise": sampling.noise / sampling.temperature,
+        "LOGITS": state.logits.shape[1],
+        "HARD": sampling.hard,
+        "num_warps": DRAW_WARPS,
+    }

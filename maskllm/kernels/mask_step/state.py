@@ -1,0 +1,86 @@
+"""What the mask kernels read and write."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from maskllm.patterns import Pattern
+
+TILE = 1024  # groups; each tensor is padded to whole tiles, so that one launch serves all tensors
+INT16_ONE = 32767  # int16 logits span -1 to 1
+
+
+def every_tile(groups: Tensor, stride: int) -> Tensor:
+    """A sample of a tensor that has a row for each group: every so many tiles."""
+    return torch.unflatten(groups, 0, (-1, TILE))[::stride].flatten(0, 1)
+
+
+@dataclass(frozen=True)
+class MaskState:
+    """One worker's groups, from all tensors, end to end.
+
+    With momentum a group has a logit for each pattern. Without, it has one for each weight, a pattern's logit
+    is the sum of its weights', and the group shares one second moment.
+    """
+
+    pattern: Pattern
+    tiles: Tensor  # int32 [tiles, 5]: where each tile lies in the whole model; see `noise.group_indices`
+    weights: Tensor  # [groups, M]: W
+    masked: Tensor  # [groups, M]: W * mask, which the model computes with
+    gradient: Tensor  # [groups, M]: of the loss, by `masked`
+    logits: Tensor  # [groups, K], int16 or float32
+    logit_gradient: Tensor  # [groups, K]; may be the very tensor `gradient`
+    squares: Tensor  # float32 [tiles]: each tile's sum of squared logit gradients
+    second_moment: Tensor  # [groups, K] with momentum, else [groups, 1]
+    momentum: Tensor | None  # [groups, K]
+
+    @property
+    def unit(self) -> float:
+        """What a stored logit of 1 stands for."""
+        return 1.0 if self.logits.is_floating_point() else 1 / INT16_ONE
+
+    @property
+    def chunk_tiles(self) -> int:
+        """So few that the temporaries of plain PyTorch stay in a CPU's cache, or fit a GPU that is full."""
+        values = 1 << (24 if self.logits.is_cuda else 19)
+        return max(1, values // (TILE * math.comb(self.pattern.group, self.pattern.kept)))
+
+    def chunks(self) -> Iterator["MaskState"]:
+        count = self.chunk_tiles
+        for first in range(0, len(self.tiles), count):
+            tiles, groups = slice(first, first + count), slice(first * TILE, (first + count) * TILE)
+            views = {
+                name: value[tiles if name in ("tiles", "squares") else groups]
+                for name, value in vars(self).items()
+                if isinstance(value, Tensor)
+            }
+            yield replace(self, **views)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One draw of the mask: softmax((scale * logits + noise * Gumbel) / temperature)."""
+
+    seed: int
+    draw: int  # counts the masks drawn in the run
+    scale: float
+    temperature: float
+    noise: float
+    hard: bool  # run the likeliest pattern; the gradient is still the soft one
+
+
+@dataclass(frozen=True)
+class Adam:
+    """One AdamW update of the logits."""
+
+    seed: int
+    step: int  # from 1
+    learning_rate: float
+    eps: float
+    clip: Tensor  # the factor on the gradient, which stays on the device
+    weight_decay: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95

@@ -1,0 +1,107 @@
+"""The mask step in plain PyTorch, for any N:M pattern. Temporaries are [values, groups], which vectorises."""
+
+import torch
+from torch import Tensor
+
+from maskllm.kernels.mask_step.noise import Stream, uniform
+from maskllm.kernels.mask_step.state import INT16_ONE, TILE, Adam, MaskState, Sampling, every_tile
+
+NAME = "plain PyTorch"
+
+
+def sample(state: MaskState, sampling: Sampling) -> None:
+    """Write W * mask."""
+    table = _table(state)
+    for part in state.chunks():
+        scores = _scores(part, table, sampling)
+        mix = _first_largest(scores) if sampling.hard else scores.softmax(0)
+        part.masked.copy_(part.weights * (mix.T @ table))
+
+
+def pull_back(state: MaskState, sampling: Sampling, regularizer: float, add: bool) -> None:
+    """Turn the gradient by W * mask into that by the logits, for the loss less regularizer * |W * mask|^2."""
+    table = _table(state)
+    for part in state.chunks():
+        scores, weights, gradient = (
+            _scores(part, table, sampling),
+            part.weights.float(),
+            part.gradient.float(),
+        )
+        # Probabilities this small carry no gradient, and as denormals they would slow a CPU many times over.
+        soft = (scores - scores.amax(0)).clamp_(min=-40).softmax(0)
+        if regularizer:
+            mix = _first_largest(scores) if sampling.hard else soft
+            gradient = gradient - 2 * regularizer * weights * (mix.T @ table)
+        by_pattern = table @ (gradient * weights).T
+        by_score = soft * (by_pattern - (soft * by_pattern).sum(0)) * (sampling.scale / sampling.temperature)
+        result = by_score.T @ table if part.momentum is None else by_score.T
+        if add:
+            result = result + part.logit_gradient
+        part.logit_gradient.copy_(result)
+        part.squares.copy_(result.reshape(len(part.tiles), -1).square().sum(1))
+
+
+def update(state: MaskState, adam: Adam) -> None:
+    """One AdamW step on the logits. int16 logits are rounded at random, so that small updates count."""
+    for part in state.chunks():
+        gradient = part.logit_gradient.float() * adam.clip
+        if part.momentum is None:
+            direction, square = gradient, gradient.square().mean(1, keepdim=True)
+        else:
+            direction = part.momentum.lerp_(gradient, 1 - adam.beta1) / (1 - adam.beta1**adam.step)
+            square = gradient.square()
+        second = part.second_moment.float().lerp(square, 1 - adam.beta2)
+        part.second_moment.copy_(second)
+        direction = direction / ((second / (1 - adam.beta2**adam.step)).sqrt() + adam.eps)
+        decayed = part.logits * (1 - adam.learning_rate * adam.weight_decay)
+        logits = decayed.sub_(direction, alpha=adam.learning_rate / part.unit)
+        if not part.logits.is_floating_point():
+            logits += uniform(part.tiles, adam.seed, adam.step, Stream.ROUNDING, logits.shape[1]).T
+            logits = logits.floor_().clamp_(-INT16_ONE, INT16_ONE)
+        part.logits.copy_(logits)
+
+
+def choices(state: MaskState, tile_stride: int = 1) -> Tensor:
+    """Each group's pattern with the largest logit, as uint8 rows of the pattern table."""
+    table, parts = _table(state), every_tile(state.logits, tile_stride).split(state.chunk_tiles * TILE)
+    return torch.cat([best_pattern(_pattern_logits(part, table, state)) for part in parts])
+
+
+def logit_sums(state: MaskState, sharpness: float, tile_stride: int, real: Tensor) -> Tensor:
+    """Sums over the `real` groups of every so many tiles: top probability, mean logit and mean square."""
+    table, size = _table(state), state.chunk_tiles * TILE
+    sums = torch.zeros(3, device=real.device)
+    for part, counted in zip(
+        every_tile(state.logits, tile_stride).split(size), real.split(size), strict=True
+    ):
+        logits = _pattern_logits(part, table, state) * state.unit
+        top = ((logits - logits.amax(0)) * sharpness).clamp_(min=-40).exp_().sum(0).reciprocal()
+        sums += torch.stack([top, logits.mean(0), logits.square().mean(0)]) @ counted.float()
+    return sums
+
+
+def best_pattern(scores: Tensor) -> Tensor:
+    """`scores.argmax(0)` as uint8, the first on a tie; several times faster on a CPU."""
+    countdown = torch.arange(len(scores), 0, -1, device=scores.device, dtype=scores.dtype)[:, None]
+    return (len(scores) - ((scores == scores.amax(0)) * countdown).amax(0)).to(torch.uint8)
+
+
+def _first_largest(scores: Tensor) -> Tensor:
+    patterns = torch.arange(len(scores), device=scores.device, dtype=torch.uint8)[:, None]
+    return (patterns == best_pattern(scores)).float()
+
+
+def _table(state: MaskState) -> Tensor:
+    return state.pattern.table().to(state.logits.device, torch.float32)
+
+
+def _pattern_logits(logits: Tensor, table: Tensor, state: MaskState) -> Tensor:
+    return table @ logits.float().T if state.momentum is None else logits.T.contiguous()
+
+
+def _scores(part: MaskState, table: Tensor, sampling: Sampling) -> Tensor:
+    scores = _pattern_logits(part.logits, table, part) * (sampling.scale * part.unit / sampling.temperature)
+    if sampling.noise:
+        draws = uniform(part.tiles, sampling.seed, sampling.draw, Stream.GUMBEL, len(table))
+        scores.sub_(draws.log_().neg_().log_(), alpha=sampling.noise / sampling.temperature)
+    return scores

@@ -1,0 +1,203 @@
+"""Choosing the layout, micro-batch and recomputation that fit, and refusing a run that cannot."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from maskllm.config.learn import LearnOptions
+from maskllm.errors import UserError
+from maskllm.layers import Layer, prunable_layers, select_layers
+from maskllm.learning.costs import GIB, H100_FLOPS, Shape, saved_bytes_per_weight, scratch_bytes_per_weight
+from maskllm.learning.engine import BUCKET
+from maskllm.learning.recipes import recipe_of
+from maskllm.models import empty_model, require_dense
+from maskllm.patterns import Pattern, parse_pattern
+
+GPU_TOKENS, CPU_TOKENS = 16_384, 2_048  # in a micro-batch; more is no faster
+GRAPH_WEIGHTS = 1_000_000_000  # a larger model keeps the GPU busy without a CUDA graph
+COMPILE_STEPS = 100  # a shorter run does not earn back the time that compiling takes
+MOST_PATTERNS = 255  # a group's choice is stored in one byte
+
+
+@dataclass(frozen=True)
+class Plan:
+    workers: int
+    tensor_parallel: int
+    micro_batch: int
+    micro_batches: int  # of one worker in a step
+    rounds: int  # masks drawn in a step
+    recompute: int
+    dtype: torch.dtype
+    compiled: bool
+    cuda_graph: bool
+    memory: int  # the most bytes of tensors on one GPU
+    h100_hours: float  # summed over the GPUs
+
+    def __str__(self) -> str:
+        return (
+            f"data parallel {self.workers // self.tensor_parallel} x tensor parallel {self.tensor_parallel}, "
+            f"{self.micro_batches} x {self.micro_batch} windows a worker and step, "
+            f"{self.recompute} blocks recomputed, {str(self.dtype).removeprefix('torch.')}"
+        )
+
+
+def gpu_memory(device: torch.device) -> int:
+    """The GPU's bytes, less what other processes and our own tensors hold."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free + GIB // 2, total)  # our context is not free either, but `usable_memory` allows for it
+
+
+def usable_memory(total: float) -> float:
+    """What tensors can have of a GPU's bytes, after CUDA's context and the allocator's gaps."""
+    return 0.975 * total - GIB
+
+
+def learned_pattern(options: LearnOptions) -> Pattern:
+    pattern = parse_pattern(options.pattern)
+    if pattern is None:
+        raise UserError(
+            "A learned mask needs an N:M --pattern. For unstructured sparsity, use `maskllm prune`."
+        )
+    if (count := math.comb(pattern.group, pattern.kept)) > MOST_PATTERNS:
+        raise UserError(
+            f"{pattern} has {count:,} patterns a group, and learning takes up to {MOST_PATTERNS}. "
+            "Use a smaller group, or `maskllm prune`."
+        )
+    return pattern
+
+
+def layers_to_learn(model: Any, options: LearnOptions) -> list[Layer]:
+    require_dense(model.config)
+    return select_layers(model, learned_pattern(options), options.keep_dense, options.prune_only).pruned
+
+
+def check_run(config: Any, options: LearnOptions, seq_len: int, gpu_bytes: float | None = None) -> Plan:
+    """Refuse a run that cannot work, from the model's config alone."""
+    require_dense(config)
+    model = empty_model(config, options.trust_remote_code)
+    return make_plan(model, layers_to_learn(model, options), options, seq_len, gpu_bytes)
+
+
+def checkpoint_bytes(config: Any, options: LearnOptions) -> int:
+    model, pattern = empty_model(config, options.trust_remote_code), learned_pattern(options)
+    state = saved_bytes_per_weight(recipe_of(options), pattern, options.update_weights)
+    best = 1 / pattern.group + 4 * options.update_weights
+    return int(sum(layer.weight.numel() for layer in layers_to_learn(model, options)) * (state + best))
+
+
+def make_plan(
+    model: Any,
+    layers: Sequence[Layer],
+    options: LearnOptions,
+    seq_len: int,
+    gpu_bytes: float | None,
+    node_workers: int | None = None,
+) -> Plan:
+    """The fastest setting that fits `gpu_bytes`, or with None the setting for CPUs.
+
+    Tensor parallelism grows beyond the one asked for only where nothing else fits, and up to `node_workers`.
+    """
+    _check_layout(model, options)
+    shape = Shape.of(model, prunable_layers(model), layers)
+
+    def plans(trial: LearnOptions) -> Iterator[Plan]:
+        for split in range(trial.tensor_parallel, trial.workers + 1):
+            asked = split == options.tensor_parallel
+            on_one_node = (node_workers or trial.workers) % split == 0
+            if (asked or on_one_node) and not _layout_fault(model, replace(trial, tensor_parallel=split)):
+                yield from _plans(shape, trial, seq_len, split, gpu_bytes is not None)
+
+    def fitting(trial: LearnOptions) -> Plan | None:
+        return next(
+            (p for p in plans(trial) if gpu_bytes is None or p.memory <= usable_memory(gpu_bytes)), None
+        )
+
+    if plan := fitting(options):
+        return plan
+    assert gpu_bytes is not None
+    free = replace(options, micro_batch=None, recompute=None)
+    fixes = {"leave --micro-batch and --recompute unset": free} if free != options else {}
+    fixes["use --state lean --no-fresh-noise"] = replace(free, state="lean", fresh_noise=False)
+    for workers in (n for n in (2, 4, 8, 16, 32, 64) if n > options.workers):
+        batch = math.lcm(options.batch_size, workers)
+        fixes[f"use {workers} GPUs with --batch-size {batch}"] = replace(
+            free, workers=workers, batch_size=batch
+        )
+    fix = next(
+        (text for text, trial in fixes.items() if fitting(trial)), "use larger GPUs or a shorter --seq-len"
+    )
+    raise UserError(
+        f"This run needs at least {min(p.memory for p in plans(options)) / GIB:.1f} GiB on each GPU, and "
+        f"{max(usable_memory(gpu_bytes), 0) / GIB:.1f} GiB can be used. To make it fit, {fix}."
+    )
+
+
+def _plans(shape: Shape, options: LearnOptions, seq_len: int, split: int, gpu: bool) -> Iterator[Plan]:
+    """The settings of one layout, fastest first."""
+    recipe, pattern, replicas = recipe_of(options), learned_pattern(options), options.workers // split
+    # float16 has too little range for gradients, and most CPUs have no fast bfloat16.
+    half = options.dtype in ("bfloat16", "float16") or (gpu and options.dtype == "auto")
+    dtype = torch.bfloat16 if half else torch.float32
+    compiled = (gpu and options.steps >= COMPILE_STEPS) if options.compile is None else options.compile
+    windows, most = options.batch_size // replicas, max((GPU_TOKENS if gpu else CPU_TOKENS) // seq_len, 1)
+    sizes = [n for n in range(min(windows, most), 0, -1) if windows % n == 0]
+    sizes = [options.micro_batch] if options.micro_batch else sizes
+    counts = range(shape.blocks + 1) if options.recompute is None else [min(options.recompute, shape.blocks)]
+    tokens = options.steps * options.batch_size * seq_len
+    for recompute in counts:
+        for size in sizes:
+            rounds = windows // size if recipe.fresh_noise else 1
+            state = saved_bytes_per_weight(recipe, pattern, options.update_weights)
+            state += scratch_bytes_per_weight(recipe, pattern, options.update_weights, rounds)
+            weights = (3 * shape.pruned + shape.dense_in_blocks) / split + shape.outside_blocks
+            exchange = 2 * min(BUCKET, shape.pruned) * (replicas > 1)
+            memory = (weights + exchange) * dtype.itemsize + shape.pruned * state / options.workers
+            memory += shape.activation_bytes(size * seq_len, recompute, split, compiled, dtype.itemsize)
+            flops = tokens * shape.flops_per_token(seq_len, recompute, recipe.loss == "distill")
+            yield Plan(
+                workers=options.workers,
+                tensor_parallel=split,
+                micro_batch=size,
+                micro_batches=windows // size,
+                rounds=rounds,
+                recompute=recompute,
+                dtype=dtype,
+                compiled=compiled,
+                cuda_graph=gpu and compiled and split == 1 and shape.pruned < GRAPH_WEIGHTS,
+                memory=int(memory),
+                h100_hours=flops / H100_FLOPS / 3600,
+            )
+
+
+def _check_layout(model: Any, options: LearnOptions) -> None:
+    if fault := _layout_fault(model, options):
+        raise UserError(fault)
+
+
+def _layout_fault(model: Any, options: LearnOptions) -> str | None:
+    config, workers, split = model.config.get_text_config(), options.workers, options.tensor_parallel
+    heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 1)
+    if workers % split:
+        return (
+            f"--workers counts all workers, and {workers} is no multiple of --tensor-parallel {split}. "
+            f"Use --workers {math.ceil(workers / split) * split}."
+        )
+    if split > 1 and (not config.base_model_tp_plan or any(p.ndim == 3 for p in model.parameters())):
+        return f"{type(model).__name__} cannot be split by tensor parallelism. Use --tensor-parallel 1."
+    if split > heads:
+        return (
+            f"--tensor-parallel {split} would leave a worker without any of the model's {heads} key/value "
+            f"heads. Use --tensor-parallel {max(n for n in range(1, heads + 1) if workers % n == 0)}."
+        )
+    replicas = workers // split
+    if options.batch_size % (multiple := replicas * (options.micro_batch or 1)):
+        each = f" in micro-batches of {options.micro_batch}" if options.micro_batch else ""
+        return (
+            f"A batch of {options.batch_size} windows cannot be divided among {replicas} data-parallel "
+            f"workers{each}. Use --batch-size {math.ceil(options.batch_size / multiple) * multiple}."
+        )
+    return None

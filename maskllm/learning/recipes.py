@@ -1,0 +1,85 @@
+"""The named recipes, and their schedules."""
+
+import math
+from dataclasses import dataclass, replace
+
+from maskllm.config.learn import LearnOptions, RecipeOptions
+from maskllm.config.schema import options_of
+
+SHORT_RUN = 200  # steps; in fewer, hard masks do as well, and in far fewer a soft mask cannot harden
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The fields that users may change are described in `RecipeOptions`."""
+
+    name: str
+    loss: str = "distill"
+    state: str = "lean"
+    learning_rate: float = 5e-4
+    weight_learning_rate: float = 2.5e-3
+    eps: float = 1e-6
+    scale: tuple[float, ...] = (100, 1500)
+    temperature: tuple[float, ...] = (4, 0.05)
+    noise: float = 0.3
+    regularizer: float = 2.7e-6
+    prior_strength: float = 3
+    hard: bool = False
+    fresh_noise: bool = False
+
+
+RECIPES = {
+    "lean": Recipe("lean"),
+    # Hard masks need no hardening. Annealing them, or four times this rate, ends worse than the prior.
+    "quick": Recipe(
+        "quick",
+        state="lean-fp32",
+        learning_rate=7e-4,
+        scale=(100, 100),
+        temperature=(4, 4),
+        noise=0,
+        regularizer=0,
+        hard=True,
+    ),
+    "paper": Recipe(
+        "paper",
+        loss="next-token",
+        state="full",
+        eps=1e-5,
+        scale=(100, 500),
+        noise=1,
+        regularizer=1e-5,
+        fresh_noise=True,
+    ),
+    "sr-ste": Recipe("sr-ste", loss="next-token"),
+}
+
+
+def recipe_of(options: LearnOptions) -> Recipe:
+    name = options.recipe
+    if name == "auto":
+        name = "quick" if options.steps < SHORT_RUN else "lean"
+    changes = {key: getattr(options, key) for key in options_of(RecipeOptions) if key != "recipe"}
+    return replace(RECIPES[name], **{key: value for key, value in changes.items() if value not in (None, ())})
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The recipe at one step."""
+
+    scale: float
+    temperature: float
+    regularizer: float
+    rate_factor: float
+
+    @classmethod
+    def at(cls, recipe: Recipe, progress: float) -> "Schedule":
+        def between(ends: tuple[float, ...]) -> float:
+            return ends[0] + progress * (ends[1] - ends[0])
+
+        return cls(
+            scale=between(recipe.scale),
+            temperature=between(recipe.temperature),
+            regularizer=between((recipe.regularizer, 0)),
+            rate_factor=0.1 + 0.45 * (1 + math.cos(math.pi * progress)),
+        )

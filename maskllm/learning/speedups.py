@@ -1,0 +1,104 @@
+"""Making a stock model fast and small from outside. Each change is undone when `undo` closes."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from maskllm.learning.objective import MicroBatch
+
+log = logging.getLogger(__name__)
+
+MASKLESS = "maskllm_causal"
+
+
+def wrap_blocks(
+    decoder: Any, blocks: list[nn.Module], compiled: bool, recompute: int, undo: ExitStack
+) -> None:
+    """Compile each block, and checkpoint the first ones. The model stays in evaluation mode: no dropout."""
+    for index, block in enumerate(blocks):
+        forward: Callable[..., Any] = (
+            torch.compile(block.forward, dynamic=False) if compiled else block.forward
+        )
+        if index < recompute:
+            forward = functools.partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
+        undo.callback(_restore_forward, block, vars(block).get("forward"))
+        block.forward = forward
+    if compiled:
+        # With a gradient for its input too, the first block needs no compilation of its own.
+        hook = decoder.get_input_embeddings().register_forward_hook(
+            lambda _module, _inputs, output: output.requires_grad_(torch.is_grad_enabled())
+        )
+        undo.callback(hook.remove)
+
+
+def _restore_forward(block: nn.Module, own: Callable[..., Any] | None) -> None:
+    del block.forward
+    if own:
+        block.forward = own
+
+
+@torch.no_grad()
+def skip_mask_building(decoder: Any, blocks: list[nn.Module], example: MicroBatch, undo: ExitStack) -> bool:
+    """transformers waits for the GPU in each forward pass, to find that plain causal attention needs no mask.
+
+    Where it finds so for every block, switch to the same attention under a name that has no mask builder.
+    """
+    if example.position_ids is not None or decoder.config._attn_implementation != "sdpa":
+        return False
+    masks: list[object] = []
+
+    def note(_block: nn.Module, _args: object, keywords: dict[str, object]) -> None:
+        masks.append(keywords.get("attention_mask", "not passed by name"))
+
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
+        decoder(**example.model_inputs())
+    if any(mask is not None for mask in masks) or not decoder._supports_attention_backend:
+        return False
+    transformers.AttentionInterface.register(MASKLESS, sdpa_attention_forward)
+    undo.callback(setattr, decoder.config, "_attn_implementation", "sdpa")
+    decoder.config._attn_implementation = MASKLESS
+    return True
+
+
+def _forbid_waiting(forbidden: bool) -> None:
+    with warnings.catch_warnings(action="ignore"):  # torch calls this a prototype
+        torch.cuda.set_sync_debug_mode("error" if forbidden else "default")
+
+
+def as_cuda_graph(work: Callable[[MicroBatch], None], example: MicroBatch) -> Callable[[MicroBatch], None]:
+    """Record `work` once and replay it, since a small model otherwise waits for its own launches."""
+    inputs, stream, graph = example.map(Tensor.clone), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream):
+            work(inputs)
+            _forbid_waiting(True)
+            work(inputs)
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        log.info("This model waits for the GPU in its forward pass, so it runs without a CUDA graph.")
+        return work
+    finally:
+        _forbid_waiting(False)
+        torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        work(inputs)
+
+    def replay(batch: MicroBatch) -> None:
+        for name in ("input_ids", "targets", "shares"):
+            getattr(inputs, name).copy_(getattr(batch, name))
+        graph.replay()
+
+    return replay

@@ -1,0 +1,115 @@
+"""The pruned weights of one worker, as flat buffers that the model's parameters are views of."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from maskllm.kernels.mask_step.twin import best_pattern
+from maskllm.layers import Layer
+from maskllm.learning.layout import Layout, Shard, assemble
+from maskllm.learning.ranks import Ranks
+from maskllm.masks import Mask
+from maskllm.patterns import Pattern
+
+CHUNK = 1 << 22  # groups at a time, which bounds temporaries
+
+
+@dataclass(frozen=True)
+class PrunedWeight:
+    layer: Layer
+    parameter: nn.Parameter  # tensor parallelism replaces the layer's module, and shrinks this in place
+    original: Tensor  # the whole weight as it was loaded: in host memory, and as a rule mapped from its file
+    shard: Shard
+
+    @classmethod
+    def whole(cls, layer: Layer, pattern: Pattern) -> "PrunedWeight":
+        rows, width = layer.weight.numel() // layer.inputs, layer.inputs // pattern.group
+        return cls(layer, layer.weight, layer.weight.data.cpu(), Shard(layer.name, rows, width, rows, width))
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.original.shape
+
+    def shaped(self, groups: Tensor, shape: torch.Size) -> Tensor:
+        """View [groups, M] as a parameter of this shape."""
+        inputs_last = (*shape[:-2], shape[-1], shape[-2]) if self.layer.transposed else shape
+        return self.layer.inputs_last(groups.view(inputs_last))
+
+
+class FlatWeights:
+    """`frozen` is W, `masked` is W * mask, and `gradient` is by `masked`. Each is [groups, M]."""
+
+    def __init__(
+        self,
+        weights: Sequence[PrunedWeight],
+        pattern: Pattern,
+        ranks: Ranks,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.weights, self.pattern, self.ranks = list(weights), pattern, ranks
+        self.layout = Layout([weight.shard for weight in weights], ranks.data)
+        self.frozen = torch.zeros(self.layout.groups, pattern.group, device=device, dtype=dtype)
+        for weight, view in zip(weights, self.views(self.frozen), strict=True):
+            weight.parameter.data = view.copy_(weight.parameter.data)
+        torch.cuda.empty_cache()  # the parameters' old memory, in pieces too small for the next buffers
+        self.masked, self.gradient = self.frozen.clone(), torch.zeros_like(self.frozen)
+        for weight, view in zip(weights, self.views(self.masked), strict=True):
+            weight.parameter.data = view
+        self._gradients = self.views(self.gradient)
+        self.zero_grad()
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        return [
+            weight.shaped(flat[start : start + weight.shard.groups], weight.parameter.shape)
+            for weight, start in zip(self.weights, self.layout.starts, strict=True)
+        ]
+
+    def zero_grad(self) -> None:
+        self.gradient.zero_()
+        for weight, view in zip(self.weights, self._gradients, strict=True):
+            weight.parameter.grad = view  # DeepSpeed drops them after each step
+
+    def owned(self, flat: Tensor) -> Tensor:
+        return flat[self.layout.owned]
+
+    def write(self, values: Tensor, choices: Tensor) -> None:
+        """Make the model `values` under a hard mask. Both cover the owned groups."""
+        table = self.pattern.table().to(self.masked.device)
+        for out, part, chosen in zip(
+            *(t.split(CHUNK) for t in (self.owned(self.masked), values, choices)), strict=True
+        ):
+            out.copy_(part * table[chosen.to(table.device).int()])
+        self.ranks.data.share(self.masked)
+
+    def choices_of(self, mask: Mask) -> Tensor:
+        """A mask's nearest pattern in each owned group, on the CPU. Of equally near ones, the heaviest."""
+        table, frozen = self.pattern.table().to(self.frozen.device, torch.float32), self.owned(self.frozen)
+        choices = torch.zeros(len(frozen), dtype=torch.uint8)
+        layers = {weight.layer.name: weight.layer for weight in self.weights}
+        for piece in self.layout.pieces:
+            keep = (
+                layers[piece.shard.name].inputs_last(mask[piece.shard.name]).reshape(-1, self.pattern.group)
+            )
+            parts = (choices[piece.span], piece.of(keep), frozen[piece.span])
+            for out, kept, values in zip(*(t.split(CHUNK) for t in parts), strict=True):
+                size = values.abs().float()
+                out.copy_(best_pattern(table @ (kept.to(size.device) + size / (1 + size) / 2).T))
+        return choices
+
+    def gather(self, owned: Tensor) -> Iterator[tuple[PrunedWeight, Tensor]]:
+        """On the first worker, each whole weight's rows of a tensor that is spread like the state."""
+        pieces = {piece.shard.name: piece for piece in self.layout.pieces}
+        for weight in self.weights:
+            piece = pieces.get(weight.layer.name)
+            # The clone is what keeps a slice from being sent with all of its storage.
+            parts = self.ranks.host.gather([(piece, owned[piece.span].cpu().clone())] if piece else [])
+            if parts:
+                yield weight, assemble(part for worker in parts for part in worker)
+
+    def norm_shares(self) -> Tensor:
+        """For each owned tile, 1 or 0: a weight that tensor parallelism left whole counts once in a norm."""
+        counted = [not piece.shard.whole or self.ranks.tensor.rank == 0 for piece in self.layout.pieces]
+        return self.layout.per_tile(counted).to(self.frozen.device)

@@ -1,0 +1,122 @@
+"""One way in for a mask, whatever holds it."""
+
+import re
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from maskllm.config.common import ModelOptions
+from maskllm.errors import UserError
+from maskllm.layers import prunable_layers
+from maskllm.manifest import Manifest
+from maskllm.masks.compare import infer_pattern
+from maskllm.masks.foreign import nonzero_if_pruned, reading
+from maskllm.masks.mask import LayerMask, Mask
+from maskllm.masks.megatron import is_megatron, read_megatron
+from maskllm.masks.native import read_native
+from maskllm.masks.npz import NPZ_FILE, read_npz
+from maskllm.masks.pickled import read_pt
+from maskllm.storage import Location, is_url
+
+MASK_FILE = "mask.safetensors"
+# What a folder or a hub repository may hold, best first. The last is the name of the published masks.
+FILE_NAMES = (MASK_FILE, NPZ_FILE, "mask_compressed.npz")
+MODEL_FILES = ("config.json", "adapter_config.json")
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.npz)(?<!\.pt)(?<!\.safetensors)")
+
+
+def load_mask(source: str | Path, model: torch.nn.Module | None = None) -> Mask:
+    """Read a mask file of any format, a run, a hub repository's mask, or the zeros of a sparse model.
+
+    Other tools' files need `model` for their shapes; one on the meta device will do.
+    """
+    path = find_mask(str(source))
+    if path is None:
+        return _read_model(str(source), model)
+    if is_megatron(path):
+        return read_megatron(path, model)
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start[8:] == b"{" and not start.startswith(b"PK\x03\x04"):
+        return read_native(path)
+    if start.startswith(b"PK"):
+        with reading(path), zipfile.ZipFile(path) as archive:
+            pickled = any(name.endswith("/data.pkl") for name in archive.namelist())
+        return read_pt(path, model) if pickled else read_npz(path, model)
+    if start.startswith(b"version h"):
+        raise UserError(f"{path} is a Git LFS pointer, not the mask itself. Run `git lfs pull` there.")
+    raise UserError(
+        f"{path} is no mask, or is damaged. Give a mask.safetensors, an .npz, a .pt saved by torch 1.6 or "
+        "later, or a folder."
+    )
+
+
+def find_mask(source: str) -> Path | None:
+    """The local file or Megatron folder that `source` names. None where it names a model instead."""
+    if is_url(source) and (Location(source) / MASK_FILE).exists():
+        return (Location(source) / MASK_FILE).fetch()  # and not the run's checkpoints too
+    path = Location(source).fetch()
+    if not path.exists():
+        if HUB_NAME.fullmatch(source) and not Path(source.partition("/")[0]).is_dir():
+            return _download(source)
+        raise UserError(f"{source} does not exist. Give a mask file, a run's folder or a hub repository.")
+    if path.is_file() or is_megatron(path):
+        return path
+    found = next((path / name for name in FILE_NAMES if (path / name).is_file()), None)
+    if found is None and not any((path / name).is_file() for name in MODEL_FILES):
+        raise UserError(
+            f"{source} holds no {MASK_FILE}, model or Megatron checkpoint. If it is a run, let it finish; "
+            "otherwise name the mask file itself."
+        )
+    return found
+
+
+def mask_of_model(model: torch.nn.Module, name: str) -> Mask:
+    """The mask that the zeros of a sparse model show. A group may keep fewer than its pattern allows."""
+    mask = zeros_of_model(model, name)
+    if not mask.entries:
+        raise UserError(f"{name} is dense: no layer of it is pruned. Give a mask, as `maskllm prune` makes.")
+    return mask
+
+
+def zeros_of_model(model: torch.nn.Module, name: str) -> Mask:
+    """As `mask_of_model`, but a dense model gives a mask with no layers."""
+    mask = Mask(None, "taken from a sparse model", name)
+    if origin := Manifest.find(Path(getattr(model, "name_or_path", "") or name)):
+        mask = Mask(None, origin.method, origin.model, origin.weights_changed)
+    for layer in prunable_layers(model):
+        keep = nonzero_if_pruned(layer.weight)
+        if not keep.all():
+            mask.entries[layer.name] = LayerMask.of(keep, layer.transposed, layer.weight)
+    mask.pattern = infer_pattern(mask.entries.values()) if mask.entries else None
+    return mask
+
+
+def _read_model(source: str, model: torch.nn.Module | None) -> Mask:
+    from maskllm.models import load_model  # transformers is slow to import, and mask files need none of it
+    from maskllm.packed import unpack_model
+
+    sparse = load_model(ModelOptions(model=source))
+    unpack_model(sparse)
+    mask = mask_of_model(sparse, source)
+    # Our own exports say whether their weights were changed. For others, the weights must show it.
+    if model is not None and Manifest.find(Path(sparse.name_or_path or source)) is None:
+        mask.weights_changed = mask.first_foreign_layer(model) is not None
+    return mask
+
+
+def _download(repository: str) -> Path | None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+
+    with suppress(HfHubHTTPError, ValueError):  # no such repository, or not for us
+        for name in (*FILE_NAMES, MODEL_FILES[0]):
+            with suppress(EntryNotFoundError):  # no such file, or no connection and none in the cache
+                path = Path(hf_hub_download(repository, name))
+                return path if name in FILE_NAMES else None
+    raise UserError(
+        f"{repository} is no path here, and the hub gave no mask or model of that name. Check the name and "
+        "the connection; a private or gated repository needs HF_TOKEN."
+    )

@@ -1,0 +1,90 @@
+"""Pruning the layers of one block, given what they saw of the calibration text."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from maskllm.config.prune import PruneOptions
+from maskllm.errors import UserError
+from maskllm.layers import Layer
+from maskllm.oneshot.replay import Workspace
+from maskllm.oneshot.scores import Target, magnitude, wanda
+from maskllm.oneshot.sparsegpt import factorize, sparsegpt
+from maskllm.oneshot.statistics import Key, Moments
+from maskllm.patterns import parse_pattern
+
+DEFAULT_SPARSITY = 0.5
+
+
+@dataclass
+class Solution:
+    """One layer's result, in the parameter's shape, on the device that computed it."""
+
+    layer: Layer
+    keep: Tensor
+    weight: Tensor  # pruned and, by SparseGPT, updated
+    remarks: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # -> experts concerned
+
+    def matrices(self, tensor: Tensor) -> Tensor:
+        """A view as [experts, out, in]; a plain matrix is one expert."""
+        view = self.layer.inputs_last(tensor)
+        return view if view.ndim == 3 else view[None]
+
+    def notes(self) -> list[str]:
+        notes = []
+        for remark, experts in self.remarks.items():
+            which = f" (experts {', '.join(map(str, sorted(experts)))})" if self.weight.ndim == 3 else ""
+            notes.append(f"{self.layer.name}{which}: {remark}.")
+        return notes
+
+
+def solve_block(
+    layers: list[Layer], moments: dict[Key, Moments], options: PruneOptions, workspace: Workspace
+) -> list[Solution]:
+    solutions = [Solution(x, torch.empty_like(x.weight, dtype=torch.bool), x.weight.clone()) for x in layers]
+    readers: dict[Moments | None, list[tuple[Solution, int]]] = defaultdict(list)
+    for solution in solutions:
+        workspace.require_finite(solution.layer.name, solution.weight)
+        for expert in range(len(solution.matrices(solution.weight))):
+            readers[moments.get((solution.layer.name, expert))].append((solution, expert))
+    for seen, matrices in readers.items():
+        if seen:
+            workspace.require_finite(f"The input of {matrices[0][0].layer.name}", seen.sums)
+        _solve_matrices(matrices, seen if seen and seen.diagonal().any() else None, options)
+    for solution in solutions if options.update_weights else []:
+        if not solution.weight.to(workspace.stored).isfinite().all():
+            raise UserError(
+                f"The update of {solution.layer.name} overflows {workspace.stored}. Raise --damping, or drop "
+                "--update-weights."
+            )
+    return solutions
+
+
+def _solve_matrices(
+    matrices: list[tuple[Solution, int]], seen: Moments | None, options: PruneOptions
+) -> None:
+    """Prune matrices that have one input, and so one factorization, by the best method that `seen` allows."""
+    target: Target = parse_pattern(options.pattern) or options.sparsity or DEFAULT_SPARSITY
+    factor = remark = None
+    if seen and options.method == "sparsegpt":
+        factor = factorize(seen.hessian(), options.damping)
+        if not factor:
+            remark = "no damping made the Hessian usable, so pruned by Wanda"
+        elif factor.damping != options.damping:
+            remark = f"the Hessian needed a damping of {factor.damping:g}"
+    elif not seen and options.method != "magnitude":
+        remark = "saw no token, so pruned by magnitude"
+
+    for solution, expert in matrices:
+        stored = solution.matrices(solution.weight)[expert]
+        weight = stored.float().contiguous()
+        if factor:
+            keep = sparsegpt(weight, factor, target)
+        else:
+            keep = wanda(weight, seen.diagonal(), target) if seen else magnitude(weight, target)
+        stored.copy_(weight.masked_fill(~keep, 0))
+        solution.matrices(solution.keep)[expert].copy_(keep)
+        if remark:
+            solution.remarks[remark].append(expert)

@@ -1,0 +1,122 @@
+"""The walk over a model's blocks that all one-shot methods share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from maskllm.config.prune import PruneOptions
+from maskllm.errors import UserError
+from maskllm.layers import Layer, Selection, decoder_blocks, select_layers
+from maskllm.masks import Mask
+from maskllm.oneshot.block import Solution, solve_block
+from maskllm.oneshot.replay import Replay, Workspace
+from maskllm.oneshot.statistics import collect
+from maskllm.patterns import parse_pattern
+from maskllm.progress import progress_bar
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from maskllm.data import Samples
+
+GPU_BATCH_TOKENS = 8192
+CPU_BATCH_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Pruned:
+    mask: Mask
+    notes: list[str]
+
+
+def needs_data(method: str) -> bool:
+    return method != "magnitude"
+
+
+def check(model: PreTrainedModel, options: PruneOptions) -> Selection:
+    """The refusals that need no weights, so that a model on the meta device will do."""
+    if options.update_weights and options.method != "sparsegpt":
+        raise UserError(f"{options.method} cannot update weights. Drop --update-weights, or use sparsegpt.")
+    return select_layers(model, parse_pattern(options.pattern), options.keep_dense, options.prune_only)
+
+
+@torch.no_grad()
+def prune(
+    model: PreTrainedModel,
+    samples: Samples | None,
+    options: PruneOptions,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+) -> Pruned:
+    """Prune `model` in place. It stays where it is; one block at a time is computed on `device`, in `dtype`.
+
+    SparseGPT picks the same mask whether or not its update is kept.
+    """
+    selection = check(model, options)
+    pattern = parse_pattern(options.pattern)
+    mask = Mask(pattern, options.method, str(model.name_or_path), weights_changed=options.update_weights)
+    notes = selection.notes()
+    if not (pattern and pattern.accelerated):
+        notes.append(
+            f"No kernel speeds up {pattern or 'unstructured'} sparsity: the model runs as a dense one."
+        )
+    if samples is not None and needs_data(options.method) and len(samples) < options.calibration_samples:
+        notes.append(
+            f"The text gave only {len(samples)} of {options.calibration_samples} calibration windows."
+        )
+    for solution in solve_layers(model, selection.pruned, samples, options, device, dtype):
+        weight = solution.layer.weight
+        if options.update_weights:
+            weight.copy_(solution.weight)
+        else:
+            weight.copy_(weight.to(device).masked_fill(~solution.keep, 0))
+        mask.add(solution.layer, solution.keep)
+        notes += solution.notes()
+    return Pruned(mask, notes)
+
+
+@torch.no_grad()
+def solve_layers(
+    model: PreTrainedModel,
+    layers: list[Layer],
+    samples: Samples | None,
+    options: PruneOptions,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    cumulative: bool = True,
+) -> Iterator[Solution]:
+    """Solve each layer, and leave the model as it is.
+
+    A block is calibrated on what the pruned blocks before it put out or, unless `cumulative`, the dense ones.
+    """
+    workspace = Workspace.of(layers[0].weight.dtype, device, dtype)
+    replay = _start_replay(model.eval(), samples, options, workspace) if needs_data(options.method) else None
+    blocks = decoder_blocks(model)[: layers[-1].block + 1]
+    for index, block in enumerate(progress_bar(blocks, desc=options.method, unit="block")):
+        own = [layer for layer in layers if layer.block == index]
+        with workspace.scratch_copy(block):
+            moments = collect(replay, index, own, options.method == "sparsegpt") if replay and own else {}
+            solutions = solve_block(own, moments, options, workspace)
+            del moments
+            if replay:
+                for solution in solutions if cumulative else []:
+                    solution.layer.weight.copy_(solution.weight)
+                replay.advance(index)
+        yield from solutions
+
+
+def _start_replay(
+    model: PreTrainedModel, samples: Samples | None, options: PruneOptions, workspace: Workspace
+) -> Replay:
+    if samples is None:
+        raise UserError(f"{options.method} calibrates on text. Give --data, or use magnitude pruning.")
+    count = min(options.calibration_samples, len(samples))
+    size = max(
+        1, (GPU_BATCH_TOKENS if workspace.device.type == "cuda" else CPU_BATCH_TOKENS) // samples.seq_len
+    )
+    starts = progress_bar(range(0, count, size), desc="embedding", unit="batch")
+    return Replay(model, (samples.batch(start, min(size, count - start)) for start in starts), workspace)

@@ -1,0 +1,109 @@
+"""Second moments of what a block's layers take as input: all that Wanda and SparseGPT need of the text."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskllm.layers import Layer
+from maskllm.oneshot.replay import Replay, StopForward
+
+Key = tuple[str, int]  # a layer's name, and an expert's number (0 for a plain matrix)
+STRIPS = 8
+
+
+class Moments:
+    """The sum of x x^T over tokens (the layer's Hessian), or only its diagonal. Always in float32."""
+
+    def __init__(self, width: int, full: bool, device: torch.device) -> None:
+        self.sums = torch.zeros((width, width) if full else width, dtype=torch.float32, device=device)
+
+    def add(self, x: Tensor) -> None:
+        x = x.reshape(-1, x.shape[-1])
+        if self.sums.ndim == 1:
+            self.sums += torch.linalg.vector_norm(x.float(), dim=0).square()
+            return
+        # The product of two 16-bit numbers is exact in float32, so tensor cores lose nothing here.
+        tensor_cores = (
+            x.is_cuda and x.element_size() == 2 and torch.cuda.get_device_capability(x.device)[0] >= 8
+        )
+        multiply = partial(torch.mm, out_dtype=torch.float32) if tensor_cores else torch.mm
+        x = x if tensor_cores else x.float()
+        # The matrix is symmetric: strips that start at the diagonal do little over half of the work.
+        height = max(1024 if x.is_cuda else 128, x.shape[1] // STRIPS // 128 * 128)
+        for start in range(0, x.shape[1], height):
+            self.sums[start : start + height, start:] += multiply(
+                x[:, start : start + height].T, x[:, start:]
+            )
+
+    def diagonal(self) -> Tensor:
+        return self.sums if self.sums.ndim == 1 else self.sums.diagonal()
+
+    def hessian(self) -> Tensor:
+        return self.sums.triu().add_(self.sums.triu(1).T)
+
+
+def collect(replay: Replay, block: int, layers: list[Layer], full: bool) -> dict[Key, Moments]:
+    """Run the block on every batch. Layers with one input (q, k and v, say) share one `Moments`.
+
+    A matrix that no token reached has no entry.
+    """
+    moments: dict[Key, Moments] = {}
+    borrowers: set[Key] = set()
+    latest: tuple[Tensor, int, Moments] | None = None
+    names: dict[nn.Module, dict[str, str]] = {}
+    for layer in layers:
+        names.setdefault(layer.module, {})[layer.attribute] = layer.name
+    waiting: set[nn.Module] = set()
+
+    def observe(key: Key, x: Tensor) -> None:
+        nonlocal latest
+        if key not in moments and latest and latest[0] is x and latest[1] == x._version:
+            moments[key] = latest[2]
+            borrowers.add(key)
+        if key not in borrowers:
+            if key not in moments:
+                moments[key] = Moments(x.shape[-1], full, x.device)
+            moments[key].add(x)
+            latest = x, x._version, moments[key]
+
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for attribute, expert, x in _inputs(module, [*args, *kwargs.values()]):
+            if attribute in names[module]:
+                observe((names[module][attribute], expert), x)
+        waiting.discard(module)
+        if not waiting:
+            raise StopForward  # the last projection's own product is of no use here
+
+    with ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        for batch in range(len(replay.hidden)):
+            waiting.update(names)
+            with suppress(StopForward):
+                replay.run(block, batch)
+    return moments
+
+
+def _inputs(module: Any, arguments: list[Any]) -> Iterator[tuple[str, int, Tensor]]:
+    """The attribute, expert number and input of each matrix product that a module is about to make."""
+    if not hasattr(module, "is_transposed"):
+        yield "weight", 0, arguments[0]
+        return
+    # Stacked experts have no module for each matrix to hook, so their first half is computed again here.
+    hidden, routed = arguments[:2]  # [tokens, width], [tokens, top k]
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    weights = getattr(module, first).mT if module.is_transposed else getattr(module, first)
+    for expert in routed.unique().tolist():
+        if expert >= len(weights):  # the mark for "no expert"
+            continue
+        x = hidden[(routed == expert).any(-1)]
+        yield first, expert, x
+        up = F.linear(
+            x, weights[expert], getattr(module, f"{first}_bias")[expert] if module.has_bias else None
+        )
+        yield "down_proj", expert, module._apply_gate(up) if module.has_gate else module.act_fn(up)

@@ -1,0 +1,125 @@
+"""What pruning each layer alone costs, measured on held-out text."""
+
+from __future__ import annotations
+
+import csv
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from maskllm import oneshot
+from maskllm.errors import UserError
+from maskllm.evaluation import perplexity
+from maskllm.evaluation.score import fast_dtype
+from maskllm.layer_names import write_list
+from maskllm.layers import Layer, decoder_blocks
+from maskllm.masks import Mask
+from maskllm.patterns import parse_pattern
+from maskllm.progress import progress_bar
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from maskllm.config.prune import SensitivityOptions
+    from maskllm.data import Splits
+    from maskllm.storage import Location
+
+TABLE_FILE, PLOT_FILE, LIST_FILE = "sensitivity.csv", "sensitivity.png", "keep-dense.txt"
+
+
+@dataclass(frozen=True)
+class Cost:
+    layer: str
+    block: int
+    kind: str  # the name within its block
+    weights: int
+    perplexity: float  # with this layer pruned and all others dense
+    increase: float  # over the dense perplexity, as a share
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    title: str
+    dense: float
+    tokens: int
+    costs: list[Cost]  # the costliest first
+    worst: int  # how many of them are proposed to stay dense
+    notes: list[str]
+
+    def save(self, folder: Location) -> None:
+        with (
+            (folder / TABLE_FILE).writing_file() as path,
+            path.open("w", encoding="utf-8", newline="") as file,
+        ):
+            rows = [(c.layer, c.block, c.weights, c.perplexity, c.increase) for c in self.costs]
+            csv.writer(file).writerows([("layer", "block", "weights", "perplexity", "increase"), *rows])
+        lines = [
+            f"{'# ' * (i >= self.worst)}{c.layer}  # {c.increase:+.2%}" for i, c in enumerate(self.costs)
+        ]
+        write_list(
+            folder / LIST_FILE, [f"# {self.title}. Remove a leading # to keep one more dense.", *lines]
+        )
+        with (folder / PLOT_FILE).writing_file() as path:
+            self._plot(path)
+
+    def _plot(self, path: Path) -> None:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        figure = Figure(figsize=(9, 4.5), layout="constrained")
+        axes = figure.subplots()
+        for kind in sorted({cost.kind for cost in self.costs}):
+            points = sorted((c.block, 100 * c.increase) for c in self.costs if c.kind == kind)
+            axes.plot(*zip(*points, strict=True), marker="o", markersize=4, linewidth=1, label=kind)
+        if self.costs[0].increase > 0.1:  # one ruinous layer would flatten all others
+            axes.set_yscale("symlog", linthresh=1)
+            axes.yaxis.set_major_formatter("{x:g}")
+        axes.set(
+            title=self.title, xlabel="Block", ylabel=f"Rise over the dense perplexity of {self.dense:.2f}, %"
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+        figure.legend(loc="outside right upper")
+        figure.savefig(path, format="png", dpi=130)
+
+
+@torch.no_grad()
+def measure(
+    model: PreTrainedModel, splits: Splits, options: SensitivityOptions, device: torch.device
+) -> Sensitivity:
+    """Mask one layer at a time, each calibrated on the dense model. The model ends on `device`, unpruned."""
+    layers = oneshot.check(model, options).pruned
+    size = sum(p.nbytes for p in model.parameters())
+    if device.type == "cuda" and size > 0.9 * torch.cuda.get_device_properties(device).total_memory:
+        raise UserError(
+            f"The model ({size / 1e9:.0f} GB) must fit on one GPU. Use a larger one, or --device cpu."
+        )
+    mask, notes = Mask(parse_pattern(options.pattern), options.method, str(model.name_or_path)), []
+    for solution in oneshot.solve_layers(model, layers, splits.train, options, device, cumulative=False):
+        mask.add(solution.layer, solution.keep)
+        notes += solution.notes()
+
+    costs = []
+    with fast_dtype(torch.nn.Module.to(model, device)):
+        dense = perplexity(model, splits.validation, options.score_windows)
+        for layer in progress_bar(layers, desc="sensitivity", unit="layer"):
+            original = layer.weight.data
+            layer.weight.data = original.masked_fill(~mask[layer.name].to(device), 0)
+            try:
+                score = perplexity(model, splits.validation, options.score_windows).perplexity
+            finally:
+                layer.weight.data = original
+            kind, increase = _name_in_block(model, layer), score / dense.perplexity - 1
+            costs.append(Cost(layer.name, layer.block, kind, original.numel(), score, increase))
+    costs.sort(key=lambda cost: -cost.increase)
+    worst = min(len(costs), options.worst or math.ceil(len(costs) / 20))
+    title = f"Each layer alone pruned to {mask.pattern or 'unstructured sparsity'} by {options.method}"
+    return Sensitivity(title, dense.perplexity, dense.tokens, costs, worst, notes)
+
+
+def _name_in_block(model: PreTrainedModel, layer: Layer) -> str:
+    parameters = decoder_blocks(model)[layer.block].named_parameters()
+    return next(name for name, weight in parameters if weight is layer.weight).removesuffix(".weight")

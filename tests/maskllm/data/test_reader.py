@@ -1,0 +1,307 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+import subprocess
+import sys
+import unicodedata
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maskllm.data import absolute, check_sources, json_records, plain_text, read_documents, streams
+from maskllm.errors import UserError
+from support.data import jsonl, options
+
+TEXTS = ['Café, "crème"; and more', "Two\nlines\twith a tab", "It’s the last"]  # noqa: RUF001
+RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def table(separator=",", header=("id", "text"), **settings):
+    out = io.StringIO()
+    rows = [[record[name.strip().lower()] for name in header] for record in RECORDS]
+    csv.writer(out, delimiter=separator, lineterminator="\n", **settings).writerows([header, *rows])
+    return out.getvalue()
+
+
+def texts(*data, **settings):
+    return [document.text for document in read_documents(options(*data, **settings))]
+
+
+def saved(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+SAVINGS = {
+    "utf-8": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "ctrl-z": lambda text: (text + "\x1a").encode(),
+    "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
+    "gzip": lambda text: gzip.compress(text[:20].encode()) + gzip.compress(text[20:].encode()),
+    "bz2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zstd": lambda text: b"".join(pyarrow.compress(t.encode(), "zstd", True) for t in (text[:9], text[9:])),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_every_way_of_saving_gives_the_same_text(tmp_path, saving):
+    folder = tmp_path / "mes données [1]"
+    folder.mkdir()
+    prose = "\n\n".join(TEXTS) + "\n"
+    assert texts(saved(folder / "a.TXT", SAVINGS[saving](prose))) == [prose]
+    assert texts(saved(folder / "a.jsonl", SAVINGS[saving](LINES))) == TEXTS
+    assert texts(saved(folder / "a.csv", SAVINGS[saving](table()))) == TEXTS
+
+
+LAYOUTS = {
+    "blank lines.jsonl": "\n" + LINES.replace("}\n", "}\n \n"),
+    "joined.jsonl": LINES.replace("}\n", "}", 1).replace("}\n", "}\n\ufeff"),
+    "commas.jsonl": LINES.replace("}\n", "},\n"),
+    "no text in some.jsonl": '{"text": null}\n{"text": " "}\n' + LINES,
+    "array.json": json.dumps(RECORDS),
+    "indented array.jsonl": json.dumps(RECORDS, indent=2),
+    "indented.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
+    "strings.json": json.dumps(TEXTS),
+    "other names.jsonl": LINES.replace('"text"', '"Text"', 1).replace('"text"', '"content"'),
+    "notepad.jsonl.txt": LINES,
+    "no ending": LINES,
+    "semicolons.csv": table(";", quoting=csv.QUOTE_ALL),
+    "sep line.csv": "sep=;\n" + table(";"),
+    "titles.csv": "Harbour report,\n,\n# Exported today\n" + table(header=("ID", "Text ")) + ",\n,\n",
+    "one column.csv": table(";", header=("text",)),
+    "joined.csv": table().replace("\n1,", "\nid,text\n1,"),
+    "tabs.tsv": table("\t"),
+    "excel unicode text.txt": table("\t"),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_gives_the_same_text(tmp_path, name):
+    assert texts(saved(tmp_path / name, LAYOUTS[name])) == TEXTS
+
+
+def test_a_tsv_file_without_quoting_keeps_its_quotation_marks(tmp_path):
+    assert texts(saved(tmp_path / "a.tsv", 'id\ttext\n1\t"Go," she said\n2\t"Yes"\n')) == [
+        '"Go," she said',
+        '"Yes"',
+    ]
+
+
+def test_prose_that_starts_like_a_header_stays_prose(tmp_path):
+    prose = "Text, as we know it, is old.\nSo, too, is ink.\n"
+    assert texts(saved(tmp_path / "a.txt", prose)) == [prose]
+
+
+def test_parquet_and_arrow(tmp_path):
+    rows = pyarrow.Table.from_pylist(RECORDS)
+    pyarrow.parquet.write_table(rows, tmp_path / "a.parquet", row_group_size=2)
+    for name, writer in (("b.arrow", pyarrow.ipc.new_stream), ("c.arrow", pyarrow.ipc.new_file)):
+        with writer(tmp_path / name, rows.schema) as file:
+            file.write_table(rows)
+    assert texts(tmp_path) == TEXTS * 3
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8", min_codepoint=9, max_codepoint=0x2FF)), max_size=6))
+def test_any_text_survives_json_cut_into_small_blocks(tmp_path_factory, values):
+    values = ["first", *(value for value in values if value.strip())]
+    path = saved(
+        tmp_path_factory.mktemp("any") / "a.json", json.dumps([{"text": v} for v in values], indent=1)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_records, "_BLOCK", 3)
+        assert texts(path) == values
+
+
+def test_one_huge_line(tmp_path):
+    line = "many words in a row " * 30_000
+    assert texts(saved(tmp_path / "a.txt", line)) == [line]
+    assert texts(jsonl(tmp_path / "a.jsonl", [line])) == [line]
+    assert texts(saved(tmp_path / "a.csv", f"text\n{line}\n")) == [line]
+    assert max(map(len, plain_text.pieces("無" * 250_000))) == plain_text.PIECE
+
+
+@pytest.mark.parametrize("shape", ['{"text": "%s"}', '[{"text": "%s"}]'])
+def test_a_record_beyond_the_limit_is_refused(tmp_path, monkeypatch, shape):
+    monkeypatch.setattr(streams, "MAX_RECORD", 100)
+    monkeypatch.setattr(json_records, "_BLOCK", 10)
+    with pytest.raises(UserError, match="limit of 100 characters"):
+        texts(saved(tmp_path / "a.json", shape % ("x" * 1000)))
+
+
+def test_a_folder_is_read_in_order_without_its_stray_files(tmp_path, caplog):
+    for name in ("part10.jsonl", "part2.jsonl", "sub/z.jsonl", ".hidden/a.jsonl", "run/report.json"):
+        jsonl(tmp_path / name, [name])
+    for name in (
+        "README.md",
+        ".DS_Store",
+        "._part2.jsonl",
+        "Thumbs.db",
+        "dataset_info.json",
+        "run/config.yaml",
+    ):
+        saved(tmp_path / name, b"\x00\x01stray")
+    (tmp_path / "sub" / "loop").symlink_to(tmp_path)
+    assert texts(tmp_path) == ["part2.jsonl", "part10.jsonl", "sub/z.jsonl"]
+    assert "README.md" in caplog.text and "/run/." in caplog.text
+    assert texts(tmp_path / "*") == texts(tmp_path / "part*.jsonl") == ["part2.jsonl", "part10.jsonl"]
+    assert texts(tmp_path / "part10.jsonl", tmp_path / "part*") == ["part10.jsonl", "part2.jsonl"]
+
+
+def test_paths_are_made_absolute_inside_a_blend(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    jsonl(tmp_path / "a b.jsonl", ["a"])
+    words = absolute(["1 'a b.jsonl' 2 *.txt 3 allenai/c4"])
+    assert words == ("1", f"{tmp_path}/a b.jsonl", "2", f"{tmp_path}/*.txt", "3", "allenai/c4")
+
+
+def test_fields_can_be_named(tmp_path):
+    path = jsonl(tmp_path / "a.jsonl", [{"url": "u", "text": "a", "content": "b"}])
+    with pytest.raises(UserError, match=r"a.jsonl.*'text' or 'content'.*'url'.*--text-field"):
+        texts(path, skip_bad=True)
+    assert texts(path, text_field="Content") == ["b"]
+    (document,) = read_documents(options(path, text_field="text", prompt_field="url"))
+    assert (document.prompt, document.text) == ("u", "a")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {
+            "messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}],
+            "prompt": "Q",
+        },
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
+        {"prompt": [{"role": "user", "content": "Q"}], "completion": [{"role": "assistant", "content": "A"}]},
+        {"messages": '[{"role": "User", "content": [{"text": "Q"}]}, {"role": "assistant", "content": "A"}]'},
+        {"instruction": "Q", "input": "", "output": "A"},
+    ],
+)
+def test_the_common_shapes_of_a_chat(tmp_path, record):
+    (chat,) = read_documents(options(jsonl(tmp_path / "a.jsonl", [record])))
+    assert chat.messages == [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "cut', "not valid JSON"),
+        (b'{"url": "x"}', "no field for the text among 'url'"),
+        (b'{"text": 5}', "not text"),
+        (b'{"text": "half \\ud83d"}', "no character"),
+        (b'{"text": "bad \xff\xfe"}', "--encoding"),
+        (b"12", "expected an object"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b'{"role": "user", "content": "x"}', "on its own"),
+        (b'{"messages": [{"role": "user", "content": "x"}]}', "assistant never speaks"),
+        (b'{"prompt": "x", "completion": ""}', "is empty"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_broken_record_is_named_or_skipped(tmp_path, caplog, line, cause):
+    path = saved(tmp_path / "a.jsonl", b'{"text": "one"}\n\n' + line + b'\n{"text": "two"}\n')
+    with pytest.raises(UserError, match=f"a.jsonl, line 3: .*{cause}.*--skip-bad"):
+        texts(path)
+    assert texts(path, skip_bad=True) == ["one", "two"]
+    assert "skipped: 1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "", "holds no text"),
+        ("a.txt", " \n\n", "holds no text"),
+        ("a.json", "[]", "holds no text"),
+        ("a.csv", "id,text\n", "holds no text"),
+        ("a.csv", "id,story,kind\n1,Once,text\n2,Twice,text\n", "line 1: .*'id', 'story', 'kind'"),
+        ("a.csv", "text,Text\na,b\n", "--text-field"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,one, two\n', "line 4: 3 cells in 2 columns"),
+        ("a.csv", 'id,text\n1,ok\n2,"never closed\n', "line 3: a quotation mark"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "line 4: the JSON array is never closed"),
+        ("a.json", '[\n{"text": "a"},\n{"text" "b"}]', "line 3: not valid JSON"),
+        ("a.txt", "fine\n Привет".encode("cp1251"), "line 2: .*--encoding"),
+        ("a.txt", bytes(range(256)) * 4, "not text"),
+        ("a.xlsx", b"PK\x03\x04 and so on", "save it as CSV"),
+        ("a.parquet", b"PAR1\x15 cut short", "truncated or damaged"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08", "truncated or damaged"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        texts(saved(tmp_path / name, content))
+
+
+def test_another_encoding_can_be_named(tmp_path):
+    assert texts(saved(tmp_path / "a.txt", "Привет".encode("cp1251")), encoding="cp1251") == ["Привет"]
+    with pytest.raises(UserError, match="not known"):
+        options(encoding="base64")
+
+
+@pytest.mark.parametrize("codec", ["gzip", "zstd"])
+def test_a_truncated_shard_is_named_by_line_and_what_precedes_is_kept(tmp_path, codec):
+    lines = [f"document {index} {index**5}" for index in range(20_000)]
+    whole = pyarrow.compress(jsonl(tmp_path / "whole", lines).read_bytes(), codec, asbytes=True)
+    path = saved(tmp_path / "a.jsonl.gz", whole[: len(whole) // 2])
+    kept = texts(path, skip_bad=True)
+    assert len(kept) > 5000 and kept == lines[: len(kept)]
+    with pytest.raises(UserError, match=f"a.jsonl.gz, line {len(kept) + 1}: the file is truncated"):
+        texts(path)
+
+
+def test_skipping_gives_up_on_a_file_with_nothing_to_read(tmp_path):
+    for count, message in ((3, "No record"), (2000, "None of its first 1,000")):
+        with pytest.raises(UserError, match=message):
+            check_sources(options(jsonl(tmp_path / "a.jsonl", [{"story": "x"}] * count), skip_bad=True))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["missing.txt"], "does not exist"),
+        (["nowhere/train.jsonl"], "does not exist"),
+        (["empty/c4"], "does not exist"),
+        (["empty"], "holds no text, JSON"),
+        (["*.csv"], "matches no"),
+        (["pipe"], "pipe"),
+        ([""], "empty name"),
+        (["0.5", "empty", "0.5"], "no blend"),
+        (["-1 empty 2 empty"], "no blend"),
+    ],
+)
+def test_data_that_is_not_there_is_refused(tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("empty")
+    os.mkfifo("pipe")
+    with pytest.raises(UserError, match=message):
+        check_sources(options(*words))
+
+
+def test_reading_needs_neither_torch_nor_ray(text_file):
+    program = (
+        "import sys, ray_jobs.prepare; from maskllm import config, data\n"
+        "assert list(data.read_documents(config.Config(data=sys.argv[1])))\n"
+        "assert not {'torch', 'transformers', 'ray', 'datasets'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program, text_file], check=True)
+
+
+def test_real_c4(shared):
+    path = shared / "data" / "c4-validation.jsonl.gz"
+    with gzip.open(path, "rt", encoding="utf-8") as file:
+        assert texts(path) == [json.loads(line)["text"] for line in file]

@@ -1,0 +1,218 @@
+import copy
+import logging
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from maskllm.config.learn import LearnOptions
+from maskllm.errors import UserError
+from maskllm.evaluation import perplexity
+from maskllm.learning import Interrupted, learn
+from maskllm.learning.trainer import Trainer
+from maskllm.masks import difference
+from maskllm.storage import Location
+from support.learning import english_splits, fixture_run, magnitude_mask, trained_model
+
+SHORT = LearnOptions(recipe="lean", steps=8, checkpoint_every=2, validate_every=4)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return trained_model()
+
+
+@pytest.fixture(scope="module")
+def splits():
+    return english_splits()
+
+
+def masked_loss(model, learned, splits):
+    model = copy.deepcopy(model)
+    model.load_state_dict(learned.weights, strict=False)
+    learned.mask.apply(model)
+    return perplexity(model, splits.validation).loss
+
+
+def stop_after(steps):
+    calls = iter(range(1, 10**6))
+    return lambda: next(calls) == steps
+
+
+def state_of(folder, step):
+    return load_file(folder / f"step-{step:08}" / "rank-00000-of-00001.safetensors")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_learning_improves_a_poor_prior_and_leaves_the_model_alone(model, splits, dtype):
+    before, prior = copy.deepcopy(model.state_dict()), magnitude_mask(model, smallest=True)
+    events = []
+    learned = learn(model, splits, prior, LearnOptions(steps=50, dtype=dtype), observe=events.append)
+
+    assert learned.recipe == "quick"
+    assert learned.best_loss < learned.prior_loss - 0.3
+    assert masked_loss(model, learned, splits) == pytest.approx(learned.best_loss, abs=0.02)
+    moved = difference(prior, learned.mask)
+    assert min(moved.values()) > 0
+    assert min(moved.values()) <= events[-1].changed <= max(moved.values())
+    assert [event.step for event in events] == list(range(51))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not any(p.requires_grad or p.grad is not None for p in model.parameters())
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_trained_weights_beat_frozen_ones_and_stay_sparse(model, splits):
+    prior, options = magnitude_mask(model, smallest=True), LearnOptions(steps=10, loss="next-token")
+    frozen = learn(model, splits, prior, options)
+    trained = learn(model, splits, prior, replace(options, update_weights=True, weight_learning_rate=0.02))
+
+    assert trained.best_loss < frozen.best_loss
+    assert masked_loss(model, trained, splits) == pytest.approx(trained.best_loss, abs=1e-4)
+    with pytest.raises(UserError, match="does not stand alone"):
+        trained.mask.apply(copy.deepcopy(model))
+
+
+def test_a_run_that_only_harms_returns_the_prior(model, splits):
+    prior = magnitude_mask(model)
+    learned = learn(model, splits, prior, replace(SHORT, prior_strength=0, learning_rate=1e-12, state="full"))
+    assert (learned.best_step, learned.mask.fingerprint()) == (0, prior.fingerprint())
+    assert "changed no group" in learned.notes[0]
+    assert "the result is the prior" in learned.notes[-1]
+
+
+def test_a_mask_that_stays_soft_is_reported(model, splits):
+    soft = learn(model, splits, magnitude_mask(model), replace(SHORT, steps=2, scale=(1e-9, 1e-9)))
+    assert soft.history[-1].hardness == pytest.approx(1 / 6, rel=1e-3)
+    assert soft.history[0].logit_spread == pytest.approx((0.01**2 + 0.03**2 / 3) ** 0.5, rel=0.05)
+    assert any("never hardened" in note for note in soft.notes)
+    assert not any(
+        "never hardened" in note for note in learn(model, splits, magnitude_mask(model), SHORT).notes
+    )
+
+
+@pytest.mark.parametrize("changes", [{}, {"recipe": "paper", "micro_batch": 2}, {"update_weights": True}])
+def test_a_resumed_run_ends_with_the_very_same_state(model, splits, tmp_path, changes):
+    options, prior = replace(SHORT, **changes), magnitude_mask(model, smallest=True)
+    straight = learn(model, splits, prior, options, checkpoints=Location(tmp_path / "a"))
+    with pytest.raises(Interrupted):
+        learn(model, splits, prior, options, checkpoints=Location(tmp_path / "b"), should_stop=stop_after(5))
+    events = []
+    resumed = learn(
+        model, splits, prior, options, checkpoints=Location(tmp_path / "b"), observe=events.append
+    )
+
+    assert [event.step for event in events] == [6, 7, 8]
+    assert resumed.mask.fingerprint() == straight.mask.fingerprint() != prior.fingerprint()
+    assert [event.loss for event in resumed.history] == [event.loss for event in straight.history]
+    torch.testing.assert_close(state_of(tmp_path / "b", 8), state_of(tmp_path / "a", 8), rtol=0, atol=0)
+    assert sorted(path.name for path in (tmp_path / "b").iterdir()) == ["step-00000006", "step-00000008"]
+
+
+@pytest.fixture(scope="module")
+def finished(model, splits, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoints")
+    learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(folder))
+    return folder
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "checkpoints")
+
+
+def flip(data, at):
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+DAMAGE = {
+    "truncated": lambda data: data[: len(data) // 2],
+    "a bit of the state": lambda data: flip(data, len(data) - 100),
+    "a digit of the header": lambda data: data.replace(b'seed\\": 0', b'seed\\": 1'),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(model, splits, finished, folder, damage, caplog):
+    (file,) = (folder / "step-00000008").iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    with caplog.at_level(logging.WARNING):
+        learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(folder))
+    assert "step-00000008" in caplog.text and "damaged" in caplog.text
+    torch.testing.assert_close(state_of(folder, 8), state_of(finished, 8), rtol=0, atol=0)
+
+
+def test_nothing_is_deleted_when_every_checkpoint_is_damaged(model, splits, folder):
+    for file in folder.glob("*/*"):
+        file.write_bytes(b"")
+    with pytest.raises(UserError, match="no good checkpoint"):
+        learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(folder))
+    assert len(list(folder.glob("*/*"))) == 2
+
+
+def test_a_changed_run_is_refused_by_name(model, splits, folder):
+    def refusal(model=model, splits=splits, **changes):
+        with pytest.raises(UserError, match="another run") as error:
+            learn(
+                model, splits, magnitude_mask(model), replace(SHORT, **changes), checkpoints=Location(folder)
+            )
+        return str(error.value)
+
+    assert "learning_rate was 0.0005, and is now 0.001" in refusal(learning_rate=1e-3)
+    assert "state was lean, and is now full" in refusal(state="full")
+    assert ": data was" in refusal(splits=english_splits(seed=1))
+    other = copy.deepcopy(model)
+    other.model.layers[1].mlp.up_proj.weight.mul_(2)
+    assert ": model was" in refusal(model=other)
+
+
+def test_a_newer_checkpoint_is_refused_by_name(model, splits, folder):
+    (file,) = (folder / "step-00000008").iterdir()
+    with safe_open(file, "pt") as content:
+        metadata = content.metadata()
+    save_file({name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"version": "2"})
+    with pytest.raises(UserError, match="format version 2"):
+        learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(folder))
+
+
+def test_a_version_1_checkpoint_resumes(tmp_path):
+    folder = shutil.copytree(
+        Path(__file__).parents[2] / "fixtures" / "checkpoints-v1", tmp_path / "checkpoints"
+    )
+    resumed, straight = fixture_run(folder), fixture_run(tmp_path / "new")
+    assert resumed.history[1].seconds_left != straight.history[1].seconds_left  # its past is the fixture's
+    torch.testing.assert_close(
+        state_of(folder, 4)["logits"], state_of(tmp_path / "new", 4)["logits"], rtol=0, atol=2
+    )
+
+
+def test_a_loss_that_turns_nan_keeps_the_last_good_checkpoint(model, splits, finished, tmp_path, monkeypatch):
+    step = Trainer.step
+
+    def poisoned(trainer, number, batch):
+        if number == 5:
+            trainer.flat.frozen[0] = torch.nan
+        step(trainer, number, batch)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="stopped being finite by step 6"):
+        patch.setattr(Trainer, "step", poisoned)
+        learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(tmp_path))
+    assert max(path.name for path in tmp_path.iterdir()) == "step-00000004"
+    learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(tmp_path))
+    torch.testing.assert_close(state_of(tmp_path, 8), state_of(finished, 8), rtol=0, atol=0)
+
+
+def test_checkpoints_are_written_by_time_too(model, splits, tmp_path):
+    options = replace(SHORT, steps=3, checkpoint_every=100, checkpoint_minutes=1e-9, keep_checkpoints=5)
+    learn(model, splits, magnitude_mask(model), options, checkpoints=Location(tmp_path))
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_prior_must_cover_the_layers_in_the_same_pattern(model, splits):
+    with pytest.raises(UserError, match=r"no mask for model\.layers\.0\.mlp\.down_proj"):
+        learn(model, splits, magnitude_mask(model, keep_dense=["down_proj"]), SHORT)
+    with pytest.raises(UserError, match="The prior is 4:8, not 2:4"):
+        learn(model, splits, magnitude_mask(model, "4:8"), SHORT)

@@ -1,0 +1,77 @@
+"""Small mask-learning runs."""
+
+import copy
+from contextlib import ExitStack
+
+import torch
+
+from maskllm.config.learn import LearnOptions
+from maskllm.data import Splits, token_samples
+from maskllm.layers import select_layers
+from maskllm.learning import learn
+from maskllm.learning.plan import layers_to_learn, make_plan
+from maskllm.learning.trainer import Trainer
+from maskllm.masks import Mask
+from maskllm.patterns import Pattern
+from maskllm.storage import Location
+from support.models import english, tiny_model, tiny_tokenizer
+
+
+def english_splits(seq_len=32, seed=0):
+    ids = torch.tensor(tiny_tokenizer()(english()[:30_000]).input_ids)
+    held = 8 * seq_len
+    train = token_samples(ids[2 * held :], seq_len, seed)
+    return Splits(train, token_samples(ids[:held], seq_len), token_samples(ids[held : 2 * held], seq_len))
+
+
+def trained_model(steps=120):
+    """A tiny Llama that knows a little English, so that a mask has something to ruin."""
+    model, train = tiny_model().requires_grad_(), english_splits().train
+    adam = torch.optim.Adam(model.parameters(), 3e-3)
+    for step in range(steps):
+        ids = train.batch(8 * step, 8).input_ids
+        model(ids, labels=ids).loss.backward()
+        adam.step()
+        adam.zero_grad()
+    return model.requires_grad_(False)
+
+
+def fixture_run(folder, **keywords):
+    """The run that the stored checkpoint is from. No random generator of a library has a say in it."""
+    model = tiny_model(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+    for index, weight in enumerate(model.parameters()):
+        weight.copy_((torch.arange(weight.numel()) * (37 + index) % 101 - 50).view_as(weight) / 128)
+    samples = token_samples(torch.arange(512) * 7 % 500, 16, 0)
+    held_out = token_samples(torch.arange(64), 16)
+    options, splits = LearnOptions(recipe="lean", steps=4), Splits(samples, held_out, held_out)
+    return learn(model, splits, magnitude_mask(model), options, checkpoints=Location(folder), **keywords)
+
+
+def magnitude_mask(model, pattern="2:4", smallest=False, keep_dense=()):
+    pattern = Pattern.parse(pattern)
+    mask = Mask(pattern, "magnitude", "tiny")
+    for layer in select_layers(model, pattern, keep_dense).pruned:
+        sizes = layer.inputs_last(layer.weight.detach().abs())
+        mask.add(layer, layer.inputs_last(pattern.top(-sizes if smallest else sizes)))
+    return mask
+
+
+def start_trainer(model, splits, device="cpu", **settings):
+    """A trainer on a copy of the model, at its magnitude prior."""
+    model, options = copy.deepcopy(model), LearnOptions(**settings)
+    prior, layers = magnitude_mask(model, options.pattern), layers_to_learn(model, options)
+    plan = make_plan(model, layers, options, splits.train.seq_len, 1e12 if device == "cuda" else None)
+    example = splits.train.batch(0, options.batch_size)
+    trainer = Trainer(model, layers, options, plan, torch.device(device), example, ExitStack())
+    trainer.optimizer.start_from(trainer.flat.choices_of(prior))
+    return trainer
+
+
+def run_steps(trainer, splits, steps):
+    size = trainer.options.batch_size
+    for step in range(steps):
+        trainer.step(step, splits.train.batch(step * size, size))
+
+
+def by_name(trainer, tensor):
+    return {weight.layer.name: values for weight, values in trainer.flat.gather(tensor)}

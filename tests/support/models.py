@@ -1,0 +1,62 @@
+"""Tiny models of each family with random weights, a tokenizer for them, and real text."""
+
+from functools import cache
+from pydoc_data.topics import topics
+
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY = 512
+_SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 256}
+_GROUPED = _SIZES | {"intermediate_size": 128, "num_key_value_heads": 2}
+FAMILIES = {
+    "llama": _GROUPED,
+    "mistral": _GROUPED | {"sliding_window": 16},
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED | {"head_dim": 16},
+    "gemma": _GROUPED | {"head_dim": 16},
+    "gemma2": _GROUPED | {"head_dim": 16, "sliding_window": 16, "final_logit_softcapping": 2.0},
+    "phi3": _GROUPED | {"original_max_position_embeddings": 256},
+    "gpt2": _SIZES,
+    "opt": _SIZES | {"ffn_dim": 128, "word_embed_proj_dim": 64},
+    "gpt_neox": _SIZES | {"intermediate_size": 128},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
+    "mixtral": _GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+@cache
+def english():
+    return "\n\n".join(topics[name] for name in sorted(topics))[:120_000]
+
+
+@cache
+def _vocabulary():
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    specials = ["<pad>", "<s>", "</s>"]
+    bpe.train_from_iterator([english()], VOCABULARY, special_tokens=specials, show_progress=False)
+    return bpe.to_str()
+
+
+def tiny_tokenizer():
+    """Byte-level BPE that has a BOS token and does not add it."""
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(_vocabulary()),
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+    )
+
+
+def tiny_model(family="llama", *, seed=0, dtype=torch.float32, **changes):
+    ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, **(FAMILIES[family] | ids | changes))
+    torch.manual_seed(seed)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+
+
+def save_tiny_model(folder, family="llama", **changes):
+    tiny_model(family, **changes).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder

@@ -1,0 +1,125 @@
+"""A real `maskllm serve` on a free loopback port, and the tiny exports that it serves."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from maskllm.exports import export_model
+from ray_jobs.cluster import LOOPBACK_ENVIRONMENT
+from support.models import tiny_model, tiny_tokenizer
+from support.ray import ROOT, free_port, kill_tree, wait_until
+from support.sparse import random_mask
+
+KEY = "a-key-that-no-log-may-hold"
+NAME = "tiny"
+POSITIONS = 4096
+SMALL_CACHE = '{"kv_cache_memory_bytes": 67108864}'
+TEMPLATE = (
+    "{% if messages[0].role == 'assistant' %}{{ raise_exception('The user speaks first.') }}{% endif %}"
+    "<s>{% for tool in tools or [] %}Tool: {{ tool.function.name }}\n{% endfor %}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def save_export(folder, format):
+    """A 2:4 chat model with one fused set partly dense, and one other layer dense."""
+    # Wide weights, so that the model's choices are far from ties and from a uniform guess.
+    model = tiny_model(max_position_embeddings=POSITIONS, hidden_size=128, initializer_range=0.15)
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    mask = random_mask(model, ["layers.0.self_attn.k_proj", "layers.1.mlp.down_proj"])
+    export_model(model, tokenizer, mask, folder, format)
+    return folder
+
+
+class Server:
+    def __init__(self, process, port, log):
+        self.process, self.url, self._log = process, f"http://127.0.0.1:{port}", log
+        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=300)
+
+    def log(self):
+        return self._log.read_text()
+
+    def healthy(self):
+        assert self.process.poll() is None, self.log()
+        with suppress(httpx.TransportError):
+            return self.http.get("/health", timeout=5).status_code == 200
+
+    def post(self, path, **body):
+        response = self.http.request("PUT" if path == "/api" else "POST", path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def events(self, path, **body):
+        response = self.http.post(path, json=body | {"stream": True})
+        assert response.headers["content-type"] == "text/event-stream", response.text
+        *events, done = (line.removeprefix("data: ") for line in response.text.strip().split("\n\n"))
+        assert done == "[DONE]"
+        return [json.loads(event) for event in events]
+
+    def samples(self, name):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [
+            sample for family in families for sample in family.samples if sample.name == f"maskllm_{name}"
+        ]
+
+    def metric(self, name, **labels):
+        return sum(sample.value for sample in self.samples(name) if labels.items() <= sample.labels.items())
+
+    def processes(self, title=""):
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                if title in " ".join(child.cmdline()):
+                    found.append(child)
+        return found
+
+
+def ended(processes):
+    def gone(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(gone, processes))
+
+
+@contextmanager
+def launch(command, port, env=None):
+    """Run a server's command until it is healthy. Nothing that it started outlives the block."""
+    vllm = {name: value for name, value in LOOPBACK_ENVIRONMENT.items() if not name.startswith("RAY")}
+    env = {**os.environ, **vllm, "OMP_NUM_THREADS": "1", "MASKLLM_API_KEY": KEY, **(env or {})}
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = subprocess.Popen(list(map(str, command)), cwd=ROOT, env=env, stdout=log, stderr=log)
+        server = Server(process, port, Path(log.name))
+        try:
+            wait_until(server.healthy, "the server", seconds=900)
+            yield server
+        finally:
+            server.http.close()
+            started = server.processes() if process.poll() is None else []
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(90)
+            if process.poll() is None:
+                kill_tree(process.pid)
+            for child in started:
+                with suppress(psutil.Error):
+                    child.kill()
+            process.wait()
+
+
+def serving(model, *flags, env=None):
+    port = free_port()
+    command = [sys.executable, "-m", "ray_jobs", "serve", "--model", model, "--served-name", NAME]
+    return launch([*command, "--port", port, *flags], port, env)
