@@ -1,0 +1,153 @@
+"""The Ray Serve application. Its import path is `serve.deployment:build`."""
+
+import dataclasses
+import json
+import logging
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray import serve
+from ray.serve.config import BackpressureConfig
+
+from maskllm.config.file import suggestion
+from maskllm.config.schema import options_of
+from maskllm.config.serve import API_KEY_VARIABLE, DeploymentOptions
+from maskllm.errors import UserError
+from serve.errors import RETRY_SECONDS
+from serve.metrics import Metrics, Scrape
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+    from prometheus_client import Metric
+
+log = logging.getLogger("ray.serve")
+
+DRAIN_SECONDS = 60
+# Ray lets this many more requests through than a replica takes, so that /health and /metrics still reach a
+# full one, and that it is the app that refuses the rest.
+_HEADROOM = 256
+_SCRAPE_SECONDS = 5
+
+
+def api_key() -> str:
+    return os.environ.get(API_KEY_VARIABLE, "").strip()
+
+
+def _keep_on_loopback() -> None:
+    """Each replica opens a gRPC port on all interfaces, and Ray has no setting for it."""
+    from ray.serve._private import replica
+
+    bind = vars(replica)["add_port_to_grpc_server"]
+    vars(replica)["add_port_to_grpc_server"] = lambda server, _: bind(server, "127.0.0.1:0")
+
+
+@serve.ingress()
+class Model:
+    """One replica: an engine, and the app in front of it."""
+
+    async def __init__(self, options: DeploymentOptions, key: str) -> None:  # type: ignore[misc]
+        from serve.model import ServedModel  # only replicas need torch
+
+        if ray.util.get_node_ip_address() == "127.0.0.1":
+            _keep_on_loopback()
+        # A replica's engine never leaves its node. Unset, vLLM probes the network for an address.
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        if options.device == "auto" and not ray.get_gpu_ids():
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs, if any, were given to others
+        self._key = key or api_key()
+        self._model = ServedModel(options)
+        self._metrics = Metrics(self._model.engine.sequences)
+        self._context = serve.get_replica_context()
+        await self._model.warm_up()
+        log.info("Serving %s: %s", self._model.name, json.dumps(self.describe()))
+
+    def __serve_build_asgi_app__(self) -> "FastAPI":
+        from serve.app import create_app
+
+        return create_app(self._model, self._metrics, self._scrape, self._key)
+
+    def describe(self) -> dict[str, Any]:
+        return self._model.description | {"needs_key": bool(self._key)}
+
+    async def snapshot(self) -> list["Metric"]:
+        return self._metrics.snapshot(self._context.replica_id.unique_id)
+
+    @cached_property
+    def _peers(self) -> Any:
+        return serve.get_deployment_handle(self._context.deployment, self._context.app_name)
+
+    async def _scrape(self) -> Scrape:
+        """A scrape lands on one replica, so that one asks the others."""
+        options, own = self._model.options, await self.snapshot()
+        if (options.max_replicas or options.replicas) == 1:
+            return Scrape([own])
+        try:
+            call = self._peers.broadcast("snapshot")
+            found = await call.results_async(timeout_s=_SCRAPE_SECONDS, return_exceptions=True)
+        except (TimeoutError, serve.exceptions.RayServeException):
+            found = []
+        return Scrape([item for item in found if isinstance(item, list)] or [own])
+
+    async def check_health(self) -> None:
+        if not self._model.engine.alive():
+            raise RuntimeError("The engine has stopped.")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_model"):
+            self._model.engine.close()
+
+
+def replica_resources(options: DeploymentOptions) -> dict[str, int]:
+    has_gpus = options.device == "cuda" or (options.device == "auto" and "GPU" in ray.cluster_resources())
+    return {"CPU": options.replica_cpus or 1, "GPU": options.tensor_parallel if has_gpus else 0}
+
+
+def application(options: DeploymentOptions, attempts: int = 3) -> serve.Application:
+    """`attempts` is how often the first replica may fail to start."""
+    resources, autoscaling = replica_resources(options), None
+    if options.max_replicas and options.max_replicas > options.replicas:
+        autoscaling = {
+            "min_replicas": options.replicas,
+            "max_replicas": options.max_replicas,
+            "target_ongoing_requests": options.max_running * 0.75,
+            "look_back_period_s": 15,
+            "upscale_delay_s": 10,
+        }
+    size: dict[str, Any] = (
+        {"autoscaling_config": autoscaling} if autoscaling else {"num_replicas": options.replicas}
+    )
+    deployment = serve.deployment(
+        Model,
+        ray_actor_options={"num_cpus": resources["CPU"], "num_gpus": resources["GPU"]},
+        max_ongoing_requests=options.max_running + options.max_queue + _HEADROOM,
+        max_queued_requests=options.max_queue + _HEADROOM,
+        backpressure_config=BackpressureConfig(status_code=429, retry_after_s=RETRY_SECONDS),
+        max_constructor_retry_count=attempts,
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.5,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        logging_config={"enable_access_log": False},
+        **size,
+    )
+    own = {field.name: getattr(options, field.name) for field in dataclasses.fields(DeploymentOptions)}
+    return deployment.bind(DeploymentOptions(**own), api_key())
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """For `serve run` and RayService. `args` are the flags of `maskllm serve`, less host, port, address."""
+    values, known = (
+        {key.replace("-", "_"): value for key, value in args.items()},
+        options_of(DeploymentOptions),
+    )
+    for key in values.keys() - known.keys():
+        raise UserError(f"The application takes no argument {key}.{suggestion(key, known)}")
+    if not values.get("model"):
+        raise UserError("The application needs the argument `model`: a folder, a hub name or a URL.")
+    if isinstance(values.get("vllm_args"), dict):
+        values["vllm_args"] = json.dumps(values["vllm_args"])
+    if not api_key():
+        log.warning("%s is not set: whoever reaches Ray Serve's port can use the model.", API_KEY_VARIABLE)
+    return application(DeploymentOptions(**values))

@@ -1,0 +1,63 @@
+"""What the API asks of an engine. Engines deal in token ids; text is the caller's business."""
+
+import math
+from collections.abc import AsyncGenerator, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from serve.errors import not_finite
+
+LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for an impossible token: JSON has no infinity
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_tokens: int  # 0 only scores the prompt
+    stop_ids: frozenset[int] = frozenset()  # the only tokens that end a sequence
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives go with each token's own log-probability
+    score_prompt: bool = False
+    json_schema: dict[str, Any] | None = None
+    top_p_decay: float = 0.0
+    top_p_bound: float = 0.0
+    banned_after: tuple[frozenset[int], frozenset[int]] | None = None  # after one of these, none of those
+
+
+class Token(NamedTuple):
+    """Log-probabilities are the model's own: before temperature, penalties and filters."""
+
+    id: int
+    logprob: float = 0.0
+    top: tuple[tuple[int, float], ...] = ()  # likeliest first
+
+    @classmethod
+    def scored(cls, id: int, logprob: float, top: Iterable[tuple[int, float]]) -> "Token":
+        if math.isnan(logprob):
+            raise not_finite()
+        return cls(id, max(logprob, LOWEST_LOGPROB), tuple((i, max(p, LOWEST_LOGPROB)) for i, p in top))
+
+
+class Step(NamedTuple):
+    tokens: list[Token]
+    prompt: list[Token]  # with `score_prompt`, the first step scores every prompt token but the first
+
+
+class Engine(Protocol):
+    name: str
+    lacks: frozenset[str]  # the request fields that it cannot honour
+
+    def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Step]:
+        """At least one step. Closing the generator frees the sequence. Failures are `ApiError`s."""
+
+    def sequences(self) -> int:
+        """How many sequences it holds, running or waiting."""
+
+    def alive(self) -> bool: ...
+
+    def close(self) -> None: ...

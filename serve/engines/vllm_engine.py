@@ -1,0 +1,172 @@
+"""The vLLM engine: `AsyncLLM`, with continuous batching and tensor parallelism."""
+
+import dataclasses
+import json
+import os
+import re
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
+
+from maskllm.config.file import suggestion
+from maskllm.config.serve import DeploymentOptions
+from maskllm.errors import UserError
+from maskllm.manifest import verify_packed
+from maskllm.models import model_source
+from serve.engines.base import Sampling, Step, Token
+from serve.errors import ApiError, engine_down
+
+_CPU_CACHE_BYTES = 4 << 30  # unset, vLLM takes most of the machine's memory
+_LOGGED_ERROR = re.compile(r"ERROR .*?\] [\w.]*Error: (.+)")
+
+
+def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -> Any:
+    source = model_source(options.model)
+    if Path(source).is_dir() and not (Path(source) / "config.json").exists():
+        raise UserError(f"{options.model} is an adapter. Merge it first, or use --engine transformers.")
+    verify_packed(Path(source))
+    on_cpu = current_platform.is_cpu()
+    if options.device != "auto" and on_cpu != (options.device == "cpu"):
+        raise UserError(
+            f"This build of vLLM cannot run on --device {options.device}. Use --engine transformers."
+        )
+    arguments = {
+        "model": source,
+        "trust_remote_code": options.trust_remote_code,
+        "dtype": str(dtype).removeprefix("torch."),
+        "tensor_parallel_size": options.tensor_parallel,
+        "max_model_len": context,
+        "max_num_seqs": options.max_running,
+        "generation_config": "vllm",  # the API's sampling defaults, and not the model's
+        "disable_log_stats": True,
+    }
+    if options.tensor_parallel > 1:
+        arguments["distributed_executor_backend"] = "mp"  # the replica already holds its GPUs
+    if on_cpu:
+        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        # Left to bind its threads, every replica would take the same cores.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // options.tensor_parallel))
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    for key, value in json.loads(options.vllm_args or "{}").items():
+        name = key.replace("-", "_")
+        if name not in known:
+            raise UserError(f"--vllm-args: vLLM has no engine argument {key}.{suggestion(name, known)}")
+        arguments[name] = value
+    if on_cpu and arguments["enforce_eager"]:
+        os.environ.setdefault(
+            "TORCHDYNAMO_DISABLE", "1"
+        )  # else the first sampled request waits for a compiler
+    return AsyncEngineArgs(**arguments)
+
+
+def _worker_error() -> str | None:
+    """vLLM's workers only print why they failed. Ray keeps what they print in this process's log files."""
+    for log in (Path("/proc/self/fd/1"), Path("/proc/self/fd/2")):
+        if log.is_file() and (found := _LOGGED_ERROR.search(log.read_text(errors="replace"))):
+            return found[1]
+    return None
+
+
+@contextmanager
+def api_errors() -> Iterator[None]:
+    """Turn vLLM's errors into replies. What fails while the engine lives was caused by the request."""
+    try:
+        yield
+    except EngineDeadError as error:
+        raise engine_down() from error
+    except (VLLMValidationError, ValueError, EngineGenerateError) as error:
+        raise ApiError(f"vLLM refused the request: {str(error) or error.__cause__}") from error
+
+
+def _token(id: int, logprobs: dict[int, Any] | None, count: int | None) -> Token:
+    if logprobs is None:
+        return Token(id)
+    ranked = sorted(((i, entry.logprob) for i, entry in logprobs.items()), key=lambda pair: -pair[1])
+    return Token.scored(id, logprobs[id].logprob, ranked[: count or 0])
+
+
+class VllmEngine:
+    name = "vllm"
+    lacks = frozenset({"top_p_decay", "top_p_bound", "prevent_newline_after_colon"})
+
+    def __init__(self, options: DeploymentOptions, context: int, dtype: torch.dtype) -> None:
+        try:
+            self.llm = AsyncLLM.from_engine_args(_engine_args(options, context, dtype))
+        except (RuntimeError, ValueError) as error:
+            cause = _worker_error() or " ".join(str(error).split())
+            raise UserError(
+                f"vLLM did not start: {cause.rstrip('.')}. Or use --engine transformers."
+            ) from error
+        self.device = torch.device(current_platform.device_type)
+
+    async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Step]:
+        if sampling.max_tokens:
+            async with aclosing(self._run(prompt, sampling)) as steps:
+                async for step in steps:
+                    yield step
+        elif len(prompt) == 1:
+            yield Step([], [])
+        else:
+            # vLLM always generates, and so refuses a prompt that fills the context. Make it generate the
+            # prompt's own last token.
+            last = dataclasses.replace(sampling, max_tokens=1, temperature=0.0, json_schema=None)
+            steps_taken = [step async for step in self._run(prompt[:-1], last, only=[prompt[-1]])]
+            yield Step([], [token for step in steps_taken for token in step.prompt + step.tokens])
+
+    async def _run(
+        self, prompt: list[int], sampling: Sampling, only: list[int] | None = None
+    ) -> AsyncGenerator[Step]:
+        schema, count = sampling.json_schema, sampling.logprobs
+        with api_errors():
+            params = SamplingParams(
+                max_tokens=sampling.max_tokens,
+                stop_token_ids=sorted(sampling.stop_ids),
+                ignore_eos=schema is None,  # a grammar ends by the model's own EOS
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                top_k=sampling.top_k,
+                seed=sampling.seed,
+                presence_penalty=sampling.presence_penalty,
+                frequency_penalty=sampling.frequency_penalty,
+                logit_bias=sampling.logit_bias or None,
+                allowed_token_ids=only,
+                logprobs=count,
+                prompt_logprobs=count if sampling.score_prompt else None,
+                structured_outputs=None if schema is None else StructuredOutputsParams(json=schema),
+                detokenize=False,
+                output_kind=RequestOutputKind.DELTA,
+            )
+            stream = self.llm.generate({"prompt_token_ids": prompt}, params, uuid.uuid4().hex)
+            async with aclosing(stream) as outputs:
+                async for output in outputs:
+                    new = output.outputs[0]
+                    if new.finish_reason == "abort":
+                        raise engine_down()
+                    if new.finish_reason == "error":
+                        raise ApiError("vLLM could not finish the request. Check its schema, if any.", 422)
+                    logprobs = new.logprobs or [None] * len(new.token_ids)
+                    scores = zip(prompt[1:], (output.prompt_logprobs or [])[1:], strict=False)
+                    yield Step(
+                        [_token(i, entry, count) for i, entry in zip(new.token_ids, logprobs, strict=True)],
+                        [_token(i, entry, count) for i, entry in scores],
+                    )
+
+    def sequences(self) -> int:
+        return int(self.llm.get_num_unfinished_requests())
+
+    def alive(self) -> bool:
+        return not self.llm.errored
+
+    def close(self) -> None:
+        self.llm.shutdown()

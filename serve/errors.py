@@ -1,0 +1,40 @@
+"""Errors that become HTTP replies."""
+
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+MEGATRON_PATH = "/api"
+RETRY_SECONDS = 2
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    """`param` names the field at fault. Messages go to the client, and never to a log."""
+
+    def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": None}}
+
+    def response(self, path: str) -> JSONResponse:
+        """OpenAI's error shape, except in Megatron's protocol, where an error is a bare string."""
+        response = JSONResponse(str(self) if path == MEGATRON_PATH else self.body(), self.status)
+        if self.status in (429, 503):
+            response.headers["Retry-After"] = str(RETRY_SECONDS)
+        elif self.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+
+def engine_down() -> ApiError:
+    return ApiError("The engine has stopped and is being replaced. Try again shortly.", 503)
+
+
+def not_finite() -> ApiError:
+    return ApiError(
+        "The model's output on this input is not finite. Serve it with --dtype bfloat16 or float32.", 422
+    )

@@ -1,0 +1,113 @@
+"""Running the engine for one request: counting its work, and turning its tokens into text."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from serve.engines.base import Sampling, Step, Token
+from serve.metrics import Meter
+from serve.model import ServedModel
+from serve.text import Decoder, StopFilter
+
+T = TypeVar("T")
+
+
+@dataclass
+class Chunk:
+    """What one sequence has added since its last chunk."""
+
+    text: str = ""  # up to a stop string
+    tokens: list[Token] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)  # each token's text, stop string included
+    prompt: list[Token] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def extend(self, later: "Chunk") -> None:
+        self.text += later.text
+        self.tokens += later.tokens
+        self.pieces += later.pieces
+        self.prompt += later.prompt
+        self.finish_reason = later.finish_reason
+
+
+@dataclass(frozen=True)
+class Call:
+    """One admitted request's use of the model."""
+
+    model: ServedModel
+    meter: Meter
+
+    async def steps(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Step]:
+        unread = len(prompt)
+        async with aclosing(self.model.engine.generate(prompt, sampling)) as steps:
+            async for step in steps:
+                self.meter.count(unread, len(step.tokens))
+                unread = 0
+                yield step
+
+    async def chunks(
+        self, prompt: list[int], sampling: Sampling, stops: Sequence[str] = ()
+    ) -> AsyncGenerator[Chunk]:
+        """The last chunk, and only that, has a finish reason."""
+        vocabulary = self.model.vocabulary
+        decoder, stop_filter, left = Decoder(vocabulary, prompt), StopFilter(stops), sampling.max_tokens
+        async with aclosing(self.steps(prompt, sampling)) as steps:
+            async for step in steps:
+                chunk = Chunk(prompt=step.prompt, finish_reason=None if left else "length")
+                for token in step.tokens:
+                    left -= 1
+                    ended = token.id in sampling.stop_ids
+                    piece = "" if ended or token.id in vocabulary.special else decoder.add(token.id)
+                    if ended or not left:
+                        piece += decoder.flush()
+                    chunk.tokens.append(token)
+                    chunk.pieces.append(piece)
+                    chunk.text += stop_filter.add(piece)
+                    if ended or stop_filter.stopped or not left:
+                        chunk.text += stop_filter.held
+                        chunk.finish_reason = "stop" if ended or stop_filter.stopped else "length"
+                        break
+                yield chunk
+                if chunk.finish_reason:
+                    return
+        yield Chunk(stop_filter.held + decoder.flush(), finish_reason="stop")
+
+
+async def interleave(
+    streams: Sequence[AsyncGenerator[T]], at_once: int | None = None
+) -> AsyncGenerator[tuple[int, T]]:
+    """Items as they come, each with its stream's index. A failure, or closing this, closes every stream."""
+    arrivals: asyncio.Queue[tuple[int, T] | Exception | None] = asyncio.Queue()
+    unstarted = iter(enumerate(streams))
+
+    async def drain() -> None:
+        try:
+            for index, stream in unstarted:
+                async with aclosing(stream):
+                    async for item in stream:
+                        arrivals.put_nowait((index, item))
+        except Exception as error:
+            arrivals.put_nowait(error)
+        arrivals.put_nowait(None)
+
+    workers = [asyncio.create_task(drain()) for _ in streams[:at_once]]
+    try:
+        for _ in workers:
+            while (arrival := await arrivals.get()) is not None:
+                if isinstance(arrival, Exception):
+                    raise arrival
+                yield arrival
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)
+
+
+async def collect(streams: Sequence[AsyncGenerator[Chunk]]) -> list[Chunk]:
+    """Each stream as one chunk."""
+    wholes = [Chunk() for _ in streams]
+    async for index, chunk in interleave(streams):
+        wholes[index].extend(chunk)
+    return wholes

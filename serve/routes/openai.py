@@ -1,0 +1,158 @@
+"""What OpenAI's completions and chat completions have in common: sampling fields and the reply's envelope."""
+
+import asyncio
+import dataclasses
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Annotated, Literal, Self
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from pydantic import Field, StringConstraints, model_validator
+
+from serve.engines.base import Sampling
+from serve.generation import Call, Chunk, collect, interleave
+from serve.model import ServedModel
+from serve.routes.common import Body, EventStream, Json, must_be
+
+MAX_LOGPROBS = 20
+MAX_SEED = 2**63 - 1
+_Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
+_TokenId = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class JsonSchema(Body):
+    name: str = "reply"
+    description: str | None = None
+    definition: Json = Field(alias="schema")
+    strict: bool | None = None  # the schema is always enforced
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("takes `json_schema` exactly when its `type` is json_schema")
+        return self
+
+
+class SamplingBody(Body):
+    model: str | None = None
+    n: int = Field(1, ge=1)
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1, le=2**31 - 1, description="0 or -1 turns it off.")
+    seed: int | None = Field(None, ge=-MAX_SEED - 1, le=MAX_SEED)
+    stop: Annotated[
+        _Stop | Annotated[list[_Stop], Field(max_length=16)],
+        must_be("a string or up to 16 strings, each of 1 to 256 characters"),
+    ] = Field(default_factory=list)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=300)
+    ignore_eos: bool = False
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    user: str | None = Field(
+        None, description="The caller's own label. It has no effect, as in OpenAI's API."
+    )
+
+    @model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        if self.stream_options and not self.stream:
+            raise ValueError("`stream_options` needs `stream`")
+        if self.ignore_eos and self._schema() is not None:
+            raise ValueError("`ignore_eos` cannot go with `response_format`")
+        return self
+
+    def _schema(self) -> Json | None:
+        if self.response_format is None or self.response_format.type == "text":
+            return None
+        given = self.response_format.json_schema
+        return given.definition if given else {"type": "object"}
+
+    @property
+    def wants_usage(self) -> bool:
+        return self.stream_options is not None and self.stream_options.include_usage
+
+    def check(self, model: ServedModel) -> None:
+        model.check_name(self.model)
+        model.check_texts(self.n, "n")
+        model.check_fields(response_format=self._schema() is not None)
+        model.check_ids(map(int, self.logit_bias), "logit_bias")
+
+    def sampling(
+        self, model: ServedModel, max_tokens: int, logprobs: int | None, score_prompt: bool = False
+    ) -> Sampling:
+        return Sampling(
+            max_tokens=max_tokens,
+            stop_ids=frozenset() if self.ignore_eos else model.end_tokens,
+            temperature=self.temperature if self.top_p else 0.0,
+            top_p=self.top_p or 1.0,
+            top_k=min(max(self.top_k, 0), model.vocabulary_size),
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(id): bias for id, bias in self.logit_bias.items()},
+            logprobs=logprobs,
+            score_prompt=score_prompt,
+            json_schema=self._schema(),
+        )
+
+
+async def reply(
+    call: Call,
+    body: SamplingBody,
+    prompts: list[list[int]],
+    sampling: Sampling,
+    kind: Literal["text_completion", "chat.completion", "chat.completion.chunk"],
+    render: Callable[[int, Chunk], Json],
+) -> Response:
+    """Generate `n` choices for each prompt. `render` gives a choice's fields from its index and a chunk."""
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    seeds = [None if body.seed is None else (body.seed + copy) & MAX_SEED for copy in range(body.n)]
+    streams = [
+        call.chunks(prompt, dataclasses.replace(sampling, seed=seed), stops)
+        for prompt in prompts
+        for seed in seeds
+    ]
+    head = {
+        "id": f"{'cmpl' if kind == 'text_completion' else 'chatcmpl'}-{uuid.uuid4().hex}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": call.model.name,
+    }
+
+    def choice(index: int, chunk: Chunk) -> Json:
+        return {"index": index, **render(index, chunk), "finish_reason": chunk.finish_reason}
+
+    def usage(generated: int) -> Json:
+        read = sum(map(len, prompts))
+        return {"prompt_tokens": read, "completion_tokens": generated, "total_tokens": read + generated}
+
+    async def events() -> AsyncGenerator[Json]:
+        generated = 0
+        async with aclosing(interleave(streams)) as chunks:
+            async for index, chunk in chunks:
+                generated += len(chunk.tokens)
+                yield head | {"choices": [choice(index, chunk)]}
+        if body.wants_usage:
+            yield head | {"choices": [], "usage": usage(generated)}
+
+    def response(wholes: list[Chunk]) -> Response:
+        choices = [choice(index, whole) for index, whole in enumerate(wholes)]
+        return JSONResponse(head | {"choices": choices, "usage": usage(sum(len(w.tokens) for w in wholes))})
+
+    if body.stream:
+        return EventStream(events())
+    # Echoing many long prompts token by token takes seconds.
+    return await asyncio.to_thread(response, await collect(streams))

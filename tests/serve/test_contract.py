@@ -1,0 +1,361 @@
+"""What the API promises, over real HTTP, on both engines. The server has the packed export."""
+
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import torch
+
+from support.cli import run_json
+from support.models import english
+from support.serving import KEY, NAME, POSITIONS
+
+COMPLETIONS, CHAT, PERPLEXITY = "/v1/completions", "/v1/chat/completions", "/v1/perplexity"
+PROMPT = "The assert statement is a convenient way"
+HELLO = [{"role": "user", "content": "Hello"}]
+EOS = 2
+
+
+def greedy(stock, ids, count):
+    return stock.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)[0, len(ids) :].tolist()
+
+
+def logprobs(stock, ids):
+    return stock(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+
+def own_logprobs(stock, ids):
+    return logprobs(stock, ids)[range(len(ids) - 1), ids[1:]].tolist()
+
+
+def complete(server, **body):
+    return server.post(COMPLETIONS, **{"prompt": PROMPT, "temperature": 0} | body)["choices"][0]
+
+
+def test_names_its_engine_and_kernel(server, engine):
+    (card,) = server.http.get("/v1/models").json()["data"]
+    assert (card["id"], card["engine"], card["max_model_len"]) == (NAME, engine, POSITIONS)
+    assert "PyTorch" in card["kernel"]
+    assert f"Engine: {engine}, on cpu. Kernel: {card['kernel']}" in server.log()
+
+
+def test_greedy_text_equals_stock_transformers_in_any_company(server, stock, tokenizer):
+    jobs = [(english()[1000 * i : 1000 * i + 20 + 70 * i], 40 - 3 * i) for i in range(10)]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        replies = pool.map(
+            lambda j: server.post(COMPLETIONS, prompt=j[0], max_tokens=j[1], temperature=0), jobs
+        )
+    for (prompt, count), reply in zip(jobs, replies, strict=True):
+        ids = tokenizer.encode(prompt)
+        expected = greedy(stock, ids, count)
+        assert reply["choices"][0]["text"] == tokenizer.decode(expected, skip_special_tokens=True)
+        assert reply["usage"] == {
+            "prompt_tokens": len(ids),
+            "completion_tokens": len(expected),
+            "total_tokens": len(ids) + len(expected),
+        }
+
+
+def test_prompts_as_text_or_ids_one_or_many(server, tokenizer):
+    prompts = [PROMPT, "A class definition"]
+    expected = [complete(server, prompt=prompt)["text"] for prompt in prompts]
+    assert complete(server, prompt=tokenizer.encode(PROMPT))["text"] == expected[0]
+    for given in (prompts, [tokenizer.encode(prompt) for prompt in prompts]):
+        choices = server.post(COMPLETIONS, prompt=given, temperature=0, n=2, suffix=None)["choices"]
+        assert [(c["index"], c["text"]) for c in choices] == [(i, expected[i // 2]) for i in range(4)]
+
+
+def test_a_stream_adds_up_to_the_whole_reply(server):
+    body = {"prompt": PROMPT, "max_tokens": 30, "seed": 5, "n": 2, "echo": True, "logprobs": 1}
+    whole = server.post(COMPLETIONS, **body)
+    *events, last = server.events(COMPLETIONS, **body, stream_options={"include_usage": True})
+    assert (last["choices"], last["usage"]) == ([], whole["usage"])
+    for choice in whole["choices"]:
+        parts = [part for event in events for part in event["choices"] if part["index"] == choice["index"]]
+        assert "".join(part["text"] for part in parts) == choice["text"]
+        assert [part["finish_reason"] for part in parts] == [None] * (len(parts) - 1) + [
+            choice["finish_reason"]
+        ]
+        for field in ("tokens", "text_offset"):
+            assert [x for part in parts for x in part["logprobs"][field]] == choice["logprobs"][field]
+
+
+def test_stop_strings_and_end_of_text(server):
+    text = complete(server, max_tokens=40)["text"]
+    stop = next(text[i : i + 7] for i in range(10, len(text)) if text[i : i + 7].isascii())
+    stopped = complete(server, max_tokens=40, stop=["never said", stop])
+    assert (stopped["text"], stopped["finish_reason"]) == (text[: text.index(stop)], "stop")
+    events = server.events(COMPLETIONS, prompt=PROMPT, temperature=0, max_tokens=40, stop=stop)
+    assert "".join(event["choices"][0]["text"] for event in events) == stopped["text"]
+    ended = complete(server, logit_bias={EOS: 100})
+    assert (ended["text"], ended["finish_reason"]) == ("", "stop")
+    assert complete(server, logit_bias={EOS: 100}, ignore_eos=True)["finish_reason"] == "length"
+
+
+def test_a_seed_repeats_and_choices_differ(server):
+    def texts(**body):
+        return [choice["text"] for choice in server.post(COMPLETIONS, prompt=PROMPT, n=3, **body)["choices"]]
+
+    first = texts(seed=1)
+    assert first == texts(seed=1) != texts(seed=100)
+    assert len(set(first)) == 3
+    assert texts() != texts()
+    assert set(texts(top_k=1) + texts(top_p=1e-6) + texts(top_p=0)) == {complete(server)["text"]}
+
+
+def test_sampling_follows_temperature_and_top_p(server, stock, tokenizer):
+    chances, ids = (logprobs(stock, tokenizer.encode(PROMPT))[-1] / 0.5).softmax(-1).sort(descending=True)
+    kept = 1 + int((chances.cumsum(0) < 0.6).sum())
+    drawn = []
+    for seed in range(0, 192, 16):
+        body = {"temperature": 0.5, "top_p": 0.6, "max_tokens": 1, "n": 16, "logprobs": 0, "seed": seed}
+        drawn += [
+            c["logprobs"]["tokens"][0] for c in server.post(COMPLETIONS, prompt=PROMPT, **body)["choices"]
+        ]
+    assert set(drawn) == {tokenizer.decode([id]) for id in ids[:kept]}
+    share = drawn.count(tokenizer.decode(ids[:1])) / len(drawn)
+    assert share == pytest.approx(float(chances[0] / chances[:kept].sum()), abs=0.12)  # over 3 deviations
+
+
+def test_penalties_follow_openais_formula(server, stock, tokenizer):
+    ids, new = tokenizer.encode(PROMPT), []
+    for _ in range(20):
+        counts = torch.bincount(torch.tensor(new, dtype=torch.long), minlength=512)
+        new.append(int((logprobs(stock, ids + new)[-1] + 1.5 * counts + 2 * (counts > 0)).argmax()))
+    assert new != greedy(stock, ids, 20)
+    choice = complete(server, max_tokens=20, frequency_penalty=-1.5, presence_penalty=-2, logprobs=0)
+    assert choice["logprobs"]["tokens"] == [tokenizer.decode([id]) for id in new]
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_echo_and_logprobs_are_the_models_own(server, stock, tokenizer, count):
+    ids = tokenizer.encode(PROMPT)
+    choice = complete(server, max_tokens=count, echo=True, logprobs=3)
+    ids += greedy(stock, ids, count) if count else []
+    found = choice["logprobs"]
+    assert choice["text"] == tokenizer.decode(ids, skip_special_tokens=True)
+    assert found["tokens"] == [tokenizer.decode([id]) for id in ids]
+    assert (found["token_logprobs"][0], found["top_logprobs"][0]) == (None, None)
+    assert found["token_logprobs"][1:] == pytest.approx(own_logprobs(stock, ids), abs=1e-3)
+    best = [max(top.values()) for top in found["top_logprobs"][1:]]
+    assert best == pytest.approx(logprobs(stock, ids)[:-1].max(-1).values.tolist(), abs=1e-3)
+    for token, offset in list(zip(found["tokens"], found["text_offset"], strict=True))[:8]:
+        assert choice["text"][offset:].startswith(token)
+
+
+def test_chat_uses_the_models_template(server, stock, tokenizer):
+    ids = tokenizer.encode("<s>system: Be brief.\nuser: Hello\nassistant:")
+    expected = greedy(stock, ids, 12)
+    messages = [{"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}, *HELLO]
+    body = {"messages": messages, "temperature": 0, "max_completion_tokens": 12}
+    reply = server.post(CHAT, **body, logprobs=True, top_logprobs=2)
+    (choice,) = reply["choices"]
+    assert choice["message"] == {"role": "assistant", "content": tokenizer.decode(expected)}
+    assert reply["usage"]["prompt_tokens"] == len(ids)
+    entries = choice["logprobs"]["content"]
+    assert [e["logprob"] for e in entries] == pytest.approx(
+        own_logprobs(stock, ids + expected)[-12:], abs=1e-3
+    )
+    assert {len(entry["top_logprobs"]) for entry in entries} == {2}
+    deltas = [event["choices"][0]["delta"] for event in server.events(CHAT, **body)]
+    assert [delta.get("role") for delta in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
+    assert "".join(delta["content"] for delta in deltas) == choice["message"]["content"]
+
+
+def test_tools_and_response_format_work_or_are_refused_by_name(server, engine):
+    schema = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Oslo", "Lima"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    body = {"messages": HELLO, "max_tokens": 300, "seed": 0}
+    shaped = body | {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": schema}}
+    }
+    calling = body | {
+        "tools": [
+            {"type": "function", "function": {"name": "weather", "parameters": schema, "strict": True}}
+        ],
+        "tool_choice": {"type": "function", "function": {"name": "weather"}},
+    }
+    if engine == "transformers":
+        for param, given in (("response_format", shaped), ("tools", calling)):
+            response = server.http.post(CHAT, json=given)
+            assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+        return
+    answers = ({"city": "Oslo"}, {"city": "Lima"})
+    assert json.loads(server.post(CHAT, **shaped)["choices"][0]["message"]["content"]) in answers
+    message = server.post(CHAT, **calling)["choices"][0]["message"]
+    (call,) = message["tool_calls"]
+    assert call["function"]["name"] == "weather"
+    assert json.loads(call["function"]["arguments"]) in answers
+    parts = [
+        p
+        for event in server.events(CHAT, **calling)
+        for p in event["choices"][0]["delta"].get("tool_calls", [])
+    ]
+    assert json.loads("".join(part["function"].get("arguments", "") for part in parts)) in answers
+    # The client sends back the message as it got it.
+    history = [*HELLO, message, {"role": "tool", "tool_call_id": call["id"], "content": "Rain"}]
+    assert server.post(CHAT, messages=history, tools=calling["tools"], max_tokens=4)["usage"][
+        "completion_tokens"
+    ]
+    schema["properties"]["city"] = {"type": "no such type"}
+    for given in (shaped, calling, shaped | {"stream": True}):
+        assert server.http.post(CHAT, json=given).status_code == 400
+    assert server.healthy()
+
+
+def test_perplexity_agrees_with_eval(server, plain, tmp_path):
+    text = english()[:12_000]  # beyond the context
+    (tmp_path / "text.txt").write_text(text, encoding="utf-8")
+    expected = run_json("eval", "--model", plain, "--data", tmp_path / "text.txt")
+    reply = server.post(PERPLEXITY, text=text)
+    assert reply["tokens"] == expected["tokens"] > POSITIONS
+    assert reply["perplexity"] == pytest.approx(expected["perplexity"], rel=1e-4)
+
+
+def test_perplexity_of_many_texts_in_sliding_windows(server, stock, tokenizer):
+    texts = [english()[:300], "Où est le café ☕?"]
+    reply = server.post(PERPLEXITY, text=texts, window=32, stride=1, details=True)
+    every = []
+    for text, result in zip(texts, reply["results"], strict=True):
+        ids = tokenizer.encode(text)
+        expected = [own_logprobs(stock, ids[max(0, end - 32) : end])[-1] for end in range(2, len(ids) + 1)]
+        assert result["logprobs"][1:] == pytest.approx(expected, abs=1e-3)
+        assert "".join(result["pieces"]) == text
+        every += expected
+    assert reply["tokens"] == len(every)
+    assert reply["perplexity"] == pytest.approx(math.exp(-sum(every) / len(every)), rel=1e-4)
+
+
+def test_a_window_may_fill_the_context_or_hold_two_tokens(server):
+    assert server.post(PERPLEXITY, text=english()[:12_000], window=POSITIONS)["tokens"] > POSITIONS
+    assert set(server.post(PERPLEXITY, text="qz")["results"][0]) == {"perplexity", "tokens"}
+
+
+def test_megatron_protocol(server, stock, tokenizer):
+    prompts = [PROMPT, "If"]
+    reply = server.post("/api", prompts=prompts, tokens_to_generate=8, top_k=1, logprobs=True, add_BOS=True)
+    for index, prompt in enumerate(prompts):
+        ids = [1, *tokenizer.encode(prompt)]
+        ids += greedy(stock, ids, 8)
+        assert reply["text"][index] == "".join(reply["segments"][index]) == tokenizer.decode(ids[1:])
+        assert len(reply["segments"][index]) == len(ids)
+        assert reply["logprobs"][index] == pytest.approx(own_logprobs(stock, ids), abs=1e-3)
+    scored = server.post("/api", prompts=[PROMPT], tokens_to_generate=0, logprobs=True)
+    assert (scored["text"], len(scored["logprobs"][0])) == ([PROMPT], len(tokenizer.encode(PROMPT)) - 1)
+    body = {"prompts": [""] * 12, "add_BOS": True, "random_seed": 3, "top_p": 1, "tokens_to_generate": 40}
+    free, stopped = server.post("/api", **body), server.post("/api", **body, stop_on_eol=True)
+    assert free["logprobs"] is None
+    assert stopped["segments"] != free["segments"]
+    for pieces, cut in zip(free["segments"], stopped["segments"], strict=True):
+        assert cut == pieces[: next((i + 1 for i, piece in enumerate(pieces) if "\n" in piece), None)]
+
+
+def test_beam_search_equals_stock_transformers(server, stock, tokenizer):
+    ids = torch.tensor([tokenizer.encode(PROMPT)])
+    settings = {"num_beams": 3, "num_return_sequences": 3, "output_scores": True, "length_penalty": 0.5}
+    expected = stock.generate(ids, max_new_tokens=6, return_dict_in_generate=True, **settings)
+    reply = server.post("/api", prompts=[PROMPT], tokens_to_generate=6, beam_width=3, length_penalty=0.5)
+    assert reply["text"] == tokenizer.batch_decode(expected.sequences, skip_special_tokens=True)
+    assert reply["scores"] == pytest.approx(expected.sequences_scores.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("field", [{"top_p_decay": 0.5}, {"prevent_newline_after_colon": True}])
+def test_megatrons_own_sampling_works_or_is_refused_by_name(server, engine, field):
+    response = server.http.put(
+        "/api", json={"prompts": ["a:"], "tokens_to_generate": 2, "top_p": 0.9} | field
+    )
+    assert response.status_code == (400 if engine == "vllm" else 200)
+    assert engine != "vllm" or next(iter(field)) in response.json()
+
+
+BAD = [
+    (COMPLETIONS, b'{"prompt": ', 400, "not valid JSON"),
+    (COMPLETIONS, b"", 400, "not valid JSON"),
+    (COMPLETIONS, b"[" * 5000, 400, "recursion"),
+    (COMPLETIONS, b'["a"]', 400, "JSON object"),
+    (COMPLETIONS, b'{"prompt": "\\ud800"}', 400, "lone surrogate"),
+    (COMPLETIONS, b'{"prompt": "\\udc00 a"}', 400, "lone surrogate"),
+    (COMPLETIONS, b'{"prompt": "caf\xe9"}', 400, "UTF-8"),
+    (COMPLETIONS, b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
+    (COMPLETIONS, b'{"prompt": "a", "top_p": 1e999}', 400, "top_p"),
+    (COMPLETIONS, {}, 400, "`prompt` is required"),
+    (COMPLETIONS, {"prompt": ""}, 400, "empty"),
+    (COMPLETIONS, {"prompt": []}, 400, "empty"),
+    (COMPLETIONS, {"prompt": ["a", ""], "stream": True}, 400, "empty"),
+    (COMPLETIONS, {"prompt": ["a", 1]}, 400, "`prompt` must be"),
+    (COMPLETIONS, {"prompt": [1, 512]}, 400, "token id 512"),
+    (COMPLETIONS, {"prompt": "a", "logit_bias": {"512": 1}}, 400, "token id 512"),
+    (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "`suffix` is not supported"),
+    (COMPLETIONS, {"prompt": "a", "best_of": 2}, 400, "best_of"),
+    (COMPLETIONS, {"prompt": "a", "model": "other"}, 404, NAME),
+    (COMPLETIONS, {"prompt": "a", "max_tokens": POSITIONS, "stream": True}, 400, "--max-context"),
+    (COMPLETIONS, {"prompt": ["a"] * 9, "n": 2}, 400, "--max-texts"),
+    (COMPLETIONS, {"prompt": "a", "n": 16, "max_tokens": 4000}, 400, "--max-request-tokens"),
+    (COMPLETIONS, {"prompt": "a" * 200_000}, 413, "--max-body-bytes"),
+    (CHAT, {"messages": []}, 400, "messages"),
+    (CHAT, {"messages": [{"role": "user", "content": ""}]}, 400, "empty"),
+    (CHAT, {"messages": [{"role": "assistant", "content": "a"}]}, 400, "The user speaks first"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "text parts"),
+    (PERPLEXITY, {"text": ["two words", "a"]}, 400, "Text 1 has 1 token"),
+    (PERPLEXITY, {"text": "a b c", "window": 4, "stride": 5}, 400, "stride"),
+    (PERPLEXITY, {"text": "a b c", "window": POSITIONS + 1}, 400, "window"),
+    (PERPLEXITY, {"text": "a b c " * 900, "window": 999, "stride": 1}, 400, "--max-request-tokens"),
+    ("/api", {"prompts": [""]}, 400, "add_BOS"),
+    ("/api", {"prompts": ["a"], "max_len": 3}, 400, "tokens_to_generate"),
+    ("/api", {"prompts": ["a"], "top_k": 2, "top_p": 0.5}, 400, "both"),
+    ("/api", {"prompts": ["a"], "beam_width": 2, "temperature": 2}, 400, "temperature"),
+    ("/api", {"prompts": ["a"], "tokens_to_generate": POSITIONS}, 400, "--max-context"),
+    ("/nowhere", {}, 404, "Not Found"),
+    ("/v1/models", {}, 405, "Not Allowed"),
+]
+
+
+@pytest.mark.parametrize(("path", "body", "status", "cause"), BAD, ids=range(len(BAD)))
+def test_bad_input_gets_a_4xx_that_names_the_cause(server, path, body, status, cause):
+    content = body if isinstance(body, bytes) else json.dumps(body)
+    response = server.http.request("PUT" if path == "/api" else "POST", path, content=content)
+    assert response.status_code == status
+    assert cause in (response.json() if path == "/api" else response.json()["error"]["message"])
+
+
+def test_bodies_as_people_send_them(server):
+    body = (
+        json.dumps({"prompt": PROMPT, "temperature": 0}, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+    )
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    for content in (body, iter([body[:9], body[9:]])):
+        assert server.http.post(COMPLETIONS, content=content, headers=form).json()["choices"] == [
+            complete(server)
+        ]
+    assert server.http.post(COMPLETIONS, content=iter([b" " * 50_000] * 5)).status_code == 413
+
+
+def test_all_but_health_and_the_page_need_the_key(server):
+    for headers in (
+        {},
+        {"Authorization": f"Bearer {KEY}x"},
+        {"Authorization": KEY},
+        {b"Authorization": b"\xff"},
+    ):
+        with httpx.Client(base_url=server.url, headers=headers, timeout=60) as http:
+            assert [http.get(path).status_code for path in ("/", "/health")] == [200, 200]
+            for path in ("/v1/models", "/metrics", "/openapi.json", COMPLETIONS, CHAT, PERPLEXITY, "/api"):
+                assert http.get(path).status_code == 401
+            assert http.post(COMPLETIONS, json={"prompt": "a"}).status_code == 401
+
+
+def test_metrics_count_requests_and_tokens(server):
+    def counts():
+        names = ("prompt_tokens_total", "generated_tokens_total", "time_to_first_token_seconds_count")
+        return [*map(server.metric, names), server.metric("requests_total", route=COMPLETIONS, status="200")]
+
+    before = counts()
+    complete(server, prompt=[5, 6, 7], max_tokens=9, ignore_eos=True)
+    assert [now - then for now, then in zip(counts(), before, strict=True)] == [3, 9, 1, 1]
+    assert server.metric("requests_waiting") == server.metric("requests_running") == 0

@@ -1,0 +1,102 @@
+"""Load, hang-ups, deaths and SIGTERM, on both engines. The last test ends the shared server."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from support.ray import wait_until
+from support.serving import KEY, ended
+
+COMPLETIONS = "/v1/completions"
+SECRET = "a prompt that no log may hold"
+LONG = {"prompt": SECRET, "max_tokens": 4000, "ignore_eos": True}
+
+
+def idle(server):
+    return not any(map(server.metric, ("requests_waiting", "requests_running", "engine_sequences")))
+
+
+def test_past_the_queue_comes_429_and_hanging_up_frees_the_engine(server):
+    before = server.metric("generated_tokens_total")
+    with ExitStack() as clients:
+        for stream in [True, False] * 6:  # --max-running and --max-queue together
+            client = clients.enter_context(closing(HTTPConnection(server.url.removeprefix("http://"))))
+            client.request(
+                "POST", COMPLETIONS, json.dumps(LONG | {"stream": stream}), dict(server.http.headers)
+            )
+        wait_until(lambda: server.metric("engine_sequences") == 12, "a full server")
+        wait_until(lambda: server.metric("requests_running") == 8, "a full batch")
+        assert server.metric("requests_waiting") == 4
+        refused = server.http.post(COMPLETIONS, json={"prompt": "a"})
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "2")
+        assert "--max-queue" in refused.json()["error"]["message"]
+        assert server.healthy()
+    wait_until(lambda: idle(server), "the requests to be dropped")
+    assert server.metric("generated_tokens_total") - before < 8 * 4000
+
+
+def test_two_hundred_clients_are_each_answered_or_refused(server):
+    body = {"prompt": "A", "max_tokens": 8, "ignore_eos": True}
+    headers, limits = server.http.headers, httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    with httpx.Client(headers=headers, limits=limits, timeout=300) as http, ThreadPoolExecutor(200) as pool:
+        replies = list(pool.map(lambda _: http.post(server.url + COMPLETIONS, json=body), range(200)))
+    assert {reply.status_code for reply in replies} == {200, 429}
+    for reply in replies:
+        assert (
+            reply.json()["usage"]["completion_tokens"] == 8
+            if reply.is_success
+            else reply.headers["Retry-After"]
+        )
+    assert idle(server)
+
+
+def test_it_listens_on_loopback_and_logs_no_key_or_prompt(server):
+    server.post(COMPLETIONS, prompt=SECRET)
+    server.http.post(COMPLETIONS, json={"prompt": SECRET, "n": SECRET})
+    addresses, logs = set(), set()
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            addresses |= {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+            logs |= {Path(file.path).parent for file in process.open_files() if file.path.endswith(".err")}
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    texts = [
+        file.read_text(errors="replace") for folder in logs for file in folder.rglob("*") if file.is_file()
+    ]
+    assert any("Serving tiny" in text for text in texts)
+    assert not any(secret in text for text in (*texts, server.log()) for secret in (KEY, SECRET))
+
+
+def test_a_killed_replica_or_engine_is_replaced(server, engine):
+    expected = server.post(COMPLETIONS, prompt="A", temperature=0)["choices"]
+    (replica,) = server.processes("ray::ServeReplica")
+    (victim,) = server.processes("EngineCore") if engine == "vllm" else [replica]
+    old = [replica, *replica.children(recursive=True)]
+    with ThreadPoolExecutor() as pool:
+        caught = pool.submit(server.http.post, COMPLETIONS, json=LONG)
+        wait_until(lambda: server.metric("requests_running"), "the request to run")
+        victim.kill()
+    assert (caught.result().status_code, caught.result().headers["Retry-After"]) == (503, "2")
+    wait_until(server.healthy, "a new replica", seconds=900)
+    assert server.post(COMPLETIONS, prompt="A", temperature=0)["choices"] == expected
+    wait_until(lambda: ended(old), "the old replica's processes to end", seconds=60)
+
+
+def test_sigterm_lets_a_running_request_finish_and_leaves_no_process(server):
+    started, earlier = server.processes(), server.log()
+    body = LONG | {"max_tokens": 400, "stream": True, "stream_options": {"include_usage": True}}
+    with server.http.stream("POST", COMPLETIONS, json=body) as response:
+        server.process.terminate()
+        *_, usage, done = filter(None, response.iter_lines())
+    assert (json.loads(usage[6:])["usage"]["completion_tokens"], done) == (400, "data: [DONE]")
+    assert server.process.wait(120) == 0
+    wait_until(lambda: ended(started), "its processes to end", seconds=20)
+    assert "Traceback" not in server.log()
+    assert "raylet" not in server.log().removeprefix(earlier)  # Ray rightly reports a replica killed earlier
+    with pytest.raises(httpx.ConnectError):
+        server.http.get("/health")

@@ -1,0 +1,82 @@
+import asyncio
+from contextlib import closing
+
+import pytest
+import torch
+import transformers
+
+from maskllm.errors import UserError
+from serve.engines.base import LOWEST_LOGPROB, Sampling
+from serve.engines.sampler import Sampler, score
+from serve.engines.transformers_engine import TransformersEngine
+from serve.errors import ApiError
+from support.models import FAMILIES, tiny_model
+
+
+async def tokens(engine, prompt, count):
+    sampling = Sampling(max_tokens=count, temperature=0, logprobs=0)
+    return [token async for step in engine.generate(prompt, sampling) for token in step.tokens]
+
+
+def run(engine, jobs):
+    async def together():
+        return await asyncio.gather(*(tokens(engine, *job) for job in jobs))
+
+    return asyncio.run(together())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sequences_that_join_and_leave_a_batch_equal_those_run_alone(family):
+    model, rows = tiny_model(family), []
+    jobs = [
+        (list(range(5, 5 + length)), count) for length, count in [(3, 30), (40, 4), (1, 9), (25, 20), (60, 1)]
+    ]
+    model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    with closing(TransformersEngine(model, max_running=3)) as engine:
+        replies = run(engine, jobs)
+    assert max(rows) == 3
+    for (prompt, count), reply in zip(jobs, replies, strict=True):
+        ids = prompt + [token.id for token in reply]
+        expected = model(torch.tensor([ids])).logits[0, -count - 1 : -1].log_softmax(-1).max(-1).values
+        assert [token.logprob for token in reply] == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+def test_a_model_without_a_key_value_cache_is_refused():
+    config = transformers.MambaConfig(vocab_size=32, hidden_size=8, num_hidden_layers=1)
+    with pytest.raises(UserError, match="cannot batch mamba"):
+        TransformersEngine(transformers.MambaForCausalLM(config), 1)
+
+
+def test_nan_fails_one_request_and_a_crash_stops_the_engine():
+    model = tiny_model()
+    model.get_input_embeddings().weight[7] = torch.nan
+    with closing(TransformersEngine(model, 2)) as engine:
+        with pytest.raises(ApiError, match="not finite"):
+            run(engine, [([7], 2)])
+        assert len(run(engine, [([8], 1)])[0]) == 1
+        for prompt in ([9999], [8]):  # the first is beyond the embedding
+            with pytest.raises(ApiError, match="being replaced"):
+                run(engine, [(prompt, 1)])
+        assert not engine.alive()
+
+
+def test_an_impossible_token_has_a_finite_log_probability():
+    (token,) = score(torch.tensor([[0.0, -torch.inf]]), [1], 5)
+    assert (token.logprob, token.top) == (LOWEST_LOGPROB, ((0, 0.0), (1, LOWEST_LOGPROB)))
+
+
+def draws(count, previous=0, **settings):
+    sampler = Sampler(Sampling(max_tokens=count, seed=0, **settings), torch.device("cpu"))
+    return [sampler.pick(torch.tensor([0.4, 0.3, 0.2, 0.1]).log(), previous).id for _ in range(count)]
+
+
+def test_top_p_decays_to_its_bound():
+    drawn = draws(300, top_p=1.0, top_p_decay=0.99, top_p_bound=0.5)
+    assert max(drawn[:35]) >= 2
+    assert set(drawn[40:]) == {0, 1}
+
+
+def test_a_token_is_banned_only_after_its_trigger():
+    banned = (frozenset({3}), frozenset({0}))
+    assert set(draws(60, 3, banned_after=banned)) == {1, 2, 3}
+    assert set(draws(60, 2, banned_after=banned)) == {0, 1, 2, 3}
