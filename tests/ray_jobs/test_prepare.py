@@ -1,0 +1,113 @@
+import gzip
+import shutil
+
+import pytest
+
+from maskllm.config import Config
+from maskllm.data import describe_store, open_samples, open_splits, writer
+from maskllm.models import load_tokenizer
+from maskllm.storage import Location
+from ray_jobs import cluster
+from ray_jobs.prepare import prepare
+from support.cli import run_cli, run_json
+from support.data import contents, jsonl, options, write_store
+from support.models import english
+from support.s3 import BUCKET, s3_server
+
+PARAGRAPHS = [paragraph for paragraph in english().split("\n\n") if paragraph.strip()]
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with s3_server() as environment, pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        yield Location(f"s3://{BUCKET}")
+
+
+@pytest.fixture(scope="module")
+def ray(request):
+    if shutil.which("weed"):
+        request.getfixturevalue("s3")  # Ray's workers take its address from the environment as they start
+    with cluster.connect(Config()):
+        yield
+
+
+def test_any_number_of_workers_gives_the_same_bytes(ray, tmp_path, tiny_llama, monkeypatch):
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 500_000)
+    (tmp_path / "text").mkdir()
+    lines = jsonl(tmp_path / "lines", PARAGRAPHS * 25).read_bytes()
+    (tmp_path / "text" / "c4-train.00000-of-00002.json.gz").write_bytes(gzip.compress(lines, 1))
+    (tmp_path / "text" / "long.txt").write_text(english() * 12)
+    config = Config(model=str(tiny_llama), data=str(tmp_path / "text"))
+    expected = contents(write_store(tmp_path / "alone", config, load_tokenizer(config)))
+    assert len(expected) > 3
+    for workers in (1, 2):
+        flags = ("--data", *config.data, "--workers", workers, "--out", tmp_path / str(workers))
+        result = run_json("prepare", "--model", tiny_llama, *flags)
+        assert contents(tmp_path / str(workers)) == expected
+    assert result["documents"] == 25 * len(PARAGRAPHS) + 1
+
+
+def test_the_command_names_a_broken_record_skips_it_if_asked_and_reuses_the_store(ray, tmp_path, tiny_llama):
+    path = jsonl(tmp_path / "a.jsonl", [*PARAGRAPHS[:9], {"url": "only"}, *PARAGRAPHS[9:20]])
+    command = ("prepare", "--model", tiny_llama, "--data", path, "--out", tmp_path / "out")
+    code, out, err = run_cli(*command)
+    assert (code, out) == (2, "") and "a.jsonl, line 10" in err and not (tmp_path / "out").exists()
+    result = run_json(*command, "--skip-bad")
+    assert (result["documents"], result["skipped"]) == (20, 1)
+    assert run_json("inspect", tmp_path / "out")["tokens"] == result["tokens"]
+    code, out, err = run_cli(*command, "--skip-bad")
+    assert code == 0 and "Reusing" in err and f"{result['tokens']:,} tokens of 20 documents" in out
+
+
+def test_a_blend_with_held_out_data_is_the_same_after_preparing(
+    ray, tmp_path, tiny_llama, text_file, tokenizer
+):
+    ready = write_store(tmp_path / "ready", options(text_file), tokenizer)
+    data = ("3", str(jsonl(tmp_path / "a.jsonl", PARAGRAPHS)), "1", str(ready))
+    held_out = str(jsonl(tmp_path / "b.jsonl", PARAGRAPHS[:30]))
+    config = Config(model=str(tiny_llama), data=data, validation_data=held_out, max_tokens=8000)
+    after = prepare(config, str(tmp_path / "out")).apply(config)
+    assert describe_store(tmp_path / "out")["sources"][0]["tokens"] == 6000
+    direct = open_splits(config, tokenizer, 32)
+    folder = options(tmp_path / "out", validation_data=after.validation_data, max_tokens=8000)
+    for prepared in (open_splits(after, tokenizer, 32), open_splits(folder, tokenizer, 32)):
+        assert prepared.train.batch(0, 50).input_ids.equal(direct.train.batch(0, 50).input_ids)
+        assert prepared.test.fingerprint == direct.test.fingerprint
+
+
+def test_from_an_object_store_to_an_object_store(s3, ray, tmp_path, tiny_llama, tokenizer, monkeypatch):
+    import pyarrow.parquet
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    lines = jsonl(tmp_path / "all.jsonl", PARAGRAPHS[:60]).read_bytes().splitlines(keepends=True)
+    (s3 / "text/a.jsonl.zst").write_bytes(pyarrow.compress(b"".join(lines[:30]), "zstd", asbytes=True))
+    with (s3 / "text/b.parquet").writing_file() as path:
+        pyarrow.parquet.write_table(pyarrow.table({"text": PARAGRAPHS[30:60]}), path)
+    command = ("prepare", "--model", tiny_llama, "--data", s3 / "text/[ab].*", "--out", s3 / "tokens")
+    assert run_json(*command)["documents"] == 60
+    assert "Reusing" in run_cli(*command)[2]
+    remote, local = (
+        open_samples(options(data), tokenizer, 32) for data in (s3 / "tokens", tmp_path / "all.jsonl")
+    )
+    assert remote.fingerprint == local.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--data", "missing.txt"], "does not exist"),
+        (["--data", "empty.txt"], "holds no text"),
+        (["--data", "fine.txt", "--out", "."], "already holds something else"),
+        (["--data", "fine.txt", "--seq-len", "9999"], "beyond the model's"),
+    ],
+)
+def test_bad_input_is_refused_before_ray_starts(tmp_path, tiny_llama, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(cluster, "connect")
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "fine.txt").write_text("Some text.")
+    code, _, err = run_cli("prepare", "--model", tiny_llama, "--out", "out", *flags)
+    assert code == 2 and message in err
+    assert sorted(contents(tmp_path)) == ["empty.txt", "fine.txt"]

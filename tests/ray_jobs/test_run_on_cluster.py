@@ -1,0 +1,148 @@
+"""A head with no CPUs, worker nodes that come and go, and an object store."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from maskllm.masks import load_mask
+from maskllm.storage import Location
+from support.ray import ROOT, kill_tree, loopback_cluster
+from support.runs import STEPS, TINY, losses, maskllm, started
+from support.s3 import s3_server
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    cache = {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
+    with s3_server() as env, pytest.MonkeyPatch.context() as patch:
+        for name, value in (env | cache).items():
+            patch.setenv(name, value)
+        with loopback_cluster(head_cpus=0, worker_cpus=()) as cluster:
+            cluster.add_node(cpus=1, gpus=1)
+            cluster.add_node(cpus=1)
+            yield cluster
+
+
+@pytest.fixture
+def flags(tiny_llama, text_file):
+    return ["--model", str(tiny_llama), "--data", str(text_file), *TINY]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs /proc")
+def test_a_folder_that_the_nodes_do_not_share_is_refused(cluster, flags, tmp_path):
+    out = "/proc/self/cwd/out"  # one path, and another folder for each process
+    with maskllm("run", *flags, "--out", out, env=cluster.env, cwd=tmp_path) as run:
+        assert "needs shared storage" in run.wait(2).stderr and "[1/4]" not in run.stderr
+    assert not list(tmp_path.iterdir())
+
+
+DRIVER = """
+import functools, logging, os, sys
+import ray
+from maskllm.config.cluster import ClusterOptions
+from maskllm.errors import UserError
+from ray_jobs import cluster, resources
+
+def work(marker):
+    if not os.path.exists(marker):
+        open(marker, "w").close()
+        os._exit(1)
+    logging.getLogger("maskllm").warning("a record")
+    print("a bar", file=sys.stderr)
+    return ray.get_gpu_ids()
+
+say = functools.partial(print, file=sys.stdout)
+sys.stdout = sys.stderr  # as in the command line: Ray prints a worker's death to stdout
+
+def refuse():
+    raise UserError("Just this.")
+
+with cluster.connect(ClusterOptions()):
+    say(len(cluster.run_on_gpu(work, sys.argv[1])), "GPU")
+    say(len(set(resources.place(resources.Request(4, 0.5, False, together=2), 0))), "nodes")
+    for call in (
+        lambda: cluster.run_on_gpu(refuse, gpu=False),
+        lambda: resources.place(resources.Request(1, 2, False), 0),
+        lambda: resources.place(resources.Request(2, 1, False, together=2), 0),
+    ):
+        try:
+            call()
+        except UserError as error:
+            say(error)
+"""
+
+
+def test_tasks_get_a_gpu_and_survive_a_death_and_groups_share_a_node(cluster, tmp_path):
+    with started([sys.executable, "-c", DRIVER, tmp_path / "died"], env=cluster.env) as run:
+        gpu, nodes, refusal, wide_worker, wide_group = run.wait().stdout.splitlines()
+        assert all(text in run.stderr for text in ("The task died", "a record", "a bar")), run.stderr
+    assert (gpu, nodes, refusal) == ("1 GPU", "2 nodes", "Just this.")
+    assert wide_worker.startswith("Asked for 1 worker with 2 CPUs") and "1 node with 1 CPU" in wide_worker
+    assert "in groups of 2 on one node" in wide_group
+
+
+def readme_line():
+    lines = (ROOT / "README.md").read_text().replace("\\\n", " ").splitlines()
+    return shlex.split(next(line for line in lines if line.startswith("ray job submit")), comments=True)
+
+
+def test_the_readme_job_outlives_two_nodes_and_leaves_a_model_in_s3(cluster, flags, tiny_llama, tmp_path):
+    line = readme_line()
+    out = Location(line[line.index("--out") + 1])
+    for name in (
+        "maskllm",
+        "ray_jobs",
+        "recipes",
+        "serve",
+    ):  # the checkout, less what a developer keeps in it
+        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=shutil.ignore_patterns("*.pyc"))
+    small = [
+        *flags,
+        "--workers",
+        "2",
+        "--cpus-per-worker",
+        "1",
+        "--checkpoint-every",
+        "5",
+        "--update-weights",
+    ]
+
+    def saved_step():
+        steps = [step for step in (out / "checkpoints").children() if len(step.children()) == 2]
+        return max((int(step.name[5:]) for step in steps), default=0)
+
+    with started([*line, *small, "--json"], env=cluster.env, cwd=tmp_path) as job:
+        job.until(saved_step, "the first checkpoint")
+        cluster.nodes[-1].send_signal(signal.SIGTERM)  # a pre-emption, with notice
+        job.until(lambda: "A node has left" in job.stdout, "the checkpoint on notice")
+        left_at = saved_step()
+        replacement = cluster.add_node(cpus=1)
+        job.until(lambda: saved_step() > left_at, "progress on the new node")
+        kill_tree(replacement.pid)  # and one with none
+        cluster.add_node(cpus=1)
+        log = job.wait().stdout
+
+    assert f"Resuming at step {left_at} " in log and log.count("Resuming at step") == 2, log
+    assert [step for step, _ in losses((out / "metrics.jsonl").read_bytes())] == list(range(1, STEPS + 1))
+    assert saved_step() == STEPS and (out / "tensorboard").children()
+    assert {child.name for child in out.children()} == {
+        *("checkpoints", "config.yaml", "mask.safetensors", "metrics.jsonl", "model", "prior.safetensors"),
+        *("report.html", "report.json", "run.json", "tensorboard", "tokens"),
+    }
+    result = json.loads(next(line for line in log.splitlines() if line.startswith('{"perplexity"')))
+    assert result["weights_changed"] and result["perplexity"]["learned"] < result["perplexity"]["prior"]
+    dense = AutoModelForCausalLM.from_pretrained(tiny_llama).state_dict()
+    sparse, mask = (
+        AutoModelForCausalLM.from_pretrained((out / "model").fetch()).state_dict(),
+        load_mask(str(out)),
+    )
+    for name in mask.names:
+        assert torch.equal(sparse[name] != 0, mask[name]) and (mask[name].view(-1, 4).sum(1) == 2).all()
+        assert not torch.equal(sparse[name], dense[name] * mask[name])
