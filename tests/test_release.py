@@ -1,0 +1,151 @@
+"""A newcomer's road: install outside the checkout, then type what the getting-started page says."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import httpx
+import pytest
+
+from maskllm.report import RunReport
+from ray_jobs.cli import parse
+from support.ray import ROOT, free_port, kill_tree, wait_until
+
+PACKAGES = ("maskllm", "ray_jobs", "serve")
+
+
+def commands(markdown):
+    """The lines of the shell blocks, with continued lines joined."""
+    blocks = re.findall(r"^```(?:sh|bash)\n(.*?)^```", markdown, re.DOTALL | re.MULTILINE)
+    return [line for block in blocks for line in block.replace("\\\n", " ").splitlines() if line.strip()]
+
+
+def section(title):
+    page = (ROOT / "docs/getting-started.md").read_text()
+    return commands(page.split(f"\n## {title}\n")[1].split("\n## ")[0])
+
+
+def call(*command, **settings):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1500, **settings)
+    assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree's files, committed to a repository of their own."""
+    if not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("needs git and a clone")
+    folder = tmp_path_factory.mktemp("repository")
+    for name in call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], ["commit", "--message=Test"]):
+        call(*git, *arguments, cwd=folder)
+    return folder
+
+
+class Newcomer:
+    """A new environment that holds only maskllm, and borrows its dependencies from this one."""
+
+    def __init__(self, folder, source, **variables):
+        venv.create(folder / "venv", symlinks=True)
+        (self.packages,) = (folder / "venv").glob("lib/python*/site-packages")
+        # A plain path, so the hook of this environment's editable install is not run.
+        (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        self.folder, self.port = folder, free_port()
+        self.env = {
+            name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAY_ADDRESS")
+        }
+        self.env |= {"PATH": f"{folder}/venv/bin:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+        self.env |= {name: str(value) for name, value in variables.items()}
+        offline = "--no-index --no-deps --no-build-isolation --ignore-installed"
+        self.type(f"python -m pip install {offline} {shlex.quote(source)}")
+
+    def type(self, line):
+        return call("bash", "-c", line.replace("8000", str(self.port)), cwd=self.folder, env=self.env)
+
+    @contextlib.contextmanager
+    def serving(self, line):
+        log = self.folder / "serve.log"
+        command = ["bash", "-c", f"exec {line.replace('8000', str(self.port))}"]
+        with log.open("w") as output:
+            server = subprocess.Popen(command, cwd=self.folder, env=self.env, stdout=output, stderr=output)
+        try:
+            wait_until(
+                lambda: server.poll() is not None or "Serving at" in log.read_text(), "the server", 900
+            )
+            assert server.poll() is None, log.read_text()
+            url = f"http://127.0.0.1:{self.port}"
+            assert httpx.get(url, timeout=60).text == (ROOT / "serve/page.html").read_text()
+            yield url
+            server.send_signal(signal.SIGINT)
+            assert server.wait(timeout=300) == 0, log.read_text()
+        finally:
+            if server.poll() is None:
+                kill_tree(server.pid)
+                server.wait()
+
+    def check_install(self, repository):
+        """Every file of the packages is there, kernel sources and pages too, and is what gets imported."""
+        for name in call("git", "ls-files", *PACKAGES, "recipes", cwd=repository).splitlines():
+            assert (self.packages / re.sub("^recipes/", "ray_jobs/recipes/", name)).exists(), name
+        for package in PACKAGES:
+            found = self.type(f"python -c 'import {package}; print({package}.__file__)'")
+            assert Path(found.strip()).is_relative_to(self.packages)
+
+
+def test_the_first_run_from_a_wheel(repository, tiny_llama, text_file, tmp_path):
+    if not shutil.which("curl"):
+        pytest.skip("curl is not on PATH")
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, repository)
+    user = Newcomer(tmp_path, str(next(tmp_path.glob("*.whl"))), MODEL=tiny_llama, TEXT=text_file)
+    user.check_install(repository)
+
+    *steps, serve, curl = [line for line in section("A first run") if not re.match("MODEL=|TEXT=", line)]
+    printed = "".join(map(user.type, steps))
+    report = RunReport.load(tmp_path / "runs/demo")
+    learned = f"{report.perplexity['learned']:,.2f}"
+    assert learned in printed
+    assert learned in (tmp_path / "runs/demo/report.html").read_text()
+    for export in ("demo/model", "demo-packed"):
+        assert f"{report.perplexity['learned']:.2f}" in (tmp_path / "runs" / export / "README.md").read_text()
+    with user.serving(serve):
+        assert json.loads(user.type(curl))["usage"]["completion_tokens"] > 0
+
+
+def test_the_real_run_from_a_git_url(repository, tiny_llama, text_file, tmp_path):
+    user = Newcomer(tmp_path, f"git+{repository.as_uri()}", MODEL=tiny_llama, TEXT=text_file)
+    user.check_install(repository)
+
+    plan, run, serve = section("A real run")
+    assert user.type(plan)
+    result = json.loads(user.type(f"{run} --steps 4 --calibration-samples 8 --json"))
+    assert {"dense", "prior", "learned"} <= result["perplexity"].keys()
+    with user.serving(f"{serve} --engine transformers") as url:
+        answer = httpx.post(f"{url}/v1/perplexity", json={"text": "A class is an object."}, timeout=300)
+        assert answer.json()["perplexity"] > 1
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md", "docs/kubernetes.md"])
+def test_the_commands_of_a_page_exist(page):
+    checked = 0
+    for line in commands((ROOT / page).read_text()):
+        if found := re.search(r"(?:^|/bin/)maskllm (.*)|python -m ray_jobs (.*)", line):
+            parse(shlex.split(found[1] or found[2], comments=True))
+            checked += 1
+        elif line.startswith("make "):
+            call(*shlex.split(line, comments=True), "--dry-run", cwd=ROOT)
+            checked += 1
+    assert checked
