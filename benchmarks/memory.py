@@ -12,7 +12,7 @@ import torch
 from shapes import HARDWARE, SHAPES, magnitude_mask, random_model, random_splits
 
 from maskllm.config.learn import LearnOptions
-from maskllm.learning import Interrupted, check_run, learn
+from maskllm.learning import Interrupted, Prior, check_run, learn
 from maskllm.learning.costs import GIB
 from maskllm.learning.plan import gpu_memory
 from maskllm.tables import table
@@ -42,7 +42,7 @@ def measure(shape):
         return len(ends) == 3  # the third step ends with a validation
 
     with suppress(Interrupted):
-        learn(model, splits, prior, options, should_stop=after_step)
+        learn(model, splits, Prior(prior), options, should_stop=after_step)
     peak, held = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     step_tokens = args.batch_size * args.seq_len
     speed, expected = (

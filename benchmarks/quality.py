@@ -1,74 +1,88 @@
-"""Perplexity after mask learning, by the loop that the Ray workers run.
+"""Quality against tokens and seconds: the dense model, the one-shot methods, and the recipes at each budget.
 
-    python benchmarks/quality.py --model DIR --train c4-train.jsonl.gz --validation c4-validation.jsonl.gz \\
-        --wikitext wiki.test.raw recipe=lean "recipe=lean state=lean-fp32" recipe=paper
+python benchmarks/quality.py --model DIR --train c4-train.jsonl.gz --validation c4-validation.jsonl.gz \\
+    --wikitext wiki.test.raw --lambada lambada_test.jsonl.gz --plot quality.png
 
-Each further argument is one run, as options of `maskllm learn`. The prior is SparseGPT's mask.
+`--runs` replaces the recipes by others, as options of `maskllm learn`: --runs state=full "noise=0 seed=1".
+Tokens and seconds leave out the prior's, which have a row of their own, and the compiler's.
 """
 
-import argparse
-import copy
-import logging
-import time
+import sys
+from collections import defaultdict
 
-import torch
-from shapes import DEVICE, HARDWARE
+from learning_runs import Runs, changes, new_parser
+from shapes import HARDWARE
 
-from maskllm import models, oneshot
-from maskllm.config import Config
-from maskllm.data import open_splits
-from maskllm.evaluation import perplexity, wikitext2
-from maskllm.learning import learn
+from maskllm.config.evaluate import EvalOptions
+from maskllm.config.prune import METHODS
+from maskllm.evaluation import perplexity, score_task, wikitext2
 from maskllm.tables import table
 
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("runs", nargs="*", default=["recipe=lean"], metavar="'KEY=VALUE ...'")
-parser.add_argument("--model", required=True)
-parser.add_argument("--train", required=True)
-parser.add_argument(
-    "--validation", required=True, help="its first 64 windows choose the mask, and are reported"
-)
-parser.add_argument("--wikitext", required=True, help="WikiText-2's raw test file, which chooses nothing")
-parser.add_argument("--steps", type=int, default=500)
-parser.add_argument("--seq-len", type=int, default=2048)
-args = parser.parse_args()
-logging.basicConfig(format="%(message)s")
-logging.getLogger("maskllm").setLevel(logging.INFO)
+RECIPES = {"paper": "recipe=paper", "default": "", "default, weights trained": "update_weights=true"}
 
-held_out = {"validation_data": args.validation, "test_data": args.validation}
-config = Config(model=args.model, data=args.train, steps=args.steps, **held_out)
-tokenizer, dense = models.load_tokenizer(config), models.load_model(config)
-splits = open_splits(config, tokenizer, args.seq_len)
+parser = new_parser(__doc__)
+parser.add_argument("--train", required=True)
+parser.add_argument("--validation", required=True, help="its first windows choose the mask, and are reported")
+parser.add_argument("--wikitext", help="WikiText-2's raw test file, which chooses nothing")
+parser.add_argument("--lambada", help="LAMBADA's test file")
+parser.add_argument("--steps", type=int, nargs="+", default=[125, 500, 2000], help="the budgets")
+parser.add_argument("--runs", nargs="+", metavar="'KEY=VALUE ...'")
+parser.add_argument("--one-shot", nargs="*", default=METHODS, choices=METHODS)
+parser.add_argument("--plot", metavar="FILE", help="needs --wikitext")
+args = parser.parse_args()
+if args.plot and not args.wikitext:
+    parser.error("--plot needs --wikitext")
+
+runs = Runs(args, data=args.train, validation_data=args.validation, test_data=args.validation)
 rows = []
 
 
-def score(name, mask=None, weights=None, cost=(None, None, None)):
-    model = copy.deepcopy(dense)
-    model.load_state_dict(weights or {}, strict=False)
-    if mask:
-        mask.apply(model.to(DEVICE))
-    wiki = wikitext2(model.to(DEVICE), tokenizer, args.wikitext, args.seq_len)
-    rows.append((name, wiki.perplexity, perplexity(model, splits.validation, 64).perplexity, *cost))
-    print(rows[-1], flush=True)
+def score(name, sparse=None, tokens=None, seconds=None):
+    model, wiki, lambada = runs.model(sparse), None, None
+    if args.wikitext:
+        wiki = wikitext2(model, runs.tokenizer, args.wikitext, runs.seq_len).perplexity
+    if args.lambada:
+        found = score_task(model, runs.tokenizer, EvalOptions(task="lambada", data=(args.lambada,)))
+        lambada = f"{found.accuracy:.1%}"
+    validation = perplexity(model, runs.splits.validation, runs.config.eval_windows).perplexity
+    rows.append((name, tokens, seconds, wiki, validation, lambada))
+    print(rows[-1], file=sys.stderr, flush=True)
+
+
+def plot(path):
+    from matplotlib.figure import Figure
+
+    series = defaultdict(list)
+    for name, tokens, seconds, wiki, *_ in rows:
+        if tokens and wiki < 10 * rows[0][3]:  # a ruined model would flatten all others
+            series[name].append((tokens, seconds, wiki))
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    for column, axes in enumerate(figure.subplots(1, 2, sharey=True)):
+        axes.axhline(rows[0][3], color="grey", linestyle="--", label="dense")
+        for name, points in series.items():
+            axes.plot([p[column] for p in points], [p[2] for p in points], marker="o", label=name)
+        axes.set(xscale="log", yscale="log", xlabel=("Tokens", "Seconds")[column])
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("{x:g}")
+        axes.grid(alpha=0.3, which="both")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
+    figure.suptitle(f"WikiText-2 perplexity of {args.model} at 2:4 ({HARDWARE})")
+    figure.savefig(path, dpi=130)
 
 
 score("dense")
-prior = oneshot.prune(copy.deepcopy(dense), splits.train, config, DEVICE).mask
-score("prior", prior)
-for run in args.runs:
-    changes = {
-        key: value.split(",") if "," in value else value for key, value in (x.split("=") for x in run.split())
-    }
-    options, start = Config(**vars(config) | changes), time.perf_counter()
-    learned = learn(dense, open_splits(options, tokenizer, args.seq_len), prior, options)
-    set_up = time.perf_counter() - start - learned.seconds
-    score(run, learned.mask, learned.weights, (learned.tokens, learned.seconds, set_up))
-    torch.compiler.reset()
+for method in args.one_shot:
+    prior, seconds = runs.prior(method)
+    windows = min(runs.config.calibration_samples, len(runs.splits.train)) * (method != "magnitude")
+    score(method, prior.for_run(runs.dense, runs.config), windows * runs.seq_len, seconds)
+    if prior.weights:
+        score(f"{method} with its update", prior, windows * runs.seq_len, seconds)
+for name, words in ({words: words for words in args.runs} if args.runs else RECIPES).items():
+    for steps in args.steps:
+        learned = runs.learn(**{"steps": steps} | changes(words))
+        score(name, learned, learned.tokens, learned.seconds)
 
-print(f"\n{args.model}, windows of {args.seq_len}, {HARDWARE}")
-print(
-    table(
-        ["Run", "WikiText-2", "Validation", "Tokens", "Seconds learning", "Seconds compiling and starting"],
-        rows,
-    )
-)
+print(f"{args.model}, windows of {runs.seq_len}, {HARDWARE}")
+print(table(["Run", "Tokens", "Seconds", "WikiText-2", "Validation", "LAMBADA"], rows))
+if args.plot:
+    plot(args.plot)

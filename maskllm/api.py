@@ -15,16 +15,16 @@ from typing import Any, TypeAlias
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from maskllm import learning, models, oneshot
+from maskllm import budget, learning, models
 from maskllm.config import Config
 from maskllm.config.common import ModelOptions
 from maskllm.config.data import DataOptions
 from maskllm.config.evaluate import EvalOptions
 from maskllm.config.file import suggestion
 from maskllm.config.learn import LearnOptions
-from maskllm.config.prune import METHODS, PruneOptions
+from maskllm.config.prune import PruneOptions
 from maskllm.config.schema import Options, options_of
-from maskllm.data import Samples, open_splits, require_segments
+from maskllm.data import open_splits, require_segments
 from maskllm.errors import UserError
 from maskllm.evaluation import Score, score_task
 from maskllm.exports import export_model
@@ -47,6 +47,7 @@ _NOT_HERE = {
     "reference",
     "threshold",
 }
+_GIVE_TEXT = "a tokenizer and data or texts"
 
 
 def prune(
@@ -60,15 +61,14 @@ def prune(
     """Prune `model` in place, in one shot, and return the mask. Magnitude pruning needs no text."""
     with _config(data, texts, options, (PruneOptions, DataOptions, ModelOptions)) as config:
         models.require_dense(model.config)
-        samples = None
-        if oneshot.needs_data(config.method):
-            if tokenizer is None or not config.data:
-                raise UserError(f"{config.method} calibrates on text. Give a tokenizer and data or texts.")
+        splits = None
+        if windows := budget.windows_needed(model, config, bool(tokenizer and config.data), _GIVE_TEXT):
+            assert tokenizer is not None
             seq_len = models.window_length(model.config, config.seq_len)
-            samples = open_splits(config, tokenizer, seq_len, config.calibration_samples * seq_len).train
-            require_segments(model, samples)
+            splits = open_splits(config, tokenizer, seq_len, windows * seq_len)
+            require_segments(model, splits.train)
         device, dtype = models.pick_device(config), getattr(torch, config.dtype, None)
-        return oneshot.prune(model, samples, config, device, dtype).mask
+        return budget.prune(model, splits, config, device, dtype).mask
 
 
 def learn(
@@ -82,21 +82,19 @@ def learn(
     **options: Any,
 ) -> Mask:
     """Learn a mask, apply it to `model` in place, and return it. With `checkpoints`, it can resume."""
-    with _config(data, texts, options, (LearnOptions, DataOptions), without=("method", "sparsity")) as config:
+    with _config(data, texts, options, (LearnOptions, DataOptions), without=("method",)) as config:
         seq_len = models.window_length(model.config, config.seq_len)
         learning.check_run(model.config, config, seq_len)
         splits = open_splits(config, tokenizer, seq_len)
-        if not isinstance(prior, Mask):
-            prior = _prior(model, splits.train, replace(config, prior=os.fspath(prior)))
+        given = prior if isinstance(prior, Mask) else None
+        config = replace(config, prior="" if isinstance(prior, Mask) else os.fspath(prior))
+        start = learning.make_prior(model, splits, config, given).for_run(model, config)
         folder = Location(checkpoints) if checkpoints else None
         learned = learning.learn(
-            model, splits, prior, config, checkpoints=folder, observe=learning.ProgressDisplay()
+            model, splits, start, config, checkpoints=folder, observe=learning.ProgressDisplay()
         )
     assert learned is not None
-    with torch.no_grad():
-        for name, weight in learned.weights.items():
-            model.get_parameter(name).copy_(weight)
-    learned.mask.apply(model)
+    learning.apply_with_weights(model, learned.mask, learned.weights)
     return learned.mask
 
 
@@ -123,21 +121,6 @@ def export(
 ) -> None:
     """Write the folder `out`. "hf" masks `model` in place, "packed" packs it, "npz" writes the mask."""
     export_model(model, tokenizer, mask, Path(out), format)
-
-
-def _prior(model: PreTrainedModel, samples: Samples, config: Config) -> Mask:
-    if config.prior not in METHODS:
-        return load_mask(config.prior, model)
-    options = replace(
-        config, method=config.prior, update_weights=False, recipe="auto", weight_learning_rate=None
-    )
-    selection = oneshot.check(model, options)
-    mask = Mask(learning.learned_pattern(config), config.prior, str(model.name_or_path))
-    for solution in oneshot.solve_layers(
-        model, selection.pruned, samples, options, models.pick_device(config)
-    ):
-        mask.add(solution.layer, solution.keep)
-    return mask
 
 
 @contextmanager

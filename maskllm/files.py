@@ -33,9 +33,8 @@ def atomic_file(path: Path) -> Iterator[Path]:
     temporary.unlink()
     try:
         yield temporary
-        temporary.chmod(
-            mode
-        )  # safetensors ignores the umask, and others on a shared volume could not read it
+        # safetensors ignores the umask, and others on a shared volume could not read the file.
+        temporary.chmod(mode)
         with temporary.open("rb") as written:
             os.fsync(written.fileno())
         temporary.replace(path)

@@ -6,7 +6,7 @@ Only shapes and names are read, so everything here works on a model on the meta 
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -46,6 +46,11 @@ class Layer:
 class Selection:
     pruned: list[Layer]
     dense: dict[str, str]  # parameter name -> why it stays dense
+
+    def only(self, names: Collection[str], reason: str) -> "Selection":
+        """Leave the layers that are not among `names` dense too."""
+        others = {layer.name: reason for layer in self.pruned if layer.name not in names}
+        return Selection([layer for layer in self.pruned if layer.name in names], self.dense | others)
 
     def notes(self) -> list[str]:
         """One sentence for each reason to stay dense, naming the layers."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ import torch
 
 from maskllm import oneshot
 from maskllm.errors import UserError
-from maskllm.evaluation import perplexity
+from maskllm.evaluation import Score, perplexity
 from maskllm.evaluation.score import fast_dtype
 from maskllm.layer_names import write_list
 from maskllm.layers import Layer, decoder_blocks
@@ -23,7 +24,7 @@ from maskllm.progress import progress_bar
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from maskllm.config.prune import SensitivityOptions
+    from maskllm.config.prune import PruneOptions, SensitivityOptions
     from maskllm.data import Splits
     from maskllm.storage import Location
 
@@ -86,12 +87,25 @@ class Sensitivity:
         figure.savefig(path, format="png", dpi=130)
 
 
-@torch.no_grad()
 def measure(
     model: PreTrainedModel, splits: Splits, options: SensitivityOptions, device: torch.device
 ) -> Sensitivity:
-    """Mask one layer at a time, each calibrated on the dense model. The model ends on `device`, unpruned."""
-    layers = oneshot.check(model, options).pruned
+    """Rank all layers that `options` would prune."""
+    dense, costs, notes = layer_costs(model, oneshot.check(model, options).pruned, splits, options, device)
+    worst = min(len(costs), options.worst or math.ceil(len(costs) / 20))
+    pattern = parse_pattern(options.pattern) or "unstructured sparsity"
+    title = f"Each layer alone pruned to {pattern} by {options.method}"
+    return Sensitivity(title, dense.perplexity, dense.tokens, costs, worst, notes)
+
+
+@torch.no_grad()
+def layer_costs(
+    model: PreTrainedModel, layers: list[Layer], splits: Splits, options: PruneOptions, device: torch.device
+) -> tuple[Score, list[Cost], list[str]]:
+    """The dense score, the costs from the highest down, and notes. The model is left as it was found.
+
+    One layer at a time is masked, each calibrated on the dense model.
+    """
     size = sum(p.nbytes for p in model.parameters())
     if device.type == "cuda" and size > 0.9 * torch.cuda.get_device_properties(device).total_memory:
         raise UserError(
@@ -103,7 +117,9 @@ def measure(
         notes += solution.notes()
 
     costs = []
-    with fast_dtype(torch.nn.Module.to(model, device)):
+    with ExitStack() as undo:
+        undo.callback(torch.nn.Module.to, model, model.device)
+        undo.enter_context(fast_dtype(torch.nn.Module.to(model, device)))
         dense = perplexity(model, splits.validation, options.score_windows)
         for layer in progress_bar(layers, desc="sensitivity", unit="layer"):
             original = layer.weight.data
@@ -114,10 +130,7 @@ def measure(
                 layer.weight.data = original
             kind, increase = _name_in_block(model, layer), score / dense.perplexity - 1
             costs.append(Cost(layer.name, layer.block, kind, original.numel(), score, increase))
-    costs.sort(key=lambda cost: -cost.increase)
-    worst = min(len(costs), options.worst or math.ceil(len(costs) / 20))
-    title = f"Each layer alone pruned to {mask.pattern or 'unstructured sparsity'} by {options.method}"
-    return Sensitivity(title, dense.perplexity, dense.tokens, costs, worst, notes)
+    return dense, sorted(costs, key=lambda cost: -cost.increase), notes
 
 
 def _name_in_block(model: PreTrainedModel, layer: Layer) -> str:

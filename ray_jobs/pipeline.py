@@ -104,7 +104,7 @@ def _needs(checked: preflight.Checked, folder: RunFolder, state: State, writer: 
     config = checked.config
     # An old checkpoint goes only when the new one is whole. A mask, like its prior, has a bit for a weight.
     checkpoints = (config.keep_checkpoints + 1) * checked.checkpoint_bytes - folder.checkpoints.size()
-    results = checked.model_bytes * (2.125 if config.update_weights else 1.125)
+    results = checked.model_bytes * (3.125 if config.update_weights else 1.125)
     return nodes.Needs(
         out=folder.root,
         writer=writer,

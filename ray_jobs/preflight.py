@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from maskllm import data, learning, models, oneshot
+from maskllm import budget, data, learning, models
 from maskllm.config import Config
 from maskllm.config.data import DataOptions
 from maskllm.config.learn import LearnOptions
@@ -16,6 +16,7 @@ from maskllm.config.prune import METHODS
 from maskllm.config.schema import options_of
 from maskllm.errors import UserError
 from maskllm.layer_names import expand_lists
+from maskllm.learning.prior import holding_mask, select, with_usable_loss
 from maskllm.masks import load_mask
 from maskllm.storage import Location
 from ray_jobs import cluster
@@ -45,7 +46,7 @@ def check(given: Config) -> Checked:
     if given.wandb_project and not find_spec("wandb"):
         raise UserError("--wandb-project needs the wandb package. Run `pip install wandb`.")
     data.check_sources(given)
-    config = _absolute(given)
+    config = _absolute(holding_mask(given))
     hf_config = models.load_config(config)
     models.require_dense(hf_config)
     seq_len = models.window_length(hf_config, config.seq_len)
@@ -57,14 +58,14 @@ def check(given: Config) -> Checked:
         model = models.load_model(replace(config, dtype="auto"))
         sample = data.open_splits(config, tokenizer, seq_len, enough=seq_len)  # refuses too little text
         data.require_segments(model, sample.train)
-    oneshot.check(model, replace(config, update_weights=False))
+    prior = None if config.prior in METHODS else load_mask(config.prior, model)
+    budget.spare_weights(model, select(model, config, prior), config)
 
     names = (options_of(DataOptions) | options_of(LearnOptions)).keys() - _FREE
     settings = {name: getattr(config, name) for name in sorted(names)} | {"seq_len": seq_len}
     settings |= {"model": _model_fingerprint(config.model), "data": data.sources_fingerprint(config)}
-    if config.prior not in METHODS:
-        prior = load_mask(config.prior, model)
-        learning.check_prior(prior, model, config)
+    if prior:
+        with_usable_loss(model, prior, config)
         settings |= {"prior": "a mask", "prior_mask": prior.fingerprint()}
 
     stores = [os.path.abspath(word) for word in config.data if os.path.exists(word) and data.is_store(word)]

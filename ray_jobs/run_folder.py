@@ -2,13 +2,19 @@
 
 import json
 import secrets
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from maskllm import files
 from maskllm.config.data import TextOptions
 from maskllm.config.schema import options_of
 from maskllm.errors import UserError
+from maskllm.learning import Prior
+from maskllm.masks import load_mask
 from maskllm.storage import Location
 from ray_jobs import lease
 
@@ -58,6 +64,7 @@ class RunFolder:
         self.root = Location(out)
         self.tokens = self.root / "tokens"
         self.prior = self.root / "prior.safetensors"
+        self.prior_weights = self.root / "prior-weights.safetensors"  # if they are not the model's
         self.checkpoints = self.root / "checkpoints"
         self.mask = self.root / "mask.safetensors"
         self.weights = self.root / "weights.safetensors"  # trained ones, until the model holds them
@@ -69,6 +76,16 @@ class RunFolder:
 
     def is_finished(self) -> bool:
         return all(part.exists() for part in (self.report, self.mask, self.model / "config.json"))
+
+    def save_prior(self, prior: Prior) -> None:
+        self.prior_weights.delete()
+        save_weights(prior.weights, self.prior_weights)
+        with self.prior.writing_file() as path:
+            prior.mask.save(path)
+
+    def load_prior(self) -> Prior:
+        mask = load_mask(str(self.prior))
+        return Prior(mask, load_file(self.prior_weights.fetch()) if mask.weights_changed else {})
 
     def holds_result(self, training: Training) -> bool:
         """Whether all that the export needs of the learning is here."""
@@ -120,6 +137,12 @@ class RunFolder:
         for child in self.root.children():
             if files.is_partial(child.name) and lease.FILE_NAME not in child.name:
                 child.delete()
+
+
+def save_weights(weights: Mapping[str, Tensor], file: Location) -> None:
+    if weights:
+        with file.writing_file() as path:
+            save_file({name: weight.cpu().contiguous() for name, weight in weights.items()}, path)
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -6,20 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from transformers import PreTrainedModel
+from safetensors.torch import load_file
 
-from maskllm import data, models, oneshot
+from maskllm import data, models
 from maskllm.config import Config
-from maskllm.config.prune import METHODS
 from maskllm.evaluation import Score, perplexity
 from maskllm.exports import export_model
 from maskllm.exports.write import card_for
-from maskllm.layers import Selection, select_layers
-from maskllm.learning import check_prior, check_run
+from maskllm.learning import Prior, apply_with_weights, check_run, make_prior
+from maskllm.learning.prior import one_shot, select, with_usable_loss
 from maskllm.learning.recipes import recipe_of
 from maskllm.masks import difference, load_mask
-from maskllm.patterns import Pattern
 from maskllm.report import RunReport, sample_generations
 from ray_jobs.run_folder import Baseline, RunFolder, Training
 
@@ -40,40 +37,31 @@ def check_memory(config: Config) -> None:
 
 def make_baseline(config: Config, with_sparsegpt: bool) -> Baseline:
     """Store the prior, and score it beside the dense model and, if it is wanted or free, SparseGPT."""
-    splits, device = open_data(config), models.pick_device(config)
-    judge = _Judge(config, splits.test)
-    model = models.load_model(config)
+    splits, model = open_data(config), models.load_model(config)
     data.require_segments(model, splits.train)
-    prior = None if config.prior in METHODS else load_mask(config.prior, model)
-    if prior:
-        check_prior(prior, model, config)
-    judge.score("dense", model)
+    judge = _Judge(config, splits.test)
+    judge.score("dense")
 
-    notes: list[str] = []
+    made = make_prior(model, splits, config)
     # SparseGPT picks the same mask with and without its update, so one pass can serve both rows.
-    if with_sparsegpt or config.prior == "sparsegpt":
-        model = models.load_model(config)
-        pruned = oneshot.prune(
-            model, splits.train, replace(config, method="sparsegpt", update_weights=True), device
-        )
-        judge.score("sparsegpt_update", model, generate=False)
-        if config.prior == "sparsegpt":
-            prior, notes = pruned.mask, pruned.notes
-    if prior is None:
-        model = models.load_model(config)
-        pruned = oneshot.prune(
-            model, splits.train, replace(config, method=config.prior, update_weights=False), device
-        )
-        prior, notes = pruned.mask, pruned.notes
+    if config.prior == "sparsegpt":
+        judge.score("sparsegpt_update", made, generate=False)
+    elif with_sparsegpt:
+        peer = one_shot(model, select(model, config, made.mask), splits, config, "sparsegpt")
+        judge.score("sparsegpt_update", peer, generate=False)
 
-    model = models.load_model(config)
-    # A mask from a file may also cover layers that this run keeps dense.
-    learned = [layer.name for layer in _selection(model, config).pruned]
-    prior = replace(prior, entries={name: prior.entries[name] for name in learned}).bound_to(model)
-    prior.apply(model)
-    judge.score("prior", model)
-    with RunFolder(config.out).prior.writing_file() as path:
-        prior.save(path)
+    prior = made.for_run(model, config)
+    judge.score("prior", prior)
+    RunFolder(config.out).save_prior(prior)
+    notes = list(prior.notes)
+    if prior.weights:
+        notes.append(
+            "The prior came with changed weights. It was scored with them, and they were trained on."
+        )
+    if with_usable_loss(model, prior.mask, config).loss != config.loss:
+        notes.append("--model is pruned already and cannot teach, so the loss is the text's next token.")
+    for note in notes:
+        log.info(note)
     return Baseline(perplexity=judge.perplexity, generations=judge.generations, notes=notes)
 
 
@@ -82,23 +70,17 @@ def finish(config: Config, baseline: Baseline, training: Training, given: Config
     folder, splits = RunFolder(config.out), open_data(config)
     judge = _Judge(config, splits.test)
     model = models.load_model(replace(config, dtype="auto"))  # exports keep the model's own type
-    if training.weights_changed:
-        with safe_open(folder.weights.fetch(), "pt") as stored:
-            for name in stored.keys():  # noqa: SIM118
-                model.get_parameter(name).copy_(stored.get_tensor(name))
-    mask = replace(load_mask(str(folder.mask)).bound_to(model, training.weights_changed), model=given.model)
-    mask.apply(model)
-
-    scored = models.load_model(config)  # in the type that the others were scored in
-    for layer in mask.layers(model):
-        scored.get_parameter(layer.name).data = layer.weight.data.to(scored.dtype)
-    score = judge.score("learned", scored)
-    selection = _selection(model, config)
+    prior = load_mask(str(folder.prior))
+    selection = select(model, config, prior)
+    weights = load_file(folder.weights.fetch()) if training.weights_changed else {}
+    mask = replace(load_mask(str(folder.mask)), model=given.model)
+    apply_with_weights(model, mask, weights)
+    score = judge.score("learned", Prior(mask, weights))
     report = RunReport(
         model=given.model,
         data=list(given.data),
         pattern=str(mask.pattern),
-        prior=given.prior,
+        prior=given.mask or given.prior,
         recipe=recipe_of(config).name,
         command=command,
         perplexity=baseline.perplexity | judge.perplexity,
@@ -116,10 +98,10 @@ def finish(config: Config, baseline: Baseline, training: Training, given: Config
         model_bytes=0,
         weights_changed=training.weights_changed,
         history=training.history,
-        moved=difference(load_mask(str(folder.prior)), mask),
+        moved=difference(prior, mask),
         dense_layers=selection.dense,
         generations=baseline.generations | judge.generations,
-        notes=list(dict.fromkeys([*selection.notes(), *baseline.notes, *training.notes])),
+        notes=list(dict.fromkeys([*baseline.notes, *training.notes])),
     )
     with folder.mask.writing_file() as path:
         mask.save(path)
@@ -133,25 +115,23 @@ def finish(config: Config, baseline: Baseline, training: Training, given: Config
     return report
 
 
-def _selection(model: PreTrainedModel, config: Config) -> Selection:
-    return select_layers(model, Pattern.parse(config.pattern), config.keep_dense, config.prune_only)
-
-
 class _Judge:
-    """Scores models on the same test windows, and samples their text."""
+    """Scores the model under several masks on the same test windows, and samples its text."""
 
     def __init__(self, config: Config, test: data.Samples) -> None:
-        self.test, self.windows = test, config.eval_windows
-        self.device, self.tokenizer = models.pick_device(config), models.load_tokenizer(config)
+        self.config, self.test, self.tokenizer = config, test, models.load_tokenizer(config)
         self.perplexity: dict[str, float] = {}
         self.generations: dict[str, dict[str, str]] = {}
 
-    def score(self, name: str, model: torch.nn.Module, generate: bool = True) -> Score:
-        model.to(self.device)
-        score = perplexity(model, self.test, self.windows)
+    def score(self, name: str, sparse: Prior | None = None, generate: bool = True) -> Score:
+        model = models.load_model(self.config)
+        torch.nn.Module.to(model, models.pick_device(self.config))
+        if sparse:
+            apply_with_weights(model, sparse.mask, sparse.weights)
+        score = perplexity(model, self.test, self.config.eval_windows)
         self.perplexity[name] = score.perplexity
         log.info("Test perplexity (%s): %.2f", name.replace("_", " with its "), score.perplexity)
         if generate:
             self.generations[name] = sample_generations(model, self.tokenizer)
-        model.to("meta")  # the next model needs the room
+        torch.nn.Module.to(model, "meta")  # the next model needs the room
         return score

@@ -3,15 +3,13 @@
 from dataclasses import asdict, replace
 
 import torch
-from safetensors.torch import save_file
 
 from maskllm import learning, models
 from maskllm.config import Config
 from maskllm.errors import UserError
-from maskllm.masks import load_mask
 from ray_jobs import nodes, stages
 from ray_jobs.relay import Finished, Relay
-from ray_jobs.run_folder import RunFolder, Training
+from ray_jobs.run_folder import RunFolder, Training, save_weights
 
 
 def learn_on_rank(config: Config, needs: nodes.Needs, relay: Relay) -> None:
@@ -33,7 +31,7 @@ def _learn(config: Config, relay: Relay) -> None:
     learned = learning.learn(
         models.load_model(replace(config, dtype="auto")),  # mapped, so the ranks of a node share one copy
         stages.open_data(config),
-        load_mask(str(folder.prior)),
+        folder.load_prior(),
         config,
         distributed=True,
         checkpoints=folder.checkpoints,
@@ -44,9 +42,7 @@ def _learn(config: Config, relay: Relay) -> None:
         return
     with folder.mask.writing_file() as path:
         learned.mask.save(path)
-    if learned.weights:
-        with folder.weights.writing_file() as path:
-            save_file({name: weight.cpu().contiguous() for name, weight in learned.weights.items()}, path)
+    save_weights(learned.weights, folder.weights)
     on_gpu = config.device == "cuda"
     training = Training(
         history=[asdict(event) for event in learned.history],

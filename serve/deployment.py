@@ -1,6 +1,5 @@
 """The Ray Serve application. Its import path is `serve.deployment:build`."""
 
-import dataclasses
 import json
 import logging
 import os
@@ -132,8 +131,7 @@ def application(options: DeploymentOptions, attempts: int = 3) -> serve.Applicat
         logging_config={"enable_access_log": False},
         **size,
     )
-    own = {field.name: getattr(options, field.name) for field in dataclasses.fields(DeploymentOptions)}
-    return deployment.bind(DeploymentOptions(**own), api_key())
+    return deployment.bind(options.section(DeploymentOptions), api_key())
 
 
 def build(args: dict[str, Any]) -> serve.Application:

@@ -26,7 +26,9 @@ class OutputOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class MaskOptions(Options):
-    mask: str = option("", "A mask file, or the folder of a finished run.")
+    mask: str = option(
+        "", "A mask file, a finished run or a sparse model. Learning holds it fixed, and trains the weights."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
-from maskllm.config.common import ModelOptions, TensorParallelOptions
+from maskllm.config.common import MaskOptions, ModelOptions, TensorParallelOptions
 from maskllm.config.prune import PruneOptions
-from maskllm.config.schema import Options, option
+from maskllm.config.schema import Options, option, options_of
 from maskllm.errors import UserError
+
+WITHOUT_LOGITS = ("sr-ste", "fixed")  # recipes
+_FOR_WEIGHTS = ("recipe", "loss", "weight_learning_rate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,8 +17,8 @@ class RecipeOptions(Options):
 
     recipe: str = option(
         "auto",
-        "How to learn. auto is lean, or quick for a run of under 200 steps.",
-        choices=("auto", "lean", "quick", "paper", "sr-ste"),
+        "How to learn. auto is lean, or quick for a run of under 200 steps. fixed trains only the weights.",
+        choices=("auto", "lean", "quick", "paper", "sr-ste", "fixed"),
     )
     loss: str | None = option(
         None, "Match the dense model's predictions, or the text's.", choices=("distill", "next-token")
@@ -45,7 +48,7 @@ class RecipeOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearnOptions(RecipeOptions, PruneOptions, TensorParallelOptions, ModelOptions):
+class LearnOptions(RecipeOptions, PruneOptions, TensorParallelOptions, ModelOptions, MaskOptions):
     steps: int = option(2000, "Optimizer steps.", minimum=1, maximum=10**8)
     batch_size: int = option(4, "Windows in a step, over all workers.", minimum=1)
     prior: str = option(
@@ -69,10 +72,15 @@ class LearnOptions(RecipeOptions, PruneOptions, TensorParallelOptions, ModelOpti
 
     def check(self) -> None:
         super().check()
-        if self.recipe == "sr-ste" and not self.update_weights:
-            raise UserError(
-                "The sr-ste recipe trains the weights, and not only the mask. Add --update-weights."
-            )
+        if self.recipe in WITHOUT_LOGITS:
+            if not self.update_weights:
+                raise UserError(f"The {self.recipe} recipe trains the weights. Add --update-weights.")
+            for name, spec in options_of(RecipeOptions).items():
+                if name not in _FOR_WEIGHTS and getattr(self, name) != spec.default:
+                    raise UserError(
+                        f"{spec.flag} is for a mask's logits, and the {self.recipe} recipe has none. Drop "
+                        "it; the weights' rate is --weight-learning-rate."
+                    )
         if self.weight_learning_rate and not self.update_weights:
             raise UserError(
                 "--weight-learning-rate does nothing while the weights are frozen. Add --update-weights."

@@ -14,7 +14,13 @@ class PruneOptions(SeedOptions):
     method: str = option("sparsegpt", "The one-shot method.", choices=METHODS)
     pattern: str = option("2:4", "N:M keeps N of every M weights. One-shot methods also take `unstructured`.")
     sparsity: float | None = option(
-        None, "With --pattern unstructured: the share of weights to remove. Default: 0.5.", above=0
+        None,
+        "The share of weights to remove. With N:M, the layers that suffer most stay dense to meet it. "
+        "Default: all that the pattern removes, or 0.5 if unstructured.",
+        above=0,
+    )
+    score_windows: int = option(
+        8, "Held-out windows that are scored to measure what pruning one layer costs.", minimum=1
     )
     keep_dense: tuple[str, ...] = option(
         (), "Layers to leave dense: parts of names (down_proj, layers.0), patterns with *, or .txt lists."
@@ -28,19 +34,12 @@ class PruneOptions(SeedOptions):
 
     def check(self) -> None:
         super().check()
-        if self.sparsity is None:
-            return
-        if self.pattern.strip().lower() != "unstructured":
-            raise UserError(
-                f"--pattern {self.pattern} sets the share. Drop --sparsity, or use --pattern unstructured."
-            )
-        if self.sparsity >= 1:
+        if self.sparsity is not None and self.sparsity >= 1:
             raise UserError(f"--sparsity is a share below 1, not {self.sparsity:g}. For 60 %, write 0.6.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SensitivityOptions(PruneOptions):
-    score_windows: int = option(8, "Held-out windows that are scored for each layer.", minimum=1)
     worst: int | None = option(
         None, "How many of the costliest layers go on the keep-dense list. Default: one in 20.", minimum=1
     )

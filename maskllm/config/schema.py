@@ -12,6 +12,7 @@ from typing import TypeVar
 from maskllm.errors import UserError
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Options")
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("", "~", "null")
@@ -140,3 +141,7 @@ class Options:
 
     def check(self) -> None:
         """Refuse values that do not go together. Sections extend this, and call `super().check()`."""
+
+    def section(self, kind: type[S], **changes: object) -> S:
+        """The options of one section alone, so that `changes` need not suit the checks of the others."""
+        return kind(**{name: getattr(self, name) for name in options_of(kind)} | changes)

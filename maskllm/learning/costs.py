@@ -76,11 +76,12 @@ def saved_bytes_per_weight(recipe: Recipe, pattern: Pattern, update_weights: boo
     logits = {"lean": 2 + 2 / pattern.group, "lean-fp32": 4 + 4 / pattern.group}.get(
         recipe.state, 12 * math.comb(pattern.group, pattern.kept) / pattern.group
     )
-    return (0 if recipe.name == "sr-ste" else logits) + 12 * update_weights
+    mask = {"sr-ste": 0, "fixed": 1 / pattern.group}.get(recipe.name, logits)
+    return mask + 12 * update_weights
 
 
 def scratch_bytes_per_weight(recipe: Recipe, pattern: Pattern, update_weights: bool, rounds: int) -> float:
     """The float32 gradients that the optimizer keeps beside the model's."""
-    in_place = recipe.name == "sr-ste" or (recipe.state == "lean" and rounds == 1)
+    in_place = not recipe.has_logits or (recipe.state == "lean" and rounds == 1)
     per_group = math.comb(pattern.group, pattern.kept) if recipe.state == "full" else pattern.group
     return (0 if in_place else 4 * per_group / pattern.group) + 4 * update_weights

@@ -21,7 +21,8 @@ from maskllm.errors import UserError
 from maskllm.layers import Layer
 from maskllm.learning.costs import GIB
 from maskllm.learning.events import Event
-from maskllm.learning.plan import Plan, gpu_memory, layers_to_learn, learned_pattern, make_plan
+from maskllm.learning.plan import Plan, gpu_memory, learned_pattern, make_plan
+from maskllm.learning.prior import Prior, select, with_usable_loss
 from maskllm.learning.ranks import Group
 from maskllm.learning.recipes import recipe_of
 from maskllm.learning.result import Learned, result_of
@@ -57,7 +58,7 @@ def train(trainer: Trainer, run: Run) -> None:
 def learn(
     model: Any,
     splits: Splits,
-    prior: Mask,
+    prior: Prior,
     options: LearnOptions,
     *,
     distributed: bool = False,
@@ -70,15 +71,15 @@ def learn(
     Locally the model is left as it was found. With `distributed`, every worker of the default process group
     calls this, the model is used up, and only the first worker observes and gets the result.
     """
-    device, layers = pick_device(options), layers_to_learn(model, options)
-    check_prior(prior, model, options)
+    device, layers = pick_device(options), select(model, options, prior.mask).pruned
+    options = with_usable_loss(model, prior.mask, options)
     require_segments(model, splits.train)
     host = Group.of(dist.new_group(backend="gloo")) if distributed else Group()
     if options.workers != host.size:
         raise UserError(
             f"--workers is {options.workers}, but {host.size} are running. Use `maskllm learn` for more."
         )
-    settings = _settings(layers, splits, prior, options)
+    settings = _settings(layers, splits, prior.mask, options)
     with ExitStack() as undo:
         if not distributed:
             _restore_later(model, undo)
@@ -90,10 +91,9 @@ def learn(
             )
             if host.rank == 0:
                 memory = f", about {plan.memory / GIB:.1f} GiB a GPU" if device.type == "cuda" else ""
-                kernels = trainer.optimizer.description
-                log.info(
-                    "Learning with the %s recipe and %s: %s%s.", trainer.recipe.name, kernels, plan, memory
-                )
+                recipe, kernels = trainer.recipe, trainer.optimizer.description
+                how = f"the {recipe.name} recipe, the {recipe.loss} loss and {kernels}"
+                log.info("Learning with %s: %s%s.", how, plan, memory)
             run = Run(trainer, splits, prior, observe, should_stop)
             undo.callback(run.finish_writing)
             run.start(checkpoints, settings)
@@ -102,7 +102,7 @@ def learn(
             raise UserError(
                 f"The GPU ran out of memory with {plan}. {_memory_advice(plan, layers)}"
             ) from error
-        return result_of(run, options.model or model.name_or_path)
+        return result_of(run, prior.mask.method, options.model or model.name_or_path)
 
 
 def _batches(samples: Samples, first: int, steps: int, size: int) -> Iterator[tuple[int, Batch]]:
@@ -112,18 +112,6 @@ def _batches(samples: Samples, first: int, steps: int, size: int) -> Iterator[tu
         for step in range(first, steps):
             batch, coming = coming.result(), reader.submit(samples.batch, (step + 1) * size, size)
             yield step, batch
-
-
-def check_prior(prior: Mask, model: Any, options: LearnOptions) -> None:
-    covered = {layer.name for layer in prior.layers(model)}
-    if missing := [layer.name for layer in layers_to_learn(model, options) if layer.name not in covered]:
-        raise UserError(
-            f"The prior has no mask for {missing[0]}. Add that layer to --keep-dense, or use another prior."
-        )
-    if prior.pattern not in (None, learned_pattern(options)):
-        raise UserError(
-            f"The prior is {prior.pattern}, not {options.pattern}. Add --pattern {prior.pattern}."
-        )
 
 
 def _settings(layers: Sequence[Layer], splits: Splits, prior: Mask, options: LearnOptions) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def step(self, closure: Any = None) -> Any:
+        self.norm.zero_()
         if self.updates:
             rate = self.recipe.weight_learning_rate * self.schedule.rate_factor
             self.norm += self.updates.step(self.steps_done + 1, rate)
@@ -102,10 +103,11 @@ class MaskOptimizer(SparseOptimizer):
         self.kernels.pull_back(self.masks, self._sampling(round_), regularizer, add=round_ > 0)
 
     def step(self, closure: Any = None) -> Any:
-        self.norm, clip = clipping(self.masks.squares, self._shares, self.flat.ranks)
+        super().step()
+        norm, clip = clipping(self.masks.squares, self._shares, self.flat.ranks)
         rate = self.recipe.learning_rate * self.schedule.rate_factor
         self.kernels.update(self.masks, Adam(self.seed, self.steps_done + 1, rate, self.recipe.eps, clip))
-        super().step()
+        self.norm += norm
 
     def choices(self, tile_stride: int = 1) -> Tensor:
         return twin.choices(self.masks, tile_stride)

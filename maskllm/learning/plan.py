@@ -9,7 +9,7 @@ import torch
 
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
-from maskllm.layers import Layer, prunable_layers, select_layers
+from maskllm.layers import Layer, Selection, prunable_layers, select_layers
 from maskllm.learning.costs import GIB, H100_FLOPS, Shape, saved_bytes_per_weight, scratch_bytes_per_weight
 from maskllm.learning.engine import BUCKET
 from maskllm.learning.recipes import recipe_of
@@ -70,23 +70,24 @@ def learned_pattern(options: LearnOptions) -> Pattern:
     return pattern
 
 
-def layers_to_learn(model: Any, options: LearnOptions) -> list[Layer]:
+def learnable(model: Any, options: LearnOptions) -> Selection:
+    """The most that a run prunes: its prior and its budget may leave more layers dense."""
     require_dense(model.config)
-    return select_layers(model, learned_pattern(options), options.keep_dense, options.prune_only).pruned
+    return select_layers(model, learned_pattern(options), options.keep_dense, options.prune_only)
 
 
 def check_run(config: Any, options: LearnOptions, seq_len: int, gpu_bytes: float | None = None) -> Plan:
     """Refuse a run that cannot work, from the model's config alone."""
     require_dense(config)
     model = empty_model(config, options.trust_remote_code)
-    return make_plan(model, layers_to_learn(model, options), options, seq_len, gpu_bytes)
+    return make_plan(model, learnable(model, options).pruned, options, seq_len, gpu_bytes)
 
 
 def checkpoint_bytes(config: Any, options: LearnOptions) -> int:
     model, pattern = empty_model(config, options.trust_remote_code), learned_pattern(options)
     state = saved_bytes_per_weight(recipe_of(options), pattern, options.update_weights)
     best = 1 / pattern.group + 4 * options.update_weights
-    return int(sum(layer.weight.numel() for layer in layers_to_learn(model, options)) * (state + best))
+    return int(sum(layer.weight.numel() for layer in learnable(model, options).pruned) * (state + best))
 
 
 def make_plan(
@@ -121,7 +122,8 @@ def make_plan(
     assert gpu_bytes is not None
     free = replace(options, micro_batch=None, recompute=None)
     fixes = {"leave --micro-batch and --recompute unset": free} if free != options else {}
-    fixes["use --state lean --no-fresh-noise"] = replace(free, state="lean", fresh_noise=False)
+    if recipe_of(options).has_logits:
+        fixes["use --state lean --no-fresh-noise"] = replace(free, state="lean", fresh_noise=False)
     for workers in (n for n in (2, 4, 8, 16, 32, 64) if n > options.workers):
         batch = math.lcm(options.batch_size, workers)
         fixes[f"use {workers} GPUs with --batch-size {batch}"] = replace(

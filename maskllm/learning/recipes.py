@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from maskllm.config.learn import LearnOptions, RecipeOptions
+from maskllm.config.learn import WITHOUT_LOGITS, LearnOptions, RecipeOptions
 from maskllm.config.schema import options_of
 
 SHORT_RUN = 200  # steps; in fewer, hard masks do as well, and in far fewer a soft mask cannot harden
@@ -26,6 +26,10 @@ class Recipe:
     prior_strength: float = 3
     hard: bool = False
     fresh_noise: bool = False
+
+    @property
+    def has_logits(self) -> bool:
+        return self.name not in WITHOUT_LOGITS
 
 
 RECIPES = {
@@ -52,6 +56,7 @@ RECIPES = {
         fresh_noise=True,
     ),
     "sr-ste": Recipe("sr-ste", loss="next-token"),
+    "fixed": Recipe("fixed", hard=True),
 }
 
 

@@ -28,14 +28,15 @@ class Learned:
     notes: list[str]
 
 
-def result_of(run: Run, model_name: str) -> Learned | None:
+def result_of(run: Run, prior_method: str, model_name: str) -> Learned | None:
     """Every worker calls this, and the first gets the result."""
     flat, progress, options = run.trainer.flat, run.progress, run.options
     weights = {}
     if "best_weights" in run.best:
         for weight, values in flat.gather(run.best["best_weights"]):
             weights[weight.layer.name] = weight.shaped(values, weight.shape).to(weight.original.dtype)
-    mask = Mask(flat.pattern, "learned", model_name, weights_changed=bool(weights))
+    method = f"{prior_method}, then trained weights" if options.recipe == "fixed" else "learned"
+    mask = Mask(flat.pattern, method, model_name, weights_changed=bool(weights))
     table = flat.pattern.table()
     for weight, choices in flat.gather(run.best["best"]):
         keep = weight.shaped(table.index_select(0, choices.int()), weight.shape)
@@ -62,7 +63,7 @@ def result_of(run: Run, model_name: str) -> Learned | None:
 def _notes(run: Run) -> list[str]:
     history, recipe = run.progress.history, run.trainer.recipe
     notes = []
-    if recipe.name != "sr-ste" and history[-1].changed == history[0].changed:
+    if recipe.has_logits and history[-1].changed == history[0].changed:
         notes.append("Learning changed no group's pattern. Raise --learning-rate, or lower --prior-strength.")
     # A soft mask flatters: its loss can fall while the hard mask that it stands for is ruined.
     if not recipe.hard and (hardness := history[-1].hardness or 1) < HARDENED:
@@ -71,10 +72,10 @@ def _notes(run: Run) -> list[str]:
             "Raise the end of --scale, lower the end of --temperature, or use --recipe quick."
         )
     if run.progress.best_step == 0:
-        fix = (
-            "Use more --steps"
-            if recipe.hard
-            else "The soft mask may not have hardened: use more --steps, or --recipe quick"
-        )
-        notes.append(f"No learned mask beat the prior on validation, so the result is the prior. {fix}.")
+        fix = "Use more --steps"
+        if recipe.has_logits and not recipe.hard:
+            fix = "The soft mask may not have hardened: use more --steps, or --recipe quick"
+        elif run.options.update_weights:
+            fix = "Use more --steps, or a lower --weight-learning-rate"
+        notes.append(f"No step beat the prior on validation, so the result is the prior. {fix}.")
     return notes

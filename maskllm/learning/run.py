@@ -14,9 +14,9 @@ from maskllm.data import Splits
 from maskllm.errors import UserError
 from maskllm.learning.checkpoints import Checkpoints
 from maskllm.learning.events import Event
+from maskllm.learning.prior import Prior
 from maskllm.learning.trainer import Trainer
 from maskllm.learning.watch import MaskWatch
-from maskllm.masks import Mask
 from maskllm.storage import Location
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Run:
         self,
         trainer: Trainer,
         splits: Splits,
-        prior: Mask,
+        prior: Prior,
         observe: Callable[[Event], None],
         should_stop: Callable[[], bool],
     ) -> None:
@@ -56,8 +56,10 @@ class Run:
         self.progress = Progress()
         self.checkpoints: Checkpoints | None = None
         # The best so far stays in host memory. It starts as the prior, so a run never returns anything worse.
-        self.best = {"best": trainer.flat.choices_of(prior)}
+        self.best = {"best": trainer.flat.choices_of(prior.mask)}
         if self.optimizer.updates:
+            if prior.weights:
+                trainer.flat.replace_kept(self.optimizer.values, self.best["best"], prior.weights)
             self.best["best_weights"] = self.optimizer.values.to("cpu", copy=True)
         self._watch = MaskWatch(self.optimizer, self.best["best"])
 

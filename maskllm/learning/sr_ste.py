@@ -1,7 +1,5 @@
 """SR-STE (Zhou et al., 2021), as a baseline: no logits, and the mask is always the largest weights."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -25,10 +23,6 @@ class SrSteOptimizer(SparseOptimizer):
         self.updates.gradient.copy_(self.values).mul_(pruned).mul_(DECAY).add_(
             self.flat.owned(self.flat.gradient)
         )
-
-    def step(self, closure: Any = None) -> Any:
-        self.norm.zero_()
-        super().step()
 
     def choices(self, tile_stride: int = 1) -> Tensor:
         table = self.flat.pattern.table().to(self.values)

@@ -12,6 +12,7 @@ from maskllm.data import Batch, Samples
 from maskllm.layers import Layer, decoder_blocks
 from maskllm.learning import speedups
 from maskllm.learning.engine import BUCKET, Engine, LocalEngine, start_deepspeed
+from maskllm.learning.fixed_mask import FixedMaskOptimizer
 from maskllm.learning.objective import Head, MicroBatch, Objective
 from maskllm.learning.optimizer import MaskOptimizer, SparseOptimizer
 from maskllm.learning.plan import Plan
@@ -133,4 +134,6 @@ class Trainer:
         flat, options = FlatWeights(weights, self.pattern, ranks, self.device, self.plan.dtype), self.options
         if self.recipe.name == "sr-ste":
             return SrSteOptimizer(flat, self.recipe, update_weights=True)
+        if self.recipe.name == "fixed":
+            return FixedMaskOptimizer(flat, self.recipe)
         return MaskOptimizer(flat, self.recipe, options.update_weights, options.seed, self.plan.rounds)

@@ -1,6 +1,6 @@
 """The pruned weights of one worker, as flat buffers that the model's parameters are views of."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskllm.kernels.mask_step.twin import best_pattern
 from maskllm.layers import Layer
-from maskllm.learning.layout import Layout, Shard, assemble
+from maskllm.learning.layout import Layout, Piece, Shard, assemble
 from maskllm.learning.ranks import Ranks
 from maskllm.masks import Mask
 from maskllm.patterns import Pattern
@@ -50,6 +50,7 @@ class FlatWeights:
         dtype: torch.dtype,
     ) -> None:
         self.weights, self.pattern, self.ranks = list(weights), pattern, ranks
+        self._layers = {weight.layer.name: weight.layer for weight in weights}
         self.layout = Layout([weight.shard for weight in weights], ranks.data)
         self.frozen = torch.zeros(self.layout.groups, pattern.group, device=device, dtype=dtype)
         for weight, view in zip(weights, self.views(self.frozen), strict=True):
@@ -88,16 +89,19 @@ class FlatWeights:
         """A mask's nearest pattern in each owned group, on the CPU. Of equally near ones, the heaviest."""
         table, frozen = self.pattern.table().to(self.frozen.device, torch.float32), self.owned(self.frozen)
         choices = torch.zeros(len(frozen), dtype=torch.uint8)
-        layers = {weight.layer.name: weight.layer for weight in self.weights}
         for piece in self.layout.pieces:
-            keep = (
-                layers[piece.shard.name].inputs_last(mask[piece.shard.name]).reshape(-1, self.pattern.group)
-            )
-            parts = (choices[piece.span], piece.of(keep), frozen[piece.span])
+            parts = (choices[piece.span], self._groups(piece, mask[piece.shard.name]), frozen[piece.span])
             for out, kept, values in zip(*(t.split(CHUNK) for t in parts), strict=True):
                 size = values.abs().float()
                 out.copy_(best_pattern(table @ (kept.to(size.device) + size / (1 + size) / 2).T))
         return choices
+
+    def replace_kept(self, values: Tensor, choices: Tensor, weights: Mapping[str, Tensor]) -> None:
+        """Set the kept `values` to those of whole `weights`. The pruned ones stay, since they may return."""
+        table = self.pattern.table()
+        for piece in self.layout.pieces:
+            mine, new = values[piece.span], self._groups(piece, weights[piece.shard.name])
+            mine.copy_(new.to(mine).where(table[choices[piece.span].int()].to(mine.device), mine))
 
     def gather(self, owned: Tensor) -> Iterator[tuple[PrunedWeight, Tensor]]:
         """On the first worker, each whole weight's rows of a tensor that is spread like the state."""
@@ -113,3 +117,7 @@ class FlatWeights:
         """For each owned tile, 1 or 0: a weight that tensor parallelism left whole counts once in a norm."""
         counted = [not piece.shard.whole or self.ranks.tensor.rank == 0 for piece in self.layout.pieces]
         return self.layout.per_tile(counted).to(self.frozen.device)
+
+    def _groups(self, piece: Piece, whole: Tensor) -> Tensor:
+        """A piece's groups of a tensor that has the shape of the whole weight."""
+        return piece.of(self._layers[piece.shard.name].inputs_last(whole).reshape(-1, self.pattern.group))

@@ -4,6 +4,7 @@ import re
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -94,12 +95,30 @@ def zeros_of_model(model: torch.nn.Module, name: str) -> Mask:
     return mask
 
 
-def _read_model(source: str, model: torch.nn.Module | None) -> Mask:
+def changed_weights(source: str, mask: Mask) -> dict[str, torch.Tensor]:
+    """The weights that came with `mask`, which was read from `source`. A mask file alone brings none."""
+    if not mask.weights_changed:
+        return {}
+    if (Location(source) / "model" / "config.json").exists():
+        source = str(Location(source) / "model")
+    elif find_mask(source):
+        return {}
+    sparse = _load_unpacked(source)
+    mask.require_applicable(sparse)
+    return {layer.name: layer.weight.data for layer in mask.layers(sparse)}
+
+
+def _load_unpacked(source: str) -> Any:
     from maskllm.models import load_model  # transformers is slow to import, and mask files need none of it
     from maskllm.packed import unpack_model
 
     sparse = load_model(ModelOptions(model=source))
     unpack_model(sparse)
+    return sparse
+
+
+def _read_model(source: str, model: torch.nn.Module | None) -> Mask:
+    sparse = _load_unpacked(source)
     mask = mask_of_model(sparse, source)
     # Our own exports say whether their weights were changed. For others, the weights must show it.
     if model is not None and Manifest.find(Path(sparse.name_or_path or source)) is None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from maskllm.config.prune import PruneOptions
 from maskllm.errors import UserError
@@ -51,12 +52,32 @@ def prune(
     options: PruneOptions,
     device: torch.device,
     dtype: torch.dtype | None = None,
+    selection: Selection | None = None,
 ) -> Pruned:
     """Prune `model` in place. It stays where it is; one block at a time is computed on `device`, in `dtype`.
 
     SparseGPT picks the same mask whether or not its update is kept.
     """
-    selection = check(model, options)
+
+    def keep(solution: Solution) -> Tensor:
+        weight = solution.layer.weight
+        if options.update_weights:
+            return weight.copy_(solution.weight)
+        return weight.copy_(weight.to(device).masked_fill(~solution.keep, 0))
+
+    return solve(model, selection or check(model, options), samples, options, device, keep, dtype)
+
+
+def solve(
+    model: PreTrainedModel,
+    selection: Selection,
+    samples: Samples | None,
+    options: PruneOptions,
+    device: torch.device,
+    keep: Callable[[Solution], Tensor],
+    dtype: torch.dtype | None = None,
+) -> Pruned:
+    """Make the mask. `keep` stores each layer's result, and returns the weight that the mask belongs to."""
     pattern = parse_pattern(options.pattern)
     mask = Mask(pattern, options.method, str(model.name_or_path), weights_changed=options.update_weights)
     notes = selection.notes()
@@ -69,12 +90,7 @@ def prune(
             f"The text gave only {len(samples)} of {options.calibration_samples} calibration windows."
         )
     for solution in solve_layers(model, selection.pruned, samples, options, device, dtype):
-        weight = solution.layer.weight
-        if options.update_weights:
-            weight.copy_(solution.weight)
-        else:
-            weight.copy_(weight.to(device).masked_fill(~solution.keep, 0))
-        mask.add(solution.layer, solution.keep)
+        mask.add(solution.layer, solution.keep, keep(solution))
         notes += solution.notes()
     return Pruned(mask, notes)
 

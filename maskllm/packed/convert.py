@@ -9,7 +9,7 @@ from maskllm.kernels.packing import COLUMNS_PER_BYTE, pack
 from maskllm.layers import Layer, abbreviate
 from maskllm.packed.layer import SparseLinear, packable
 from maskllm.packed.quantizer import PackedConfig, PackedQuantizer
-from maskllm.packed.spec import FUSED_SETS, VERSION, is_packed
+from maskllm.packed.spec import VERSION, fused_set, is_packed
 
 if TYPE_CHECKING:
     from maskllm.masks import Mask
@@ -70,11 +70,10 @@ def _reasons_to_stay_dense(model: Any, layers: list[Layer]) -> dict[str, str]:
             reasons[layer.name] = "the weight is shared between layers"
     packed = {layer.name for layer in layers} - reasons.keys()
     for name in sorted(packed):
-        parent, _, leaf = name.removesuffix(".weight").rpartition(".")
-        for members in FUSED_SETS.values():
-            siblings = {f"{parent}.{member}.weight" for member in members} & parameters.keys()
-            if leaf in members and not siblings <= packed:
-                reasons[name] = f"engines fuse {', '.join(members)}, and not all of them can be packed"
+        members = fused_set(name)
+        if not parameters.keys() & members <= packed:
+            leaves = ", ".join(member.split(".")[-2] for member in members)
+            reasons[name] = f"engines fuse {leaves}, and not all of them can be packed"
     return reasons
 
 

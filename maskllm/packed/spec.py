@@ -20,6 +20,13 @@ FUSED_SETS = {
 }
 
 
+def fused_set(name: str) -> tuple[str, ...]:
+    """The weights that engines join with this one, where a model has them; or else its own name alone."""
+    parent, _, leaf = name.removesuffix(".weight").rpartition(".")
+    members = next((members for members in FUSED_SETS.values() if leaf in members), None)
+    return tuple(f"{parent}.{member}.weight" for member in members) if members else (name,)
+
+
 def is_packed(hf_config: Any) -> bool:
     """Say whether a Hugging Face config is that of a packed export."""
     entry = getattr(hf_config, "quantization_config", None)

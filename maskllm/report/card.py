@@ -97,7 +97,7 @@ def _figures(report: RunReport) -> str:
     return (
         f"| Model | Perplexity |\n|---|---:|\n{rows}\n\n"
         f"Measured on {report.test_tokens:,} tokens of the run's test split, in windows of "
-        f"{report.seq_len:,}. The mask was learned with the {_code(report.recipe)} recipe in "
+        f"{report.seq_len:,}. It was made with the {_code(report.recipe)} recipe in "
         f"{report.steps:,} steps on {report.tokens:,} tokens. Other text can lose more: test your own task."
     )
 

@@ -38,14 +38,15 @@ def render_page(report: RunReport) -> str:
 
 def _verdict(report: RunReport) -> str:
     dense, prior, learned = (report.perplexity[key] for key in ("dense", "prior", "learned"))
+    subject = "The model with trained weights" if report.weights_changed else "The learned mask"
     if report.best_step == 0:
         return "Learning did not improve on the prior, so the prior's mask was kept."
     if not learned < prior:
-        return "The learned mask beat its prior on the validation split, but not on the test split."
+        return f"{subject} beat its prior on the validation split, but not on the test split."
     if learned <= dense:
-        return "The learned mask beats its prior, and on this data it is no worse than the dense model."
+        return f"{subject} beats its prior, and on this data it is no worse than the dense model."
     verdict = (
-        f"The learned mask lowers perplexity from the prior's {prior:,.2f} to {learned:,.2f}. "
+        f"{subject} lowers perplexity from the prior's {prior:,.2f} to {learned:,.2f}. "
         f"That is {learned / dense - 1:.0%} above the dense model's."
     )
     if report.perplexity.get("sparsegpt_update", math.inf) < learned:

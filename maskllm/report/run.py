@@ -57,6 +57,9 @@ class RunReport:
     def quality(self) -> list[tuple[str, float]]:
         """(label, test perplexity) of each model that was scored, from dense to learned."""
         labels = {**LABELS, "prior": f"{LABELS['prior']} ({self.prior})"}
+        if self.weights_changed:
+            mask = "The same mask" if self.recipe == "fixed" else LABELS["learned"]
+            labels["learned"] = f"{mask}, with trained weights"
         return [(label, self.perplexity[key]) for key, label in labels.items() if key in self.perplexity]
 
     def save(self, folder: Path) -> None:

@@ -56,7 +56,7 @@ COMMANDS = {
         "--model HuggingFaceTB/SmolLM2-135M --data c4.jsonl.gz --steps 500 --out runs/smol",
         _LEARN,
         required=("model", "data", "out"),
-        without=("method", "sparsity"),
+        without=("method",),
     ),
     "prepare": Command(
         "Tokenise text into a token store.",
@@ -76,7 +76,7 @@ COMMANDS = {
         "--model HuggingFaceTB/SmolLM2-135M --data tokens --steps 500 --out runs/smol",
         _LEARN,
         required=("model", "data", "out"),
-        without=("method", "sparsity"),
+        without=("method",),
     ),
     "export": Command(
         "Apply a mask, and write the model or the mask in another format.",

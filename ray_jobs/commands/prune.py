@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from maskllm import models, oneshot
+from maskllm import budget, models
 from maskllm.config import Config
 from maskllm.config.prune import METHODS
 from maskllm.data import open_splits, require_segments
@@ -29,29 +29,27 @@ def main(config: Config) -> Result:
 
 
 def _prune(config: Config) -> Result:
-    out, calibrated = Location(config.out), oneshot.needs_data(config.method)
+    out = Location(config.out)
     _require_output(out, config.model)
-    if calibrated and not config.data:
-        raise UserError(f"{config.method} calibrates on text. Give --data, or use --method magnitude.")
     device, hf_config = models.pick_device(config), models.load_config(config)
     models.require_dense(hf_config)
     seq_len = models.window_length(hf_config, config.seq_len)
-    oneshot.check(models.empty_model(hf_config, config.trust_remote_code), config)
+    shapes = models.empty_model(hf_config, config.trust_remote_code)
+    windows = budget.windows_needed(shapes, config, bool(config.data), "--data")
     tokenizer = models.load_tokenizer(config)
-    enough = config.calibration_samples * seq_len
-    samples = open_splits(config, tokenizer, seq_len, enough=enough).train if calibrated else None
+    splits = open_splits(config, tokenizer, seq_len, enough=windows * seq_len) if windows else None
 
     # --dtype is for computing only: the weights that are saved never pass through it.
     model = models.load_model(replace(config, dtype="auto"))
-    if samples is not None:
-        require_segments(model, samples)
-    pruned = oneshot.prune(model, samples, config, device, getattr(torch, config.dtype, None))
+    if splits:
+        require_segments(model, splits.train)
+    pruned = budget.prune(model, splits, config, device, getattr(torch, config.dtype, None))
     mask = replace(pruned.mask, model=config.model)
 
     (out / "model").delete()  # an earlier model must not sit beside this mask if the export fails
     with (out / MASK_FILE).writing_file() as path:
         mask.save(path)
-    card = card_for(mask, "hf", data=config.data if calibrated else ())
+    card = card_for(mask, "hf", data=config.data if splits else ())
     with (out / "model").writing_folder() as folder:
         export_model(model, tokenizer, mask, folder, card=card)
 

@@ -9,6 +9,7 @@ from ray_jobs import pipeline
 from ray_jobs.commands import COMMANDS, Result
 
 _FILES = {"model": "model", "mask": "mask.safetensors", "report": "report.html"}
+_WEIGHTS_CHANGED = "The kept weights were changed too, so the mask file alone does not stand for this model."
 
 
 def main(config: Config) -> Result:
@@ -48,6 +49,7 @@ def summary(report: RunReport, out: str) -> Result:
         f"Scored on {report.test_tokens:,} held-out tokens that chose nothing, in windows of "
         f"{report.seq_len:,}. Lower is better.",
         *(f"Note: {note}" for note in report.notes),
+        *[_WEIGHTS_CHANGED] * report.weights_changed,
         "",
         f"The {report.pattern} model is in {paths['model']}, and the report is {paths['report']}. Next:",
         f"  maskllm serve --model {shlex.quote(paths['model'])}",

@@ -6,6 +6,8 @@ from dataclasses import asdict
 from maskllm import models, oneshot, sensitivity
 from maskllm.config import Config
 from maskllm.data import open_splits, require_segments
+from maskllm.errors import UserError
+from maskllm.patterns import parse_pattern
 from maskllm.storage import Location
 from maskllm.tables import table
 from ray_jobs.commands import Result
@@ -14,6 +16,8 @@ from ray_jobs.dispatch import dispatch
 
 def main(config: Config) -> Result:
     out = Location(config.out)
+    if config.sparsity and parse_pattern(config.pattern):
+        raise UserError("To meet a --sparsity, give it to `maskllm prune` or `learn`. Here, use --worst.")
     if config.out:
         out.require_output(sensitivity.TABLE_FILE)
     found = dispatch(_measure, config)

@@ -64,9 +64,8 @@ def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -
             raise UserError(f"--vllm-args: vLLM has no engine argument {key}.{suggestion(name, known)}")
         arguments[name] = value
     if on_cpu and arguments["enforce_eager"]:
-        os.environ.setdefault(
-            "TORCHDYNAMO_DISABLE", "1"
-        )  # else the first sampled request waits for a compiler
+        # Else the first sampled request waits for a compiler.
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     return AsyncEngineArgs(**arguments)
 
 

@@ -11,7 +11,7 @@ from maskllm.config import Config
 from maskllm.data import Splits, token_samples
 from maskllm.exports import export_model
 from maskllm.layers import prunable_layers
-from maskllm.learning import learn
+from maskllm.learning import Prior, learn
 from maskllm.masks import load_mask
 from maskllm.models import load_model
 from support.models import FAMILIES, english, save_tiny_model
@@ -43,7 +43,7 @@ def test_prune_learn_export_and_reload(tmp_path, tokenizer, splits, family, chan
     dense = load_model(config)
     prior = oneshot.prune(copy.deepcopy(dense), splits.train, config, CPU).mask
 
-    learned = learn(load_model(config), splits, prior, config)
+    learned = learn(load_model(config), splits, Prior(prior), config)
     assert learned.best_loss < learned.prior_loss
     learned.mask.save(tmp_path / "mask.safetensors")
     mask = load_mask(tmp_path)

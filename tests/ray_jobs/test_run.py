@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
-from maskllm.masks import load_mask
+from maskllm import load_mask, prune
 from ray_jobs.cli import parse
 from support.cli import run_cli, run_json
-from support.models import save_tiny_model
+from support.models import save_tiny_model, tiny_tokenizer
 from support.ray import wait_until
 from support.runs import STEPS, TINY, losses, maskllm
 
@@ -123,6 +123,28 @@ def test_a_changed_model_text_or_recipe_is_refused_by_name(undisturbed, tiny_lla
         config = undisturbed.out / "config.yaml"
         code, _, err = run_cli("run", "--config", config, "--out", undisturbed.out, *change)
         assert code == 2 and f"What changed: {words}" in err, err
+
+
+def test_a_model_that_was_pruned_elsewhere_recovers_under_its_own_mask(tiny_llama, text_file, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    text = {"data": text_file, "seq_len": 32, "calibration_samples": 8, "score_windows": 2}
+    pruned = prune(model, tiny_tokenizer(), update_weights=True, sparsity=0.4, **text)
+    model.save_pretrained(tmp_path / "pruned")
+    flags = ["--model", tiny_llama, "--data", text_file, "--seq-len", "32", "--eval-windows", "8"]
+    flags += ["--mask", tmp_path / "pruned", "--update-weights", "--loss", "next-token", "--steps", "20"]
+    with maskllm("learn", *flags, "--device", "cpu", "--out", tmp_path / "run") as run:
+        assert "The kept weights were changed too" in run.wait().stdout
+
+    scores = json.loads((tmp_path / "run/report.json").read_text())["perplexity"]
+    assert scores["learned"] < scores["prior"]
+    before = model.state_dict()
+    after = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").state_dict()
+    assert 0 < len(pruned.names) < 14
+    for name, weight in before.items():
+        assert torch.equal(after[name] != 0, weight != 0)
+        assert torch.equal(after[name], weight) == (name not in pruned)
+    code, _, err = run_cli("export", "--model", tiny_llama, "--mask", tmp_path / "run", "--out", tmp_path / "x")
+    assert code == 2 and "changed weights" in err, err
 
 
 def catch_in_a_write(run, out):

@@ -33,6 +33,10 @@ def refusal(tiny_llama, text_file, tmp_path):
         (["--data", "absent.txt"], "absent.txt does not exist"),
         (["--seq-len", "512"], "Use 256 or less"),
         (["--prior", "absent.safetensors"], "does not exist"),
+        (["--mask", "a.safetensors"], "Add --update-weights"),
+        (["--mask", "a.safetensors", "--update-weights"], "Drop --prior and --recipe"),
+        (["--recipe", "fixed", "--update-weights", "--learning-rate", "1"], "--weight-learning-rate"),
+        (["--sparsity", "0.6"], "sparser --pattern"),
         (["--workers", "3"], "--batch-size 6"),
         (["--workers", "4", "--tensor-parallel", "4"], "--tensor-parallel 2"),
         (["--out", "/tmp/ray/session/runtime_resources/working_dir_files/pkg/runs"], "which Ray deletes"),
@@ -54,9 +58,11 @@ def test_a_prior_of_another_model(refusal, tmp_path):
     assert "other weights" in refusal("--prior", tmp_path / "other.safetensors")
 
 
-def test_a_prior_that_lacks_a_layer(refusal, tmp_path):
-    make_mask(tiny_model(), keep_dense=("o_proj",)).save(tmp_path / "part.safetensors")
-    assert "no mask for model.layers.0.self_attn.o_proj" in refusal("--prior", tmp_path / "part.safetensors")
+def test_a_sparsity_that_the_layers_of_the_prior_cannot_reach(refusal, tmp_path):
+    make_mask(tiny_model(), keep_dense=("mlp",)).save(tmp_path / "part.safetensors")
+    assert "16.7% of the weights at most" in refusal(
+        "--prior", tmp_path / "part.safetensors", "--sparsity", 0.4
+    )
 
 
 def test_a_folder_that_holds_something_else(refusal, tmp_path):

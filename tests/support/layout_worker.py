@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 
-def run_job(folder, name, stop_at=None, **settings):
+def run_job(folder, name, stop_at=None, start_scale=None, **settings):
     from maskllm.config.learn import LearnOptions
-    from maskllm.learning import Interrupted, learn
+    from maskllm.learning import Interrupted, Prior, learn
     from maskllm.models import load_model
     from maskllm.storage import Location
     from support.learning import english_splits, magnitude_mask
@@ -22,11 +22,13 @@ def run_job(folder, name, stop_at=None, **settings):
     model, steps = load_model(options), iter(range(1, 100))
     # Only the last worker is asked to stop; the others must follow.
     asked = not dist.is_initialized() or dist.get_rank() == options.workers - 1
+    mask = magnitude_mask(model, smallest=True)
+    weights = {key: model.get_parameter(key).detach() * start_scale for key in mask.names if start_scale}
     with suppress(Interrupted):
         learned = learn(
             model,
             english_splits(),
-            magnitude_mask(model, smallest=True),
+            Prior(mask, weights),
             options,
             distributed=dist.is_initialized(),
             checkpoints=Location(folder / name),

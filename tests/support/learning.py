@@ -8,8 +8,8 @@ import torch
 from maskllm.config.learn import LearnOptions
 from maskllm.data import Splits, token_samples
 from maskllm.layers import select_layers
-from maskllm.learning import learn
-from maskllm.learning.plan import layers_to_learn, make_plan
+from maskllm.learning import Prior, learn
+from maskllm.learning.plan import learnable, make_plan
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import Mask
 from maskllm.patterns import Pattern
@@ -44,7 +44,7 @@ def fixture_run(folder, **keywords):
     samples = token_samples(torch.arange(512) * 7 % 500, 16, 0)
     held_out = token_samples(torch.arange(64), 16)
     options, splits = LearnOptions(recipe="lean", steps=4), Splits(samples, held_out, held_out)
-    return learn(model, splits, magnitude_mask(model), options, checkpoints=Location(folder), **keywords)
+    return learn(model, splits, magnitude_prior(model), options, checkpoints=Location(folder), **keywords)
 
 
 def magnitude_mask(model, pattern="2:4", smallest=False, keep_dense=()):
@@ -56,10 +56,14 @@ def magnitude_mask(model, pattern="2:4", smallest=False, keep_dense=()):
     return mask
 
 
+def magnitude_prior(model, *arguments, **keywords):
+    return Prior(magnitude_mask(model, *arguments, **keywords))
+
+
 def start_trainer(model, splits, device="cpu", **settings):
     """A trainer on a copy of the model, at its magnitude prior."""
     model, options = copy.deepcopy(model), LearnOptions(**settings)
-    prior, layers = magnitude_mask(model, options.pattern), layers_to_learn(model, options)
+    prior, layers = magnitude_mask(model, options.pattern), learnable(model, options).pruned
     plan = make_plan(model, layers, options, splits.train.seq_len, 1e12 if device == "cuda" else None)
     example = splits.train.batch(0, options.batch_size)
     trainer = Trainer(model, layers, options, plan, torch.device(device), example, ExitStack())

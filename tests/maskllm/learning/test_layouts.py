@@ -18,6 +18,10 @@ from support.models import save_tiny_model
 LAYOUTS = {"DP2": (2, 1), "DP3": (3, 1), "TP2": (2, 2), "TP2xDP2": (4, 2)}
 # The regulariser is so large that the gradient is clipped, by a norm over all workers.
 JOBS = {"fp32": {"state": "lean-fp32", "regularizer": 3.0}, "lean": {}}
+TRAINED = {
+    "weights": {"state": "lean-fp32", "update_weights": True},
+    "fixed": {"recipe": "fixed", "update_weights": True, "start_scale": 1.5},
+}
 EXTRA_JOBS = {
     "DP2": [
         {"name": "moved", "state": "lean-fp32", "regularizer": 3.0, "stop_at": 4},
@@ -28,7 +32,7 @@ EXTRA_JOBS = {
         {"name": "moved-lean"},
         {"name": "compiled", **JOBS["fp32"], "compile": True, "recompute": 2},
     ],
-    "TP2xDP2": [{"name": "weights", "state": "lean-fp32", "update_weights": True}],
+    "TP2xDP2": [{"name": name, **job} for name, job in TRAINED.items()],
 }
 
 
@@ -57,13 +61,11 @@ def folder(tmp_path_factory):
     # Grouped queries, and sizes that two workers cannot split evenly.
     sizes = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 204}
     save_tiny_model(folder / "model", initializer_range=0.1, tie_word_embeddings=True, **sizes)
-    for name, job in JOBS.items():
+    for name, job in (JOBS | TRAINED).items():
         layout_worker.run_job(folder, f"alone-{name}", **job)
-    layout_worker.run_job(folder, "alone-weights", state="lean-fp32", update_weights=True)
     for layout, (workers, split) in LAYOUTS.items():
-        jobs = [{"name": f"{layout}-{name}", **job} for name, job in JOBS.items()] + EXTRA_JOBS.get(
-            layout, []
-        )
+        jobs = [{"name": f"{layout}-{name}", **job} for name, job in JOBS.items()]
+        jobs += EXTRA_JOBS.get(layout, [])
         launch(folder, workers, [job | {"tensor_parallel": split} for job in jobs])
     return folder
 
@@ -99,8 +101,9 @@ def test_lean_patterns_agree_with_one_worker(folder, run):
     assert max(difference(*masks).values()) < 0.01
 
 
-def test_trained_weights_agree_with_one_worker(folder):
-    found, expected = final(folder, "weights", "weights"), final(folder, "alone-weights", "weights")
+@pytest.mark.parametrize("run", TRAINED)
+def test_trained_weights_agree_with_one_worker(folder, run):
+    found, expected = final(folder, run, "weights"), final(folder, f"alone-{run}", "weights")
     assert (found - expected).abs().gt(1e-5).float().mean() < 0.001
 
 

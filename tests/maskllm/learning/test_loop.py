@@ -16,7 +16,7 @@ from maskllm.learning import Interrupted, learn
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import difference
 from maskllm.storage import Location
-from support.learning import english_splits, fixture_run, magnitude_mask, trained_model
+from support.learning import english_splits, fixture_run, magnitude_prior, trained_model
 
 SHORT = LearnOptions(recipe="lean", steps=8, checkpoint_every=2, validate_every=4)
 
@@ -49,14 +49,14 @@ def state_of(folder, step):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_learning_improves_a_poor_prior_and_leaves_the_model_alone(model, splits, dtype):
-    before, prior = copy.deepcopy(model.state_dict()), magnitude_mask(model, smallest=True)
+    before, prior = copy.deepcopy(model.state_dict()), magnitude_prior(model, smallest=True)
     events = []
     learned = learn(model, splits, prior, LearnOptions(steps=50, dtype=dtype), observe=events.append)
 
     assert learned.recipe == "quick"
     assert learned.best_loss < learned.prior_loss - 0.3
     assert masked_loss(model, learned, splits) == pytest.approx(learned.best_loss, abs=0.02)
-    moved = difference(prior, learned.mask)
+    moved = difference(prior.mask, learned.mask)
     assert min(moved.values()) > 0
     assert min(moved.values()) <= events[-1].changed <= max(moved.values())
     assert [event.step for event in events] == list(range(51))
@@ -66,7 +66,7 @@ def test_learning_improves_a_poor_prior_and_leaves_the_model_alone(model, splits
 
 
 def test_trained_weights_beat_frozen_ones_and_stay_sparse(model, splits):
-    prior, options = magnitude_mask(model, smallest=True), LearnOptions(steps=10, loss="next-token")
+    prior, options = magnitude_prior(model, smallest=True), LearnOptions(steps=10, loss="next-token")
     frozen = learn(model, splits, prior, options)
     trained = learn(model, splits, prior, replace(options, update_weights=True, weight_learning_rate=0.02))
 
@@ -77,26 +77,34 @@ def test_trained_weights_beat_frozen_ones_and_stay_sparse(model, splits):
 
 
 def test_a_run_that_only_harms_returns_the_prior(model, splits):
-    prior = magnitude_mask(model)
+    prior = magnitude_prior(model)
     learned = learn(model, splits, prior, replace(SHORT, prior_strength=0, learning_rate=1e-12, state="full"))
-    assert (learned.best_step, learned.mask.fingerprint()) == (0, prior.fingerprint())
+    assert (learned.best_step, learned.mask.fingerprint()) == (0, prior.mask.fingerprint())
     assert "changed no group" in learned.notes[0]
     assert "the result is the prior" in learned.notes[-1]
 
 
 def test_a_mask_that_stays_soft_is_reported(model, splits):
-    soft = learn(model, splits, magnitude_mask(model), replace(SHORT, steps=2, scale=(1e-9, 1e-9)))
+    soft = learn(model, splits, magnitude_prior(model), replace(SHORT, steps=2, scale=(1e-9, 1e-9)))
     assert soft.history[-1].hardness == pytest.approx(1 / 6, rel=1e-3)
     assert soft.history[0].logit_spread == pytest.approx((0.01**2 + 0.03**2 / 3) ** 0.5, rel=0.05)
     assert any("never hardened" in note for note in soft.notes)
     assert not any(
-        "never hardened" in note for note in learn(model, splits, magnitude_mask(model), SHORT).notes
+        "never hardened" in note for note in learn(model, splits, magnitude_prior(model), SHORT).notes
     )
 
 
-@pytest.mark.parametrize("changes", [{}, {"recipe": "paper", "micro_batch": 2}, {"update_weights": True}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"recipe": "paper", "micro_batch": 2},
+        {"update_weights": True},
+        {"recipe": "fixed", "update_weights": True},
+    ],
+)
 def test_a_resumed_run_ends_with_the_very_same_state(model, splits, tmp_path, changes):
-    options, prior = replace(SHORT, **changes), magnitude_mask(model, smallest=True)
+    options, prior = replace(SHORT, **changes), magnitude_prior(model, smallest=True)
     straight = learn(model, splits, prior, options, checkpoints=Location(tmp_path / "a"))
     with pytest.raises(Interrupted):
         learn(model, splits, prior, options, checkpoints=Location(tmp_path / "b"), should_stop=stop_after(5))
@@ -106,7 +114,8 @@ def test_a_resumed_run_ends_with_the_very_same_state(model, splits, tmp_path, ch
     )
 
     assert [event.step for event in events] == [6, 7, 8]
-    assert resumed.mask.fingerprint() == straight.mask.fingerprint() != prior.fingerprint()
+    assert resumed.mask.fingerprint() == straight.mask.fingerprint()
+    assert (resumed.mask.fingerprint() == prior.mask.fingerprint()) == (options.recipe == "fixed")
     assert [event.loss for event in resumed.history] == [event.loss for event in straight.history]
     torch.testing.assert_close(state_of(tmp_path / "b", 8), state_of(tmp_path / "a", 8), rtol=0, atol=0)
     assert sorted(path.name for path in (tmp_path / "b").iterdir()) == ["step-00000006", "step-00000008"]
@@ -115,7 +124,7 @@ def test_a_resumed_run_ends_with_the_very_same_state(model, splits, tmp_path, ch
 @pytest.fixture(scope="module")
 def finished(model, splits, tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
-    learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(folder))
+    learn(model, splits, magnitude_prior(model), SHORT, checkpoints=Location(folder))
     return folder
 
 
@@ -140,7 +149,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(model, splits, finish
     (file,) = (folder / "step-00000008").iterdir()
     file.write_bytes(damage(file.read_bytes()))
     with caplog.at_level(logging.WARNING):
-        learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(folder))
+        learn(model, splits, magnitude_prior(model), SHORT, checkpoints=Location(folder))
     assert "step-00000008" in caplog.text and "damaged" in caplog.text
     torch.testing.assert_close(state_of(folder, 8), state_of(finished, 8), rtol=0, atol=0)
 
@@ -149,7 +158,7 @@ def test_nothing_is_deleted_when_every_checkpoint_is_damaged(model, splits, fold
     for file in folder.glob("*/*"):
         file.write_bytes(b"")
     with pytest.raises(UserError, match="no good checkpoint"):
-        learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(folder))
+        learn(model, splits, magnitude_prior(model), SHORT, checkpoints=Location(folder))
     assert len(list(folder.glob("*/*"))) == 2
 
 
@@ -157,7 +166,7 @@ def test_a_changed_run_is_refused_by_name(model, splits, folder):
     def refusal(model=model, splits=splits, **changes):
         with pytest.raises(UserError, match="another run") as error:
             learn(
-                model, splits, magnitude_mask(model), replace(SHORT, **changes), checkpoints=Location(folder)
+                model, splits, magnitude_prior(model), replace(SHORT, **changes), checkpoints=Location(folder)
             )
         return str(error.value)
 
@@ -175,7 +184,7 @@ def test_a_newer_checkpoint_is_refused_by_name(model, splits, folder):
         metadata = content.metadata()
     save_file({name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"version": "2"})
     with pytest.raises(UserError, match="format version 2"):
-        learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(folder))
+        learn(model, splits, magnitude_prior(model), SHORT, checkpoints=Location(folder))
 
 
 def test_a_version_1_checkpoint_resumes(tmp_path):
@@ -199,20 +208,25 @@ def test_a_loss_that_turns_nan_keeps_the_last_good_checkpoint(model, splits, fin
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="stopped being finite by step 6"):
         patch.setattr(Trainer, "step", poisoned)
-        learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(tmp_path))
+        learn(model, splits, magnitude_prior(model), SHORT, checkpoints=Location(tmp_path))
     assert max(path.name for path in tmp_path.iterdir()) == "step-00000004"
-    learn(model, splits, magnitude_mask(model), SHORT, checkpoints=Location(tmp_path))
+    learn(model, splits, magnitude_prior(model), SHORT, checkpoints=Location(tmp_path))
     torch.testing.assert_close(state_of(tmp_path, 8), state_of(finished, 8), rtol=0, atol=0)
 
 
 def test_checkpoints_are_written_by_time_too(model, splits, tmp_path):
     options = replace(SHORT, steps=3, checkpoint_every=100, checkpoint_minutes=1e-9, keep_checkpoints=5)
-    learn(model, splits, magnitude_mask(model), options, checkpoints=Location(tmp_path))
+    learn(model, splits, magnitude_prior(model), options, checkpoints=Location(tmp_path))
     assert len(list(tmp_path.iterdir())) == 3
 
 
-def test_a_prior_must_cover_the_layers_in_the_same_pattern(model, splits):
-    with pytest.raises(UserError, match=r"no mask for model\.layers\.0\.mlp\.down_proj"):
-        learn(model, splits, magnitude_mask(model, keep_dense=["down_proj"]), SHORT)
+def test_layers_that_the_prior_leaves_dense_stay_dense(model, splits):
+    prior = magnitude_prior(model, keep_dense=["down_proj"])
+    assert learn(model, splits, prior, SHORT).mask.names == prior.mask.names
+    with pytest.raises(UserError, match="masks none of the layers"):
+        learn(model, splits, prior, replace(SHORT, prune_only=["down_proj"]))
+
+
+def test_a_prior_must_have_the_same_pattern(model, splits):
     with pytest.raises(UserError, match="The prior is 4:8, not 2:4"):
-        learn(model, splits, magnitude_mask(model, "4:8"), SHORT)
+        learn(model, splits, magnitude_prior(model, "4:8"), SHORT)

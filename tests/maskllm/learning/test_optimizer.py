@@ -59,22 +59,27 @@ def test_every_layer_gets_the_same_gradient_with_and_without_recomputation(dtype
         assert torch.equal(gradient, gradients[1][name])
 
 
-def test_sr_ste_matches_its_definition_under_plain_autograd():
+@pytest.mark.parametrize("recipe", ["sr-ste", "fixed"])
+def test_weight_training_matches_its_definition_under_plain_autograd(recipe):
     model, splits = tiny_model(), english_splits()
-    trainer = start_trainer(model, splits, recipe="sr-ste", update_weights=True, steps=10**6)
+    settings = {"loss": "next-token", "weight_learning_rate": 2.5e-3, "steps": 10**6}
+    trainer = start_trainer(model, splits, recipe=recipe, update_weights=True, **settings)
     run_steps(trainer, splits, 3)
 
     found = by_name(trainer, trainer.optimizer.values)
     weights = {name: model.get_parameter(name).clone().requires_grad_() for name in found}
     rates = [{"params": [w], "lr": 2.5e-3 * w.square().mean().sqrt().item()} for w in weights.values()]
     adam = torch.optim.Adam(rates, betas=(0.9, 0.95))
+    first = {name: trainer.pattern.top(w.abs()) for name, w in weights.items()}
     for step in range(3):
         ids = splits.train.batch(4 * step, 4).input_ids
         pruned = {name: w.detach() * ~trainer.pattern.top(w.abs()) for name, w in weights.items()}
-        sparse = {name: w - pruned[name] for name, w in weights.items()}
+        sparse = {
+            name: w * first[name] if recipe == "fixed" else w - pruned[name] for name, w in weights.items()
+        }
         torch.func.functional_call(model, sparse, (ids,), {"labels": ids}).loss.backward()
         for name, w in weights.items():
-            w.grad += 2e-4 * pruned[name]
+            w.grad += 2e-4 * pruned[name] * (recipe == "sr-ste")
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
         adam.step()
         adam.zero_grad()

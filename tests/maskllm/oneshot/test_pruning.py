@@ -80,9 +80,8 @@ def test_unstructured(method):
     pruned = prune(model, method=method, pattern="unstructured", sparsity=0.75)
     assert pruned.mask.pattern is None and "No kernel speeds up unstructured" in pruned.notes[0]
     assert all((layer.weight == 0).float().mean() == 0.75 for layer in prunable_layers(model))
-    assert bool((pruned.mask[DOWN].sum(1) == 32).all()) == (
-        method == "wanda"
-    )  # it alone compares within rows
+    # Wanda alone compares within rows.
+    assert bool((pruned.mask[DOWN].sum(1) == 32).all()) == (method == "wanda")
 
 
 @pytest.mark.parametrize("method", METHODS)

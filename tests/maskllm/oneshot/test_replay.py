@@ -65,9 +65,8 @@ def test_layers_with_one_input_share_a_hessian():
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_each_expert_sees_its_own_tokens(family, monkeypatch):
-    monkeypatch.setitem(
-        FAMILIES, "gpt_oss", FAMILIES["mixtral"] | {"head_dim": 16}
-    )  # transposed, with biases
+    # Its experts are transposed, and have biases.
+    monkeypatch.setitem(FAMILIES, "gpt_oss", FAMILIES["mixtral"] | {"head_dim": 16})
     model = tiny_model(family, experts_implementation="eager")
     experts = model.model.layers[0].mlp.experts
     for name, bias in experts.named_parameters():

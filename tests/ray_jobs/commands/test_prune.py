@@ -77,7 +77,7 @@ def test_activations_beyond_float16_need_the_models_own_dtype(tmp_path, calibrat
         (["--keep-dense", "missing.txt"], "missing.txt: No such file"),
         (["--pattern", "4:2"], "not possible"),
         (["--pattern", "2:7"], "no multiple of 7"),
-        (["--sparsity", "0.6"], "--pattern unstructured"),
+        (["--sparsity", "0.6"], "sparser --pattern"),
         (["--pattern", "unstructured", "--sparsity", "60"], "write 0.6"),
         (["--method", "wanda", "--update-weights"], "cannot update weights"),
         (["--seq-len", "999"], "beyond the model's 256"),
