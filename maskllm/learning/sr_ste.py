@@ -6,7 +6,6 @@ from torch import Tensor
 from maskllm.kernels.mask_step.state import every_tile
 from maskllm.kernels.mask_step.twin import best_pattern
 from maskllm.learning.optimizer import SparseOptimizer
-from maskllm.learning.weights import CHUNK
 
 DECAY = 2e-4  # pulls pruned weights towards zero, so that the mask settles
 
@@ -26,5 +25,5 @@ class SrSteOptimizer(SparseOptimizer):
 
     def choices(self, tile_stride: int = 1) -> Tensor:
         table = self.flat.pattern.table().to(self.values)
-        parts = every_tile(self.values, tile_stride).split(CHUNK // 8)
+        parts = every_tile(self.values, tile_stride).split(self.flat.chunk // 8)
         return torch.cat([best_pattern(table @ part.abs().T) for part in parts])

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from maskllm.kernels.mask_step.state import TILE
 from maskllm.learning.ranks import Ranks
-from maskllm.learning.weights import CHUNK, FlatWeights
+from maskllm.learning.weights import FlatWeights
 
 BETAS, EPS = (0.9, 0.95), 1e-8
 
@@ -35,7 +35,7 @@ class WeightUpdates:
         """The chain rule through W * mask. A weight that is zero stays so."""
         flat = self.flat
         tensors = (self.gradient, self.values, flat.owned(flat.masked), flat.owned(flat.gradient))
-        for total, values, masked, gradient in zip(*(t.split(CHUNK) for t in tensors), strict=True):
+        for total, values, masked, gradient in zip(*(t.split(flat.chunk) for t in tensors), strict=True):
             total.addcmul_(gradient, (masked / values).nan_to_num_(0))
 
     def step(self, step: int, rate: float) -> Tensor:
@@ -43,7 +43,7 @@ class WeightUpdates:
         tensors = (self.values, self.gradient, self.momentum, self.second_moment)
         tiled = [t.view(len(self._sizes), -1) for t in tensors]
         norm, clip = clipping(tiled[1].norm(dim=1).square(), self._shares, self.flat.ranks)
-        chunks = zip(*(t.split(CHUNK // TILE) for t in (*tiled, self._sizes)), strict=True)
+        chunks = zip(*(t.split(self.flat.chunk // TILE) for t in (*tiled, self._sizes)), strict=True)
         for values, gradient, momentum, second, sizes in chunks:
             momentum.lerp_(gradient.mul_(clip), 1 - BETAS[0])
             second.lerp_(gradient.square(), 1 - BETAS[1])

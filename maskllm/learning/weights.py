@@ -13,7 +13,8 @@ from maskllm.learning.ranks import Ranks
 from maskllm.masks import Mask
 from maskllm.patterns import Pattern
 
-CHUNK = 1 << 22  # groups at a time, which bounds temporaries
+# Groups at a time: so few that temporaries fit a GPU that is full, or stay in a CPU's cache.
+GPU_CHUNK, CPU_CHUNK = 1 << 22, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class FlatWeights:
         dtype: torch.dtype,
     ) -> None:
         self.weights, self.pattern, self.ranks = list(weights), pattern, ranks
+        self.chunk = GPU_CHUNK if device.type == "cuda" else CPU_CHUNK
         self._layers = {weight.layer.name: weight.layer for weight in weights}
         self.layout = Layout([weight.shard for weight in weights], ranks.data)
         self.frozen = torch.zeros(self.layout.groups, pattern.group, device=device, dtype=dtype)
@@ -80,7 +82,7 @@ class FlatWeights:
         """Make the model `values` under a hard mask. Both cover the owned groups."""
         table = self.pattern.table().to(self.masked.device)
         for out, part, chosen in zip(
-            *(t.split(CHUNK) for t in (self.owned(self.masked), values, choices)), strict=True
+            *(t.split(self.chunk) for t in (self.owned(self.masked), values, choices)), strict=True
         ):
             out.copy_(part * table[chosen.to(table.device).int()])
         self.ranks.data.share(self.masked)
@@ -91,7 +93,7 @@ class FlatWeights:
         choices = torch.zeros(len(frozen), dtype=torch.uint8)
         for piece in self.layout.pieces:
             parts = (choices[piece.span], self._groups(piece, mask[piece.shard.name]), frozen[piece.span])
-            for out, kept, values in zip(*(t.split(CHUNK) for t in parts), strict=True):
+            for out, kept, values in zip(*(t.split(self.chunk) for t in parts), strict=True):
                 size = values.abs().float()
                 out.copy_(best_pattern(table @ (kept.to(size.device) + size / (1 + size) / 2).T))
         return choices

@@ -143,7 +143,9 @@ def test_a_model_that_was_pruned_elsewhere_recovers_under_its_own_mask(tiny_llam
     for name, weight in before.items():
         assert torch.equal(after[name] != 0, weight != 0)
         assert torch.equal(after[name], weight) == (name not in pruned)
-    code, _, err = run_cli("export", "--model", tiny_llama, "--mask", tmp_path / "run", "--out", tmp_path / "x")
+    code, _, err = run_cli(
+        "export", "--model", tiny_llama, "--mask", tmp_path / "run", "--out", tmp_path / "x"
+    )
     assert code == 2 and "changed weights" in err, err
 
 
