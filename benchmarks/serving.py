@@ -36,6 +36,7 @@ ENVIRONMENT = {
     "MASKLLM_API_KEY": "",
     "OMP_NUM_THREADS": str(THREADS),
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    **({} if torch.cuda.is_available() else {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}),
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -55,7 +55,10 @@ def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -
     if on_cpu:
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
         # Left to bind its threads, every replica would take the same cores.
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        unbound = os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind"
+        if unbound and options.tensor_parallel == 1:
+            # Only binding needs a worker process, and the engine would spin on a core while it waits for one.
+            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         os.environ["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // options.tensor_parallel))
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     for key, value in json.loads(options.vllm_args or "{}").items():
