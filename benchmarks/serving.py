@@ -1,7 +1,8 @@
 """Streamed tokens a second through `maskllm serve`, beside bare `vllm serve` with the same engine settings.
 
-The servers run one after the other, each alone. Every request must be answered in full, or refused with
-Retry-After. Exits with 1 if one is lost, or if 16 clients get under 90 % of bare vLLM's speed.
+The servers take turns, so that a machine whose speed drifts slows both alike. Every request must be answered
+in full, or refused with Retry-After. Exits with 1 if one is lost, or if 16 clients get under 90 % of bare
+vLLM's speed.
 
 python benchmarks/serving.py --model DIR [--clients 1 16 200] [--dtype float32]
 """
@@ -19,7 +20,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,7 +56,10 @@ def commands(model: str, dtype: str) -> dict[str, list[object]]:
     bare: list[object] = [Path(sys.executable).parent / "vllm", "serve", model, "--generation-config", "vllm"]
     bare += ["--max-model-len", CONTEXT, "--max-num-seqs", RUNNING]
     bare += ["--disable-log-stats", "--disable-uvicorn-access-log"]
-    if not torch.cuda.is_available():  # as `maskllm serve` sets them
+    if torch.cuda.is_available():  # the two share it
+        ours += ["--vllm-args", '{"gpu_memory_utilization": 0.4}']
+        bare += ["--gpu-memory-utilization", 0.4]
+    else:  # as `maskllm serve` sets them
         bare += ["--enforce-eager", "--kv-cache-memory-bytes", 4 << 30]
     return {"vllm serve": [*bare, "--dtype", dtype], "maskllm serve": [*ours, "--dtype", dtype]}
 
@@ -114,22 +118,18 @@ async def one_round(url: str, prompts: list[list[int]], tokens: int) -> Round:
     )
 
 
-def measure(url: str, arguments: argparse.Namespace) -> dict[int, Round]:
-    """For each number of clients, its median round. All requests count in the outcomes."""
-    rng, found = random.Random(0), {}
-
-    def run(clients: int, tokens: int) -> Round:
+def measure(urls: list[str], clients: int, tokens: int, rounds: int) -> list[Round]:
+    """Each server's median round, of rounds that take turns. All requests count in the outcomes."""
+    rng, turns = random.Random(clients * tokens), []
+    for _ in range(rounds):
         prompts = [[rng.randrange(10, 500) for _ in range(PROMPT)] for _ in range(clients)]
-        return asyncio.run(one_round(url, prompts, tokens))
-
-    run(TARGET_CLIENTS, 2)
-    for clients in arguments.clients:
-        tokens = max(2, arguments.tokens * min(clients, TARGET_CLIENTS) // clients)
-        rounds = [run(clients, tokens) for _ in range(arguments.rounds if clients == TARGET_CLIENTS else 1)]
-        print(f"  {clients} clients: {', '.join(f'{r.speed:.1f}' for r in rounds)} tokens/s", file=sys.stderr)
-        middle = sorted(rounds, key=lambda r: r.speed)[len(rounds) // 2]
-        found[clients] = middle._replace(outcomes=sum((r.outcomes for r in rounds), Counter()))
-    return found
+        turns.append([asyncio.run(one_round(url, prompts, tokens)) for url in urls])
+        speeds = " and ".join(f"{result.speed:.1f}" for result in turns[-1])
+        print(f"{clients} clients: {speeds} tokens/s", file=sys.stderr)
+    return [
+        sorted(own)[rounds // 2]._replace(outcomes=sum((result.outcomes for result in own), Counter()))
+        for own in zip(*turns, strict=True)
+    ]
 
 
 def main() -> int:
@@ -140,23 +140,24 @@ def main() -> int:
     parser.add_argument("--dtype", default="bfloat16" if torch.cuda.is_available() else "float32")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, TARGET_CLIENTS, 200])
     parser.add_argument("--tokens", type=int, default=32, help="a request; fewer beyond 16 clients")
-    parser.add_argument("--rounds", type=int, default=3, help="at 16 clients")
+    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
-    results = {}
-    for name, command in commands(arguments.model, arguments.dtype).items():
-        print(f"Starting {name}.", file=sys.stderr)
-        with server(command) as url:
-            results[name] = measure(url, arguments)
-    bare, ours = results.values()
-    kinds, rows = ("answered", "refused", "lost"), []
-    for clients in arguments.clients:
-        for name, rounds in results.items():
-            speed, first_token, outcomes = rounds[clients]
-            ratio = speed / bare[clients].speed
-            rows.append([clients, name, speed, ratio, first_token, *(outcomes[kind] for kind in kinds)])
+    kinds, rows, failed = ("answered", "refused", "lost"), [], False
+    with ExitStack() as stack:
+        print("Starting both servers.", file=sys.stderr)
+        servers = commands(arguments.model, arguments.dtype)
+        urls = [stack.enter_context(server(command)) for command in servers.values()]
+        measure(urls, TARGET_CLIENTS, tokens=2, rounds=1)  # warms them up
+        for clients in arguments.clients:
+            tokens = max(2, arguments.tokens * min(clients, TARGET_CLIENTS) // clients)
+            bare, ours = measure(urls, clients, tokens, arguments.rounds)
+            for name, (speed, first_token, outcomes) in zip(servers, (bare, ours), strict=True):
+                rows.append([clients, name, speed, speed / bare.speed, first_token])
+                rows[-1] += [outcomes[kind] for kind in kinds]
+            slow = clients == TARGET_CLIENTS and ours.speed < TARGET_RATIO * bare.speed
+            failed |= slow or ours.outcomes["lost"] > 0
     print(table(["clients", "server", "tokens/s", "of bare", "first token, s", *kinds], rows))
-    slow = TARGET_CLIENTS in ours and ours[TARGET_CLIENTS].speed < TARGET_RATIO * bare[TARGET_CLIENTS].speed
-    return int(slow or any(result.outcomes["lost"] for result in ours.values()))
+    return int(failed)
 
 
 if __name__ == "__main__":
