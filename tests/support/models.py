@@ -3,6 +3,7 @@
 from functools import cache
 from pydoc_data.topics import topics
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -60,3 +61,12 @@ def save_tiny_model(folder, family="llama", **changes):
     tiny_model(family, **changes).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def download(name):
+    """A small published model in float32, and its tokenizer."""
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return model, transformers.AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"needs {name} from the hub")

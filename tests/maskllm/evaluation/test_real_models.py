@@ -6,24 +6,15 @@ from itertools import islice
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from maskllm.layers import prunable_layers
 from maskllm.masks import Mask
 from maskllm.patterns import Pattern
 from support.cli import run_cli, run_json
+from support.models import download
 
 GPT2, INSTRUCT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGES = 16
-
-
-def download(name):
-    try:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(
-            name
-        )
-    except OSError:
-        pytest.skip(f"needs {name} from the hub")
 
 
 def test_lambada_agrees_with_lm_evaluation_harness(shared, tmp_path):

@@ -1,0 +1,37 @@
+"""Learning must beat its prior on a published model, and on text that chose nothing."""
+
+import copy
+
+import pytest
+
+from maskllm.config import Config
+from maskllm.data import open_splits
+from maskllm.evaluation import perplexity
+from maskllm.learning import apply_with_weights, learn, make_prior
+from support.models import download
+
+# Only the last blocks are pruned, which spares most of the backward pass.
+RUN = {"prune_only": ("layers.2[7-9]",), "seq_len": 64, "steps": 10, "device": "cpu"}
+RUN |= {"calibration_samples": 16, "eval_windows": 8}
+
+
+@pytest.fixture(scope="module")
+def start(shared):
+    model, tokenizer = download("HuggingFaceTB/SmolLM2-135M")
+    options = Config(data=str(shared / "data/c4-validation.jsonl.gz"), **RUN)
+    splits = open_splits(options, tokenizer, options.seq_len)
+    return model, splits, make_prior(model, splits, options)
+
+
+@pytest.mark.parametrize("update_weights", [False, True])
+def test_learning_beats_sparsegpt(start, update_weights):
+    model, splits, made = start
+    options = Config(update_weights=update_weights, **RUN)
+    prior = made.for_run(model, options)
+    assert bool(prior.weights) == update_weights
+
+    def loss(sparse):
+        apply_with_weights(scored := copy.deepcopy(model), sparse.mask, sparse.weights)
+        return perplexity(scored, splits.test, 16).loss
+
+    assert loss(learn(model, splits, prior, options)) < loss(prior) - 0.02
