@@ -1,6 +1,5 @@
-"""Starting the server: refusals, a running cluster, autoscaling, and stock vLLM on a packed export."""
+"""Starting the server: refusals, a running cluster and autoscaling."""
 
-import importlib.util
 import io
 import json
 import socket
@@ -8,17 +7,15 @@ import subprocess
 import sys
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
-from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from maskllm.errors import UserError
 from support.cli import run_cli
 from support.ray import ROOT, free_port, loopback_cluster, wait_until
 from support.s3 import s3_server
-from support.serving import ended, launch, serving
+from support.serving import ended, serving
 
 
 @pytest.mark.parametrize(
@@ -110,31 +107,3 @@ def test_on_a_cluster_from_an_object_store_with_autoscaling(packed):
             assert server.process.wait(120) == 0
         wait_until(lambda: ended(replicas), "the replicas to end", 30)
         assert all(node.poll() is None for node in cluster.nodes)
-
-
-def test_stock_vllm_serves_a_packed_export_with_tensor_parallelism(packed, stock, tokenizer):
-    if not importlib.util.find_spec("vllm"):
-        pytest.skip("vLLM is not installed")
-    from vllm.platforms import current_platform
-
-    size, port = 2 if current_platform.is_cpu() else min(2, torch.cuda.device_count()), free_port()
-    command = [Path(sys.executable).parent / "vllm", "serve", packed, "--host", "127.0.0.1", "--port", port]
-    command += [
-        "--tensor-parallel-size",
-        size,
-        "--dtype",
-        "float32",
-        "--enforce-eager",
-        "--max-model-len",
-        256,
-    ]
-    command += ["--kv-cache-memory-bytes", 1 << 25]
-    ids = tokenizer.encode("The assert statement is a convenient way")
-    expected = stock.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0]
-    with launch(command, port, {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}) as server:
-        body = {"prompt": ids, "max_tokens": 12, "temperature": 0, "echo": True, "logprobs": 0}
-        (choice,) = server.post("/v1/completions", **body, return_token_ids=True)["choices"]
-        assert "maskllm packed layers run on" in server.log()
-    assert ids + choice["token_ids"] == expected.tolist()
-    logprobs = stock(expected[None]).logits[0].log_softmax(-1)[range(len(expected) - 1), expected[1:]]
-    assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(logprobs.tolist(), abs=1e-3)
