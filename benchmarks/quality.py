@@ -62,6 +62,7 @@ def plot(path):
         for name, points in series.items():
             axes.plot([p[column] for p in points], [p[2] for p in points], marker="o", label=name)
         axes.set(xscale="log", yscale="log", xlabel=("Tokens", "Seconds")[column])
+        axes.xaxis.set_minor_formatter("")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("{x:g}")
         axes.grid(alpha=0.3, which="both")
