@@ -49,4 +49,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{folder}/store-{jobs[0]['name']}", rank=rank, world_size=workers)
     for job in jobs:
         run_job(folder, workers=workers, **job)
-    dist.destroy_process_group()
+    dist.barrier()
+    # DeepSpeed keeps its groups alive, and a gloo thread that outlives the interpreter can abort the process.
+    os._exit(0)
