@@ -1,4 +1,4 @@
-"""The bandwidth of the fused mask kernels on the lean state, beside a device copy.
+"""The bandwidth of the fused mask kernels on the default state, beside a device copy.
 
 python benchmarks/mask_kernels.py
 """
@@ -27,15 +27,20 @@ state = MaskState(
     logit_gradient=torch.randn_like(gradient),  # apart, or repeated calls would drive it to zero
     squares=torch.zeros(len(tiles), device=DEVICE),
     second_moment=torch.rand_like(weights[:, :1]),
-    momentum=None,
+    momentum=torch.randint_like(weights, -20, 20, dtype=torch.int8),
+    per_pattern=False,
 )
-sampling, adam = Sampling(0, 1, 100, 4, 0.3, False), Adam(0, 2, 5e-4, 1e-6, torch.ones((), device=DEVICE))
+sampling = Sampling(0, 1, 100, 4, 0.3, False)
+adam = Adam(0, 2, 5e-4, 1e-6, torch.ones((), device=DEVICE), 0.8)
 size = weights.nbytes  # the logits and both gradients are as large
 passes = {
     "device copy": (lambda: masked.copy_(weights), 2 * size),
     "sample": (lambda: fused.sample(state, sampling), 3 * size),
     "pull_back": (lambda: fused.pull_back(state, sampling, 1e-6, False), 4 * size),
-    "update": (lambda: fused.update(state, adam), 3 * size + 2 * state.second_moment.nbytes),
+    "update": (
+        lambda: fused.update(state, adam),
+        3 * size + 2 * (state.second_moment.nbytes + state.momentum.nbytes),
+    ),
 }
 timed = {name: (do_bench(work, return_mode="median"), moved) for name, (work, moved) in passes.items()}
 timed["all three"] = tuple(map(sum, zip(*list(timed.values())[1:], strict=True)))

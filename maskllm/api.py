@@ -83,13 +83,14 @@ def learn(
 ) -> Mask:
     """Learn a mask, apply it to `model` in place, and return it. With `checkpoints`, it can resume."""
     with _config(data, texts, options, (LearnOptions, DataOptions), without=("method",)) as config:
+        folder = Location(checkpoints) if checkpoints else None
+        config = learning.as_begun(config, folder) if folder else config
         seq_len = models.window_length(model.config, config.seq_len)
         learning.check_run(model.config, config, seq_len)
         splits = open_splits(config, tokenizer, seq_len)
         given = prior if isinstance(prior, Mask) else None
         config = replace(config, prior="" if isinstance(prior, Mask) else os.fspath(prior))
         start = learning.make_prior(model, splits, config, given).for_run(model, config)
-        folder = Location(checkpoints) if checkpoints else None
         learned = learning.learn(
             model, splits, start, config, checkpoints=folder, observe=learning.ProgressDisplay()
         )

@@ -17,7 +17,7 @@ from maskllm.config.common import OutputOptions
 from maskllm.config.data import DataOptions
 from maskllm.config.file import config_text
 from maskllm.config.learn import LearnOptions
-from maskllm.learning import Event, ProgressDisplay
+from maskllm.learning import Event, ProgressDisplay, as_begun
 from maskllm.report import RunReport
 from ray_jobs import cluster, lease, nodes, preflight, resources, stages
 from ray_jobs.metrics import Metrics, open_metrics
@@ -33,6 +33,7 @@ def run(given: Config, command: str, with_sparsegpt: bool) -> RunReport:
     """`command` repeats the run. `with_sparsegpt` scores that method even where it is not the prior."""
     folder = RunFolder(given.out)
     folder.require_ours()
+    given = folder.as_begun(given)
     checked = preflight.check(given)
     if folder.state_for(checked.settings).training and folder.is_finished():
         log.info("%s is finished already.", given.out)
@@ -41,7 +42,7 @@ def run(given: Config, command: str, with_sparsegpt: bool) -> RunReport:
     with _writing(folder) as writer, cluster.connect(given):
         _end_cleanly_on_sigterm()
         state = folder.state_for(checked.settings)
-        config, request = _fit_to_cluster(checked.config)
+        config, request = _fit_to_cluster(as_begun(checked.config, folder.checkpoints))
         needs = _needs(checked, folder, state, writer)
         nodes.check_all(needs)
         task = partial(cluster.run_on_gpu, gpu=request.gpu, wait=config.wait_for_resources)

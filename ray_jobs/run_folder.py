@@ -3,17 +3,19 @@
 import json
 import secrets
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from maskllm import files
+from maskllm.config import Config
 from maskllm.config.data import TextOptions
 from maskllm.config.schema import options_of
 from maskllm.errors import UserError
 from maskllm.learning import Prior
+from maskllm.learning.recipes import FORMER_DEFAULTS
 from maskllm.masks import load_mask
 from maskllm.storage import Location
 from ray_jobs import lease
@@ -91,13 +93,21 @@ class RunFolder:
         """Whether all that the export needs of the learning is here."""
         return self.mask.exists() and (self.weights.exists() or not training.weights_changed)
 
+    def as_begun(self, given: Config) -> Config:
+        """The shipped configs named the former defaults, and a run that began from one must go on."""
+        stored = self.load()
+        if given.recipe != "auto" or given.mask or not stored or not self._has_learned(stored):
+            return given
+        recipe = stored.settings.get("recipe")
+        return replace(given, recipe=recipe) if recipe in FORMER_DEFAULTS else given
+
     def state_for(self, settings: dict[str, Any]) -> State:
         """The stored state if it is of these settings, and a new one if nothing learned would be lost."""
         stored = self.load()
         changes = _changes(stored.settings, settings) if stored else []
         if stored and not changes:
             return stored
-        if stored and (stored.training or self.checkpoints.size()):
+        if stored and self._has_learned(stored):
             raise UserError(
                 f"{self.root} holds a run with other settings. What changed: {'; '.join(changes)}. To go on "
                 "with that run, give the settings in its config.yaml. For a new run, choose another --out."
@@ -137,6 +147,9 @@ class RunFolder:
         for child in self.root.children():
             if files.is_partial(child.name) and lease.FILE_NAME not in child.name:
                 child.delete()
+
+    def _has_learned(self, stored: State) -> bool:
+        return bool(stored.training or self.checkpoints.size())
 
 
 def save_weights(weights: Mapping[str, Tensor], file: Location) -> None:

@@ -1,6 +1,5 @@
 # `make demo`: the whole road in minutes, on two CPU cores. So short a run fits only its own text.
 model: HuggingFaceTB/SmolLM2-135M
-recipe: quick # hard masks throughout: a soft mask needs more steps than these to harden
 dtype: float32 # most CPUs only imitate bfloat16
 seq_len: 256
 batch_size: 2

@@ -5,7 +5,6 @@ model: meta-llama/Llama-2-13b-hf # gated: accept its licence, and set HF_TOKEN o
 data: allenai/c4:en
 max_tokens: 2200000000 # enough that no text repeats
 seq_len: 4096
-recipe: lean
 steps: 16000
 batch_size: 32
 device: cuda

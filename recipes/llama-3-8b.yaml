@@ -5,7 +5,6 @@ model: meta-llama/Meta-Llama-3-8B # gated: accept its licence, and set HF_TOKEN 
 data: allenai/c4:en
 max_tokens: 2200000000 # enough that no text repeats
 seq_len: 4096
-recipe: lean
 steps: 16000
 batch_size: 32
 device: cuda

@@ -17,18 +17,24 @@ class RecipeOptions(Options):
 
     recipe: str = option(
         "auto",
-        "How to learn. auto is lean, or quick for a run of under 200 steps. fixed trains only the weights.",
-        choices=("auto", "lean", "quick", "paper", "sr-ste", "fixed"),
+        "How to learn. auto is graded. fixed trains only the weights.",
+        choices=("auto", "graded", "lean", "quick", "paper", "sr-ste", "fixed"),
     )
     loss: str | None = option(
         None, "Match the dense model's predictions, or the text's.", choices=("distill", "next-token")
     )
     state: str | None = option(
         None,
-        "The optimizer's state: lean (2.5 bytes a weight), lean-fp32 (5), or the paper's full one (18).",
+        "The number format of the optimizer's state: lean (integers), lean-fp32, or the paper's full one.",
         choices=("lean", "lean-fp32", "full"),
     )
     learning_rate: float | None = option(None, "The logits' rate; it falls to a tenth on a cosine.", above=0)
+    momentum: float | None = option(
+        None,
+        "Adam's first beta for the logits. With 0, lean state is a byte a weight less.",
+        minimum=0,
+        maximum=0.95,
+    )
     weight_learning_rate: float | None = option(
         None, "With --update-weights: the weights' rate, as a share of each layer's RMS weight.", above=0
     )
@@ -37,6 +43,9 @@ class RecipeOptions(Options):
     noise: float | None = option(None, "The multiplier of the Gumbel noise.", minimum=0)
     regularizer: float | None = option(None, "The reward for keeping large weights.", minimum=0)
     prior_strength: float | None = option(None, "How firmly the logits start at the prior.", minimum=0)
+    saliency: float | None = option(
+        None, "How much each weight's Wanda score adds to its first logit. With 0, noise does.", minimum=0
+    )
     hard: bool | None = option(None, "Run the sampled pattern itself, not the soft mix of patterns.")
     fresh_noise: bool | None = option(None, "Draw a new mask for each micro-batch, not once a step.")
 

@@ -1,5 +1,6 @@
 """Mask learning: a stock model whose weights hold W * mask, and an optimizer that owns the mask."""
 
+from maskllm.learning.checkpoints import as_begun
 from maskllm.learning.events import Event, ProgressDisplay
 from maskllm.learning.loop import Interrupted, learn
 from maskllm.learning.plan import check_run, checkpoint_bytes
@@ -13,6 +14,7 @@ __all__ = [
     "Prior",
     "ProgressDisplay",
     "apply_with_weights",
+    "as_begun",
     "check_run",
     "checkpoint_bytes",
     "learn",

@@ -11,25 +11,30 @@ import zlib
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
 from maskllm.files import check_version
 from maskllm.learning.layout import Layout, Piece, Shard, assemble
 from maskllm.learning.ranks import Group
+from maskllm.learning.recipes import FORMER_DEFAULTS, FULL_MOMENTUM
 from maskllm.storage import Location
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
+LONGEST_HEADER = 100_000_000  # bytes; safetensors allows no more
 _STEP = re.compile(r"step-(\d+)")
 _FILE = re.compile(r"rank-\d+-of-(\d+)\.safetensors")
+
+L = TypeVar("L", bound=LearnOptions)
 
 
 class Checkpoints:
@@ -58,7 +63,7 @@ class Checkpoints:
 
     def restore(self, tensors: dict[str, Tensor]) -> dict[str, Any] | None:
         """Fill `tensors` from the newest good checkpoint and return its progress; None if there is none."""
-        steps = self.workers.exchange([(step, _files(step)) for step in self._steps()])[0]
+        steps = self.workers.exchange([(step, _files(step)) for step in _steps(self.folder)])[0]
         progress, passed, damaged = None, [], []
         for step, files in steps:
             mine = files[self.workers.rank :: self.workers.size]
@@ -80,10 +85,6 @@ class Checkpoints:
         self.workers.any(False)
         return progress
 
-    def _steps(self) -> list[Location]:
-        found = [(int(m[1]), child) for child in self.folder.children() if (m := _STEP.fullmatch(child.name))]
-        return [child for _, child in sorted(found, key=lambda pair: -pair[0])]
-
     def _write(self, step: int, tensors: dict[str, Tensor], header: str) -> None:
         name = f"rank-{self.workers.rank:05}-of-{self.workers.size:05}.safetensors"
         metadata = {"version": str(VERSION), "header": header, "crc32": _checksum(header, tensors)}
@@ -96,7 +97,7 @@ class Checkpoints:
                 f"Cannot write {target} ({error}). Free some space, and run the command again."
             ) from error
         with suppress(OSError):  # workers that finish together race to delete the same files
-            for old in [folder for folder in self._steps() if _files(folder)][self.keep :]:
+            for old in [folder for folder in _steps(self.folder) if _files(folder)][self.keep :]:
                 old.delete()
 
     def _read(self, files: list[Location], tensors: dict[str, Tensor]) -> dict[str, Any]:
@@ -105,7 +106,7 @@ class Checkpoints:
             for file in files:
                 content = stack.enter_context(safe_open(file.fetch(), "pt"))
                 header = json.loads(content.metadata()["header"])
-                self._require_same(header["settings"])
+                self._require_same(_upgraded(header["settings"]))
                 for fields in header["pieces"]:
                     piece = Piece(**fields | {"shard": Shard(**fields["shard"])})
                     stored[piece.shard.name].append((piece, content))
@@ -130,6 +131,30 @@ class Checkpoints:
                 f"The checkpoints in {self.folder} are of another run: {'; '.join(changes)}. "
                 "Undo the change to resume, or choose a new --out."
             )
+
+
+def as_begun(options: L, folder: Location) -> L:
+    """With the checkpoints' own recipe for `auto`, if that was the default of an earlier release."""
+    if options.recipe != "auto":
+        return options
+    for file in (files[0] for step in _steps(folder) if (files := _files(step))):
+        # Only the header is read, since a cluster's head has no room for the state. `restore` names damage.
+        with suppress(ValueError, KeyError, TypeError), file.open() as stream:
+            size = min(int.from_bytes(stream.read(8), "little"), LONGEST_HEADER)
+            metadata = json.loads(stream.read(size))["__metadata__"]
+            recipe = json.loads(metadata["header"])["settings"]["recipe"]
+            return replace(options, recipe=recipe) if recipe in FORMER_DEFAULTS else options
+    return options
+
+
+def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
+    """With the settings that version 1 had no names for."""
+    return {"momentum": FULL_MOMENTUM * (settings["state"] == "full"), "saliency": 0} | settings
+
+
+def _steps(folder: Location) -> list[Location]:
+    found = [(int(m[1]), child) for child in folder.children() if (m := _STEP.fullmatch(child.name))]
+    return [child for _, child in sorted(found, key=lambda pair: -pair[0])]
 
 
 def _files(step: Location) -> list[Location]:

@@ -73,9 +73,11 @@ class Shape:
 
 def saved_bytes_per_weight(recipe: Recipe, pattern: Pattern, update_weights: bool) -> float:
     """The optimizer's lasting state."""
-    logits = {"lean": 2 + 2 / pattern.group, "lean-fp32": 4 + 4 / pattern.group}.get(
-        recipe.state, 12 * math.comb(pattern.group, pattern.kept) / pattern.group
-    )
+    logits = {
+        "lean": 2 + 2 / pattern.group + bool(recipe.momentum),
+        "lean-fp32": 4 + 4 / pattern.group + 4 * bool(recipe.momentum),
+        "full": 12 * math.comb(pattern.group, pattern.kept) / pattern.group,
+    }[recipe.state]
     mask = {"sr-ste": 0, "fixed": 1 / pattern.group}.get(recipe.name, logits)
     return mask + 12 * update_weights
 

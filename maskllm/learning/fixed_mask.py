@@ -6,6 +6,7 @@ from torch import Tensor
 from maskllm.kernels.mask_step.state import every_tile
 from maskllm.learning.optimizer import SparseOptimizer
 from maskllm.learning.recipes import Recipe
+from maskllm.learning.start import Start
 from maskllm.learning.weights import FlatWeights
 
 
@@ -16,8 +17,8 @@ class FixedMaskOptimizer(SparseOptimizer):
         super().__init__(flat, recipe, update_weights=True)
         self._choices = torch.zeros(len(self.values), dtype=torch.uint8, device=self.values.device)
 
-    def start_from(self, prior: Tensor) -> None:
-        self._choices.copy_(prior)
+    def start_from(self, start: Start) -> None:
+        self._choices.copy_(start.prior)
 
     def draw(self, round_: int) -> None:
         self.flat.write(self.values, self._choices)

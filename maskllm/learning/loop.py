@@ -30,6 +30,7 @@ from maskllm.learning.run import Run
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import Mask
 from maskllm.models import pick_device
+from maskllm.oneshot import input_sizes
 from maskllm.storage import Location
 
 log = logging.getLogger(__name__)
@@ -85,6 +86,8 @@ def learn(
             _restore_later(model, undo)
         plan = _agree_on_plan(model, layers, options, splits.train.seq_len, device, host)
         try:
+            graded = recipe_of(options).saliency
+            inputs = input_sizes(model, layers, splits.train, device, plan.dtype) if graded else {}
             example = splits.train.batch(0, options.batch_size)
             trainer = Trainer(
                 model, layers, options, plan, device, example, undo, host if distributed else None
@@ -96,7 +99,7 @@ def learn(
                 log.info("Learning with %s: %s%s.", how, plan, memory)
             run = Run(trainer, splits, prior, observe, should_stop)
             undo.callback(run.finish_writing)
-            run.start(checkpoints, settings)
+            run.start(checkpoints, settings, inputs)
             train(trainer, run)
         except torch.OutOfMemoryError as error:
             raise UserError(

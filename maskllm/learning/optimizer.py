@@ -1,19 +1,16 @@
 """Mask learning as an optimizer: it owns W and the logits, and the model sees only W * mask."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from maskllm.kernels.mask_step import kernels_for, twin
-from maskllm.kernels.mask_step.noise import Stream, uniform
 from maskllm.kernels.mask_step.state import Adam, MaskState, Sampling
 from maskllm.learning.recipes import Recipe, Schedule
+from maskllm.learning.start import Start, set_logits
 from maskllm.learning.weight_updates import WeightUpdates, clipping
 from maskllm.learning.weights import FlatWeights
-
-LOGIT_SPREAD = 0.01  # of a pattern's logit at the start
 
 
 class SparseOptimizer(torch.optim.Optimizer):
@@ -32,7 +29,7 @@ class SparseOptimizer(torch.optim.Optimizer):
     def begin(self, step: int, steps: int) -> None:
         self.steps_done, self.schedule = step, Schedule.at(self.recipe, step / steps)
 
-    def start_from(self, prior: Tensor) -> None:
+    def start_from(self, start: Start) -> None:
         """Lean towards the prior's choices."""
 
     def draw(self, round_: int) -> None:
@@ -68,29 +65,12 @@ class MaskOptimizer(SparseOptimizer):
     ) -> None:
         super().__init__(flat, recipe, update_weights)
         self.seed, self.rounds, self._shares = seed, rounds, flat.norm_shares()
-        self.masks = _new_state(flat, self.values, recipe.state, rounds)
+        self.masks = _new_state(flat, self.values, recipe, rounds)
         self.kernels = kernels_for(self.masks)
         self.description = self.kernels.NAME
 
-    def start_from(self, prior: Tensor) -> None:
-        pattern, per_weight = self.flat.pattern, self.masks.momentum is None
-        table = pattern.table().to(self.values.device, torch.float32)
-        lean_to = table - pattern.kept / pattern.group
-        lean_to = self.recipe.prior_strength * (lean_to if per_weight else lean_to @ table.T)
-        spread = 1 / math.sqrt(pattern.kept) if per_weight else 1
-        done = 0
-        for part in self.masks.chunks():
-            draws = uniform(part.tiles, self.seed, 0, Stream.START, part.logits.shape[1]).T
-            normal = (2 * draws - 1).erfinv_() * (math.sqrt(2) * spread)
-            chosen = prior[done : done + len(normal)].to(normal.device).int()
-            logits = (normal + lean_to[chosen]) * (LOGIT_SPREAD / part.unit)
-            limit = 1 / part.unit
-            part.logits.copy_(
-                logits if part.logits.is_floating_point() else logits.clamp(-limit, limit).round()
-            )
-            done += len(normal)
-        for span in self.flat.layout.padding():
-            self.masks.logits[span] = 0
+    def start_from(self, start: Start) -> None:
+        set_logits(self.masks, self.flat, self.recipe, self.seed, start)
 
     def draw(self, round_: int) -> None:
         self.kernels.sample(self.masks, self._sampling(round_))
@@ -106,7 +86,8 @@ class MaskOptimizer(SparseOptimizer):
         super().step()
         norm, clip = clipping(self.masks.squares, self._shares, self.flat.ranks)
         rate = self.recipe.learning_rate * self.schedule.rate_factor
-        self.kernels.update(self.masks, Adam(self.seed, self.steps_done + 1, rate, self.recipe.eps, clip))
+        adam = Adam(self.seed, self.steps_done + 1, rate, self.recipe.eps, clip, self.recipe.momentum)
+        self.kernels.update(self.masks, adam)
         self.norm += norm
 
     def choices(self, tile_stride: int = 1) -> Tensor:
@@ -124,11 +105,11 @@ class MaskOptimizer(SparseOptimizer):
         return Sampling(self.seed, draw, now.scale, now.temperature, self.recipe.noise, self.recipe.hard)
 
 
-def _new_state(flat: FlatWeights, values: Tensor, kind: str, rounds: int) -> MaskState:
+def _new_state(flat: FlatWeights, values: Tensor, recipe: Recipe, rounds: int) -> MaskState:
     def zeros(width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.zeros(len(values), width, dtype=dtype, device=values.device)
 
-    lean, full = kind == "lean", kind == "full"
+    lean, full = recipe.state == "lean", recipe.state == "full"
     width = len(flat.pattern.table()) if full else flat.pattern.group
     tiles, gradient = flat.layout.tiles().to(values.device), flat.owned(flat.gradient)
     return MaskState(
@@ -142,5 +123,6 @@ def _new_state(flat: FlatWeights, values: Tensor, kind: str, rounds: int) -> Mas
         logit_gradient=gradient if lean and rounds == 1 else zeros(width),
         squares=torch.zeros(len(tiles), device=values.device),
         second_moment=zeros(width if full else 1, torch.bfloat16 if lean else torch.float32),
-        momentum=zeros(width) if full else None,
+        momentum=zeros(width, torch.int8 if lean else torch.float32) if full or recipe.momentum else None,
+        per_pattern=full,
     )

@@ -124,6 +124,9 @@ def make_plan(
     fixes = {"leave --micro-batch and --recompute unset": free} if free != options else {}
     if recipe_of(options).has_logits:
         fixes["use --state lean --no-fresh-noise"] = replace(free, state="lean", fresh_noise=False)
+        fixes["use --state lean --no-fresh-noise --momentum 0"] = replace(
+            free, state="lean", fresh_noise=False, momentum=0
+        )
     for workers in (n for n in (2, 4, 8, 16, 32, 64) if n > options.workers):
         batch = math.lcm(options.batch_size, workers)
         fixes[f"use {workers} GPUs with --batch-size {batch}"] = replace(

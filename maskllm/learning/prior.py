@@ -30,8 +30,9 @@ class Prior:
 
     def for_run(self, model: Any, options: LearnOptions) -> "Prior":
         """Without the weights, unless the run trains on from them."""
-        # SparseGPT's update makes up for one hard mask, and a soft mask starts far from that one.
-        suits = options.prior != "sparsegpt" or recipe_of(options).hard
+        # SparseGPT's update makes up for one hard mask, and a soft one with random logits starts far from it.
+        recipe = recipe_of(options)
+        suits = options.prior != "sparsegpt" or recipe.hard or recipe.saliency
         if self.weights and options.update_weights and suits:
             return self
         return Prior(self.mask.bound_to(model), notes=self.notes)

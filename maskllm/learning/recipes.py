@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from maskllm.config.learn import WITHOUT_LOGITS, LearnOptions, RecipeOptions
 from maskllm.config.schema import options_of
 
-SHORT_RUN = 200  # steps; in fewer, hard masks do as well, and in far fewer a soft mask cannot harden
+USUAL_STEPS = 500  # of a run that takes the graded recipe's rate as it stands
+FORMER_DEFAULTS = ("lean", "quick")  # under `auto`, a run that began with one of these goes on with it
+FULL_MOMENTUM = 0.9  # the paper's, which its state brings to a recipe that has none
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,14 @@ class Recipe:
     state: str = "lean"
     learning_rate: float = 5e-4
     weight_learning_rate: float = 2.5e-3
+    momentum: float = 0
     eps: float = 1e-6
     scale: tuple[float, ...] = (100, 1500)
     temperature: tuple[float, ...] = (4, 0.05)
     noise: float = 0.3
     regularizer: float = 2.7e-6
     prior_strength: float = 3
+    saliency: float = 0
     hard: bool = False
     fresh_noise: bool = False
 
@@ -32,7 +36,19 @@ class Recipe:
         return self.name not in WITHOUT_LOGITS
 
 
+# No value of the default has the unit of a weight, so it suits models whose weights have any size.
 RECIPES = {
+    "graded": Recipe(
+        "graded",
+        learning_rate=3.3e-4,
+        weight_learning_rate=5e-3,
+        momentum=0.8,
+        scale=(400, 1500),
+        noise=0,
+        regularizer=0,
+        prior_strength=0.6,
+        saliency=1.2,
+    ),
     "lean": Recipe("lean"),
     # Hard masks need no hardening. Annealing them, or four times this rate, ends worse than the prior.
     "quick": Recipe(
@@ -61,11 +77,15 @@ RECIPES = {
 
 
 def recipe_of(options: LearnOptions) -> Recipe:
-    name = options.recipe
-    if name == "auto":
-        name = "quick" if options.steps < SHORT_RUN else "lean"
+    recipe = RECIPES["graded" if options.recipe == "auto" else options.recipe]
+    if recipe.name == "graded":
+        # Rounded, since a checkpoint compares it and machines differ in the last digit of a power.
+        rate = round(recipe.learning_rate * (USUAL_STEPS / options.steps) ** 0.25, 8)
+        recipe = replace(recipe, learning_rate=rate)
+    if (options.state or recipe.state) == "full":
+        recipe = replace(recipe, momentum=recipe.momentum or FULL_MOMENTUM)
     changes = {key: getattr(options, key) for key in options_of(RecipeOptions) if key != "recipe"}
-    return replace(RECIPES[name], **{key: value for key, value in changes.items() if value not in (None, ())})
+    return replace(recipe, **{key: value for key, value in changes.items() if value not in (None, ())})
 
 
 @dataclass(frozen=True)

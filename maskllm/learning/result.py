@@ -69,13 +69,15 @@ def _notes(run: Run) -> list[str]:
     if not recipe.hard and (hardness := history[-1].hardness or 1) < HARDENED:
         notes.append(
             f"The soft mask never hardened: its likeliest patterns ended at a probability of {hardness:.2f}. "
-            "Raise the end of --scale, lower the end of --temperature, or use --recipe quick."
+            "Raise the end of --scale, lower the end of --temperature, or add --hard."
         )
     if run.progress.best_step == 0:
         fix = "Use more --steps"
-        if recipe.has_logits and not recipe.hard:
-            fix = "The soft mask may not have hardened: use more --steps, or --recipe quick"
+        if recipe.has_logits and not recipe.hard and not recipe.saliency:
+            fix = "The soft mask may not have hardened: use more --steps, or --recipe graded"
         elif run.options.update_weights:
             fix = "Use more --steps, or a lower --weight-learning-rate"
+        elif recipe.has_logits:
+            fix = "Use more --steps, or a lower --learning-rate"
         notes.append(f"No step beat the prior on validation, so the result is the prior. {fix}.")
     return notes

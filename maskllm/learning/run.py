@@ -3,18 +3,20 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from maskllm.config.prune import METHODS
 from maskllm.data import Splits
 from maskllm.errors import UserError
 from maskllm.learning.checkpoints import Checkpoints
 from maskllm.learning.events import Event
 from maskllm.learning.prior import Prior
+from maskllm.learning.start import Start
 from maskllm.learning.trainer import Trainer
 from maskllm.learning.watch import MaskWatch
 from maskllm.storage import Location
@@ -61,10 +63,11 @@ class Run:
             if prior.weights:
                 trainer.flat.replace_kept(self.optimizer.values, self.best["best"], prior.weights)
             self.best["best_weights"] = self.optimizer.values.to("cpu", copy=True)
+        self._firm = prior.mask.method not in METHODS or bool(prior.weights)
         self._watch = MaskWatch(self.optimizer, self.best["best"])
 
-    def start(self, folder: Location | None, settings: dict[str, Any]) -> None:
-        """Resume from `folder`, or else start at the prior."""
+    def start(self, folder: Location | None, settings: dict[str, Any], inputs: Mapping[str, Tensor]) -> None:
+        """Resume from `folder`, or else start at the prior. `inputs` is as `Start` has it."""
         saved = None
         if folder:
             layout, keep = self.trainer.flat.layout, self.options.keep_checkpoints
@@ -73,7 +76,7 @@ class Run:
         if saved:
             self.progress = Progress(history=[Event(**event) for event in saved.pop("history")], **saved)
         else:
-            self.optimizer.start_from(self.best["best"])
+            self.optimizer.start_from(Start(self.best["best"], inputs, self._firm))
         self._watch.figures()  # churn counts from here
         self._first_step = self._reported_step = self.progress.step
         self._started = self._reported = self._saved = time.monotonic()

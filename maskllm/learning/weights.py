@@ -92,7 +92,7 @@ class FlatWeights:
         table, frozen = self.pattern.table().to(self.frozen.device, torch.float32), self.owned(self.frozen)
         choices = torch.zeros(len(frozen), dtype=torch.uint8)
         for piece in self.layout.pieces:
-            parts = (choices[piece.span], self._groups(piece, mask[piece.shard.name]), frozen[piece.span])
+            parts = (choices[piece.span], self.groups_of(piece, mask[piece.shard.name]), frozen[piece.span])
             for out, kept, values in zip(*(t.split(self.chunk) for t in parts), strict=True):
                 size = values.abs().float()
                 out.copy_(best_pattern(table @ (kept.to(size.device) + size / (1 + size) / 2).T))
@@ -102,7 +102,7 @@ class FlatWeights:
         """Set the kept `values` to those of whole `weights`. The pruned ones stay, since they may return."""
         table = self.pattern.table()
         for piece in self.layout.pieces:
-            mine, new = values[piece.span], self._groups(piece, weights[piece.shard.name])
+            mine, new = values[piece.span], self.groups_of(piece, weights[piece.shard.name])
             mine.copy_(new.to(mine).where(table[choices[piece.span].int()].to(mine.device), mine))
 
     def gather(self, owned: Tensor) -> Iterator[tuple[PrunedWeight, Tensor]]:
@@ -120,6 +120,6 @@ class FlatWeights:
         counted = [not piece.shard.whole or self.ranks.tensor.rank == 0 for piece in self.layout.pieces]
         return self.layout.per_tile(counted).to(self.frozen.device)
 
-    def _groups(self, piece: Piece, whole: Tensor) -> Tensor:
+    def groups_of(self, piece: Piece, whole: Tensor) -> Tensor:
         """A piece's groups of a tensor that has the shape of the whole weight."""
         return piece.of(self._layers[piece.shard.name].inputs_last(whole).reshape(-1, self.pattern.group))

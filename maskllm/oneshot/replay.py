@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+class NotAChain(UserError):
+    """The model's blocks cannot be run one at a time."""
+
+
 class StopForward(Exception):
     """Raised from a hook to end a forward pass that has shown all that was wanted of it."""
 
@@ -159,8 +163,8 @@ def _stubbed(blocks: list[nn.Module], stub: Callable[..., Any]) -> Iterator[None
                 vars(block)["forward"] = forward
 
 
-def _not_a_chain(model: nn.Module) -> UserError:
-    return UserError(
+def _not_a_chain(model: nn.Module) -> NotAChain:
+    return NotAChain(
         f"{type(model).__name__} does not simply pass each block's output to the next, so it cannot be "
         "calibrated block by block. Use magnitude pruning, which needs no calibration."
     )

@@ -45,7 +45,7 @@ def test_a_file_means_the_same_however_it_was_saved(content):
         (b"steps: 2,000", "must be a whole number"),
         (b"learning_rate: nan", "must be a number"),
         (b"temperature: [4, 0]", "must be above 0"),
-        (b"recipe: fast", "must be one of auto, lean"),
+        (b"recipe: fast", "must be one of auto, graded"),
         (b"steps:\n  count: 5", "not nested"),
         (b"- steps", "key: value"),
         (b"steps: [1", "not valid YAML"),

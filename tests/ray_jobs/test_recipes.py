@@ -29,4 +29,4 @@ def test_a_llama_recipe_fits_its_gpus_on_paper_and_says_that_it_was_not_run(name
 
 def test_the_demo_needs_only_text_and_a_folder():
     _, config, _ = parse(["run", "--config", "demo", "--data", "text.txt", "--out", "out"])
-    assert (config.model, config.recipe) == ("HuggingFaceTB/SmolLM2-135M", "quick")
+    assert (config.model, config.recipe) == ("HuggingFaceTB/SmolLM2-135M", "auto")

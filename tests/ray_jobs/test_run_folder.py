@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from maskllm.config import Config
 from maskllm.errors import UserError
 from ray_jobs.run_folder import RunFolder
 
@@ -46,3 +47,15 @@ def test_other_settings_start_afresh_only_while_nothing_is_learned(folder):
     (folder.checkpoints / "step-1" / "part").write_bytes(b"state")
     with pytest.raises(UserError, match="the data"):
         folder.state_for(other)
+
+
+@pytest.mark.parametrize(("begun", "resumed"), [("lean", "lean"), ("quick", "quick"), ("paper", "auto")])
+def test_a_run_that_began_with_a_former_default_keeps_it(folder, begun, resumed):
+    stored = folder.load()
+    stored.settings["recipe"] = begun
+    folder.save(stored)
+    assert folder.as_begun(Config()).recipe == resumed
+    assert folder.as_begun(Config(recipe="graded")).recipe == "graded"
+
+    folder.save(replace(stored, training=None))
+    assert folder.as_begun(Config()).recipe == "auto"

@@ -17,7 +17,7 @@ def run_job(folder, name, stop_at=None, start_scale=None, **settings):
     from maskllm.storage import Location
     from support.learning import english_splits, magnitude_mask
 
-    common = {"steps": 10, "batch_size": 6, "recipe": "lean", "checkpoint_every": 100}
+    common = {"steps": 10, "batch_size": 6, "checkpoint_every": 100}
     options = LearnOptions(model=str(folder / "model"), **common | settings)
     model, steps = load_model(options), iter(range(1, 100))
     # Only the last worker is asked to stop; the others must follow.

@@ -10,6 +10,7 @@ from maskllm.data import Splits, token_samples
 from maskllm.layers import select_layers
 from maskllm.learning import Prior, learn
 from maskllm.learning.plan import learnable, make_plan
+from maskllm.learning.start import Start
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import Mask
 from maskllm.patterns import Pattern
@@ -36,14 +37,14 @@ def trained_model(steps=120):
     return model.requires_grad_(False)
 
 
-def fixture_run(folder, **keywords):
-    """The run that the stored checkpoint is from. No random generator of a library has a say in it."""
+def fixture_run(folder, options, **keywords):
+    """The run that the stored checkpoints are from. No random generator of a library has a say in it."""
     model = tiny_model(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
     for index, weight in enumerate(model.parameters()):
         weight.copy_((torch.arange(weight.numel()) * (37 + index) % 101 - 50).view_as(weight) / 128)
     samples = token_samples(torch.arange(512) * 7 % 500, 16, 0)
     held_out = token_samples(torch.arange(64), 16)
-    options, splits = LearnOptions(recipe="lean", steps=4), Splits(samples, held_out, held_out)
+    splits = Splits(samples, held_out, held_out)
     return learn(model, splits, magnitude_prior(model), options, checkpoints=Location(folder), **keywords)
 
 
@@ -67,7 +68,7 @@ def start_trainer(model, splits, device="cpu", **settings):
     plan = make_plan(model, layers, options, splits.train.seq_len, 1e12 if device == "cuda" else None)
     example = splits.train.batch(0, options.batch_size)
     trainer = Trainer(model, layers, options, plan, torch.device(device), example, ExitStack())
-    trainer.optimizer.start_from(trainer.flat.choices_of(prior))
+    trainer.optimizer.start_from(Start(trainer.flat.choices_of(prior), {}, firm=False))
     return trainer
 
 

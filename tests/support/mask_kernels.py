@@ -6,14 +6,15 @@ import itertools
 import torch
 
 from maskllm.kernels.mask_step import twin
-from maskllm.kernels.mask_step.state import INT16_ONE, Adam, MaskState, Sampling
+from maskllm.kernels.mask_step.state import INT8_ONE, INT16_ONE, Adam, MaskState, Sampling
 from maskllm.learning.layout import Layout, Shard
 from maskllm.learning.ranks import Group
 from maskllm.patterns import Pattern
 
 # A whole tensor, a shard of rows and a shard of columns; none fills its last tile.
 SHARDS = [Shard("a", 50, 30, 50, 30), Shard("b", 20, 33, 60, 33, 25, 0), Shard("c", 70, 19, 70, 50, 0, 26)]
-CASES = list(itertools.product(["lean", "lean-fp32", "full"], [torch.float32, torch.bfloat16], [False, True]))
+KINDS = ["lean", "lean-fp32", "full", "lean with momentum", "lean-fp32 with momentum"]
+CASES = list(itertools.product(KINDS, [torch.float32, torch.bfloat16], [False, True]))
 
 
 def random_state(kind, dtype, device="cpu"):
@@ -22,9 +23,12 @@ def random_state(kind, dtype, device="cpu"):
     def normal(width, size, dtype=torch.float32):
         return (torch.randn(layout.groups, width, generator=generator) * size).to(device, dtype)
 
-    lean, full = kind == "lean", kind == "full"
+    lean, full = kind.split()[0] == "lean", kind == "full"
     width, gradient = 6 if full else 4, normal(4, 1e-3, dtype)
     second = normal(6 if full else 1, 1e-3).square()
+    momentum = normal(6, 1e-3) if full else None
+    if "momentum" in kind:
+        momentum = normal(4, INT8_ONE / 2, torch.int8) if lean else normal(4, 0.5)
     return MaskState(
         pattern=Pattern(2, 4),
         tiles=layout.tiles().to(device),
@@ -35,7 +39,8 @@ def random_state(kind, dtype, device="cpu"):
         logit_gradient=gradient if lean else normal(width, 1e-3),
         squares=torch.zeros(len(layout.tiles()), device=device),
         second_moment=second.bfloat16() if lean else second,
-        momentum=normal(6, 1e-3) if full else None,
+        momentum=momentum,
+        per_pattern=full,
     )
 
 
@@ -55,9 +60,11 @@ def check_parity(kind, dtype, hard, device):
     from maskllm.kernels.mask_step import fused
 
     sampling = Sampling(seed=7, draw=1, scale=300, temperature=1.5, noise=0.7, hard=hard)
-    adam = Adam(seed=7, step=3, learning_rate=1e-3, eps=1e-6, clip=torch.tensor(0.5, device=device))
+    adam = Adam(
+        seed=7, step=3, learning_rate=1e-3, eps=1e-6, clip=torch.tensor(0.5, device=device), beta1=0.8
+    )
     passes = [("sample", sampling), ("pull_back", sampling, 1e-3, False), ("update", adam)]
-    if kind != "lean":
+    if kind.split()[0] != "lean":
         passes.append(("pull_back", sampling, 1e-3, True))
     expected = random_state(kind, dtype, device)
     for name, *arguments in passes:

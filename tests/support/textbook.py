@@ -60,8 +60,8 @@ def textbook_logits(model, start, batches, recipe, steps, pattern, rounds=1, see
         )
         parametrize.register_parametrization(module, "weight", masks[name][1])
     logits = [mask.logits for _, mask in masks.values()]
-    adam = torch.optim.AdamW(logits, betas=(0.9, 0.95), eps=recipe.eps, weight_decay=0.1)
-    squares = [0] * len(logits)
+    adam = torch.optim.AdamW(logits, betas=(float(recipe.momentum), 0.95), eps=recipe.eps, weight_decay=0.1)
+    means, squares = [0] * len(logits), [0] * len(logits)
 
     for step, batch in enumerate(batches):
         done = step / steps
@@ -86,7 +86,8 @@ def textbook_logits(model, start, batches, recipe, steps, pattern, rounds=1, see
             for i, z in enumerate(logits):
                 squares[i] = 0.95 * squares[i] + 0.05 * z.grad.square().mean(1, keepdim=True)
                 spread = (squares[i] / (1 - 0.95 ** (step + 1))).sqrt() + recipe.eps
-                z.data = z.data * (1 - 0.1 * rate) - rate * z.grad / spread
+                means[i] = recipe.momentum * means[i] + (1 - recipe.momentum) * z.grad
+                z.data = z.data * (1 - 0.1 * rate) - rate * means[i] / spread
         else:
             adam.param_groups[0]["lr"] = rate
             adam.step()

@@ -32,23 +32,23 @@ def update(state: MaskState, adam: Adam) -> None:
         "logits": state.logits,
         "logit_gradient": state.logit_gradient,
         "second_moment": state.second_moment,
+        "momentum": state.momentum,
         "clip": adam.clip,
         "decay": 1 - adam.learning_rate * adam.weight_decay,
+        "beta1": float(adam.beta1),
         "beta2": adam.beta2,
         "unbias2": 1 / (1 - adam.beta2**adam.step),
         "eps": adam.eps,
         "num_warps": UPDATE_WARPS,
     }
     rate = adam.learning_rate / state.unit
-    if state.momentum is None:
+    if not state.per_pattern:
         triton_kernels.update_lean[(len(state.tiles),)](
             tiles=state.tiles, seed=adam.seed, step=adam.step, rate=rate, **shared
         )
     else:
         rate /= 1 - adam.beta1**adam.step
-        triton_kernels.update_full[(len(state.tiles) * 6,)](
-            momentum=state.momentum, beta1=adam.beta1, rate=rate, **shared
-        )
+        triton_kernels.update_full[(len(state.tiles) * 6,)](rate=rate, **shared)
 
 
 def _draw(state: MaskState, sampling: Sampling) -> dict[str, object]:

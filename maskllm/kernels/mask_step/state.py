@@ -11,6 +11,8 @@ from maskllm.patterns import Pattern
 
 TILE = 1024  # groups; each tensor is padded to whole tiles, so that one launch serves all tensors
 INT16_ONE = 32767  # int16 logits span -1 to 1
+INT8_ONE = 32  # int8 momentum spans -4 to 4 roots of the second moment, which Adam keeps it within
+TINY = 1e-20  # for a root of zero
 
 
 def every_tile(groups: Tensor, stride: int) -> Tensor:
@@ -22,8 +24,8 @@ def every_tile(groups: Tensor, stride: int) -> Tensor:
 class MaskState:
     """One worker's groups, from all tensors, end to end.
 
-    With momentum a group has a logit for each pattern. Without, it has one for each weight, a pattern's logit
-    is the sum of its weights', and the group shares one second moment.
+    A group has a logit for each pattern, or else one for each weight. Then a pattern's logit is the sum of
+    its weights', the group shares one second moment, and the momentum is stored over that one's root.
     """
 
     pattern: Pattern
@@ -34,8 +36,9 @@ class MaskState:
     logits: Tensor  # [groups, K], int16 or float32
     logit_gradient: Tensor  # [groups, K]; may be the very tensor `gradient`
     squares: Tensor  # float32 [tiles]: each tile's sum of squared logit gradients
-    second_moment: Tensor  # [groups, K] with momentum, else [groups, 1]
-    momentum: Tensor | None  # [groups, K]
+    second_moment: Tensor  # [groups, K] if `per_pattern`, else [groups, 1]
+    momentum: Tensor | None  # [groups, K], int8 or float32
+    per_pattern: bool
 
     @property
     def unit(self) -> float:
@@ -81,6 +84,6 @@ class Adam:
     learning_rate: float
     eps: float
     clip: Tensor  # the factor on the gradient, which stays on the device
+    beta1: float
     weight_decay: float = 0.1
-    beta1: float = 0.9
     beta2: float = 0.95

@@ -11,6 +11,8 @@ from maskllm.kernels.mask_step import noise, state
 
 TILE = tl.constexpr(state.TILE)
 INT16_ONE = tl.constexpr(state.INT16_ONE)
+INT8_ONE = tl.constexpr(state.INT8_ONE)
+TINY = tl.constexpr(state.TINY)
 GUMBEL = tl.constexpr(int(noise.Stream.GUMBEL))
 ROUNDING = tl.constexpr(int(noise.Stream.ROUNDING))
 ROUNDS = tl.constexpr(noise.ROUNDS)
@@ -147,23 +149,38 @@ def pull_back(
     _store(logit_gradient, result, LOGITS)
 
 
+@triton.jit
+def _rounded(value, draw, LIMIT: tl.constexpr):
+    return tl.minimum(tl.maximum(tl.floor(value + draw), -LIMIT), LIMIT)
+
+
 @triton.jit(do_not_specialize=["seed", "step"])
 def update_lean(
-    logits, logit_gradient, second_moment, clip, tiles, seed, step, rate, decay, beta2, unbias2, eps
-):
+    logits, logit_gradient, momentum, second_moment, clip, tiles, seed, step, rate, decay, beta1, beta2,
+    unbias2, eps,
+):  # fmt: skip
+    WHOLE: tl.constexpr = logits.dtype.element_ty == tl.int16
     z, g, factor = _load(logits, 4), _load(logit_gradient, 4), tl.load(clip)
     moments = _tile(second_moment, 1) + tl.arange(0, TILE)
     # Everything is read before anything is written, or the later reads would wait for the first write.
     before, draws = tl.load(moments).to(tl.float32), _uniform(tiles, seed, step, ROUNDING)
     square = (g[0] * g[0] + g[1] * g[1] + g[2] * g[2] + g[3] * g[3]) * (0.25 * factor * factor)
     second = beta2 * before + (1 - beta2) * square
-    size = rate * factor / (tl.sqrt(second * unbias2) + eps)
+    direction = (g[0] * factor, g[1] * factor, g[2] * factor, g[3] * factor)
+    if momentum is not None:
+        ONE: tl.constexpr = INT8_ONE if WHOLE else 1
+        past, old, new = _load(momentum, 4), tl.sqrt(before) * (beta1 / ONE), ONE / (tl.sqrt(second) + TINY)
+        mixed, stored = (), ()
+        for i in tl.static_range(4):
+            mixed += (past[i] * old + (1 - beta1) * direction[i],)
+            stored += (_rounded(mixed[i] * new, draws[4 + i], 127) if WHOLE else mixed[i] * new,)
+        direction = mixed
+        _store(momentum, stored, 4)
+    size = rate / (tl.sqrt(second * unbias2) + eps)
     result = ()
     for i in tl.static_range(4):
-        value = z[i] * decay - size * g[i]
-        if logits.dtype.element_ty == tl.int16:
-            value = tl.minimum(tl.maximum(tl.floor(value + draws[i]), -INT16_ONE), INT16_ONE)
-        result += (value,)
+        value = z[i] * decay - size * direction[i]
+        result += (_rounded(value, draws[i], INT16_ONE) if WHOLE else value,)
     _store(logits, result, 4)
     tl.store(moments, second)
 

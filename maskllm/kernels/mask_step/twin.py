@@ -4,7 +4,16 @@ import torch
 from torch import Tensor
 
 from maskllm.kernels.mask_step.noise import Stream, uniform
-from maskllm.kernels.mask_step.state import INT16_ONE, TILE, Adam, MaskState, Sampling, every_tile
+from maskllm.kernels.mask_step.state import (
+    INT8_ONE,
+    INT16_ONE,
+    TILE,
+    TINY,
+    Adam,
+    MaskState,
+    Sampling,
+    every_tile,
+)
 
 NAME = "plain PyTorch"
 
@@ -34,7 +43,7 @@ def pull_back(state: MaskState, sampling: Sampling, regularizer: float, add: boo
             gradient = gradient - 2 * regularizer * weights * (mix.T @ table)
         by_pattern = table @ (gradient * weights).T
         by_score = soft * (by_pattern - (soft * by_pattern).sum(0)) * (sampling.scale / sampling.temperature)
-        result = by_score.T @ table if part.momentum is None else by_score.T
+        result = by_score.T if part.per_pattern else by_score.T @ table
         if add:
             result = result + part.logit_gradient
         part.logit_gradient.copy_(result)
@@ -42,23 +51,28 @@ def pull_back(state: MaskState, sampling: Sampling, regularizer: float, add: boo
 
 
 def update(state: MaskState, adam: Adam) -> None:
-    """One AdamW step on the logits. int16 logits are rounded at random, so that small updates count."""
+    """One AdamW step on the logits. Integers are rounded at random, so that small updates count."""
     for part in state.chunks():
-        gradient = part.logit_gradient.float() * adam.clip
-        if part.momentum is None:
-            direction, square = gradient, gradient.square().mean(1, keepdim=True)
-        else:
+        direction = gradient = part.logit_gradient.float() * adam.clip
+        square = gradient.square() if part.per_pattern else gradient.square().mean(1, keepdim=True)
+        before = part.second_moment.float()
+        second = before.lerp(square, 1 - adam.beta2)
+        width, draws = part.logits.shape[1], None
+        if not part.logits.is_floating_point():
+            draws = uniform(part.tiles, adam.seed, adam.step, Stream.ROUNDING, 2 * width).T
+        if part.momentum is not None and part.per_pattern:
             direction = part.momentum.lerp_(gradient, 1 - adam.beta1) / (1 - adam.beta1**adam.step)
-            square = gradient.square()
-        second = part.second_moment.float().lerp(square, 1 - adam.beta2)
+        elif part.momentum is not None:
+            # Its bias stays, as a warm-up.
+            one = 1 if draws is None else INT8_ONE
+            direction = (part.momentum * (before.sqrt() / one)).lerp_(gradient, 1 - adam.beta1)
+            stored = direction * (one / (second.sqrt() + TINY))
+            part.momentum.copy_(stored if draws is None else _rounded(stored, draws[:, width:], 127))
         part.second_moment.copy_(second)
         direction = direction / ((second / (1 - adam.beta2**adam.step)).sqrt() + adam.eps)
         decayed = part.logits * (1 - adam.learning_rate * adam.weight_decay)
         logits = decayed.sub_(direction, alpha=adam.learning_rate / part.unit)
-        if not part.logits.is_floating_point():
-            logits += uniform(part.tiles, adam.seed, adam.step, Stream.ROUNDING, logits.shape[1]).T
-            logits = logits.floor_().clamp_(-INT16_ONE, INT16_ONE)
-        part.logits.copy_(logits)
+        part.logits.copy_(logits if draws is None else _rounded(logits, draws[:, :width], INT16_ONE))
 
 
 def choices(state: MaskState, tile_stride: int = 1) -> Tensor:
@@ -86,6 +100,10 @@ def best_pattern(scores: Tensor) -> Tensor:
     return (len(scores) - ((scores == scores.amax(0)) * countdown).amax(0)).to(torch.uint8)
 
 
+def _rounded(values: Tensor, draws: Tensor, limit: int) -> Tensor:
+    return values.add_(draws).floor_().clamp_(-limit, limit)
+
+
 def _first_largest(scores: Tensor) -> Tensor:
     patterns = torch.arange(len(scores), device=scores.device, dtype=torch.uint8)[:, None]
     return (patterns == best_pattern(scores)).float()
@@ -96,7 +114,7 @@ def _table(state: MaskState) -> Tensor:
 
 
 def _pattern_logits(logits: Tensor, table: Tensor, state: MaskState) -> Tensor:
-    return table @ logits.float().T if state.momentum is None else logits.T.contiguous()
+    return logits.T.contiguous() if state.per_pattern else table @ logits.float().T
 
 
 def _scores(part: MaskState, table: Tensor, sampling: Sampling) -> Tensor:

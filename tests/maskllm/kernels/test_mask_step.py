@@ -61,7 +61,7 @@ def test_the_most_extreme_noise_stays_finite(monkeypatch, word):
 def test_int16_logits_keep_updates_smaller_than_their_last_digit():
     state = random_state("lean", torch.float32)
     state.logits.zero_(), state.second_moment.zero_(), state.gradient.fill_(-1)
-    twin.update(state, Adam(0, 1, learning_rate=0.1 * state.unit, eps=0, clip=torch.tensor(1.0)))
+    twin.update(state, Adam(0, 1, learning_rate=0.1 * state.unit, eps=0, clip=torch.tensor(1.0), beta1=0))
     assert state.logits.float().mean() == pytest.approx(0.1, abs=0.01)
 
 

@@ -17,19 +17,19 @@ from support.models import save_tiny_model
 
 LAYOUTS = {"DP2": (2, 1), "DP3": (3, 1), "TP2": (2, 2), "TP2xDP2": (4, 2)}
 # The regulariser is so large that the gradient is clipped, by a norm over all workers.
-JOBS = {"fp32": {"state": "lean-fp32", "regularizer": 3.0}, "lean": {}}
+JOBS = {"fp32": {"state": "lean-fp32", "regularizer": 3.0, "recipe": "lean"}, "lean": {"noise": 0.3}}
 TRAINED = {
     "weights": {"state": "lean-fp32", "update_weights": True},
     "fixed": {"recipe": "fixed", "update_weights": True, "start_scale": 1.5},
 }
 EXTRA_JOBS = {
     "DP2": [
-        {"name": "moved", "state": "lean-fp32", "regularizer": 3.0, "stop_at": 4},
-        {"name": "moved-lean", "stop_at": 4},
+        {"name": "moved", **JOBS["fp32"], "stop_at": 4},
+        {"name": "moved-lean", **JOBS["lean"], "stop_at": 4},
     ],
     "TP2": [
         {"name": "moved", **JOBS["fp32"]},
-        {"name": "moved-lean"},
+        {"name": "moved-lean", **JOBS["lean"]},
         {"name": "compiled", **JOBS["fp32"], "compile": True, "recompute": 2},
     ],
     "TP2xDP2": [{"name": name, **job} for name, job in TRAINED.items()],

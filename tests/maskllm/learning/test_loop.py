@@ -12,12 +12,13 @@ from safetensors.torch import load_file, save_file
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
 from maskllm.evaluation import perplexity
-from maskllm.learning import Interrupted, learn
+from maskllm.learning import Interrupted, as_begun, learn
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import difference
 from maskllm.storage import Location
 from support.learning import english_splits, fixture_run, magnitude_prior, trained_model
 
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 SHORT = LearnOptions(recipe="lean", steps=8, checkpoint_every=2, validate_every=4)
 
 
@@ -53,7 +54,7 @@ def test_learning_improves_a_poor_prior_and_leaves_the_model_alone(model, splits
     events = []
     learned = learn(model, splits, prior, LearnOptions(steps=50, dtype=dtype), observe=events.append)
 
-    assert learned.recipe == "quick"
+    assert learned.recipe == "graded"
     assert learned.best_loss < learned.prior_loss - 0.3
     assert masked_loss(model, learned, splits) == pytest.approx(learned.best_loss, abs=0.02)
     moved = difference(prior.mask, learned.mask)
@@ -66,9 +67,9 @@ def test_learning_improves_a_poor_prior_and_leaves_the_model_alone(model, splits
 
 
 def test_trained_weights_beat_frozen_ones_and_stay_sparse(model, splits):
-    prior, options = magnitude_prior(model, smallest=True), LearnOptions(steps=10, loss="next-token")
+    prior, options = magnitude_prior(model, smallest=True), LearnOptions(steps=10)
     frozen = learn(model, splits, prior, options)
-    trained = learn(model, splits, prior, replace(options, update_weights=True, weight_learning_rate=0.02))
+    trained = learn(model, splits, prior, replace(options, update_weights=True))
 
     assert trained.best_loss < frozen.best_loss
     assert masked_loss(model, trained, splits) == pytest.approx(trained.best_loss, abs=1e-4)
@@ -98,8 +99,9 @@ def test_a_mask_that_stays_soft_is_reported(model, splits):
     "changes",
     [
         {},
+        {"recipe": "graded"},
         {"recipe": "paper", "micro_batch": 2},
-        {"update_weights": True},
+        {"recipe": "graded", "update_weights": True},
         {"recipe": "fixed", "update_weights": True},
     ],
 )
@@ -171,6 +173,7 @@ def test_a_changed_run_is_refused_by_name(model, splits, folder):
         return str(error.value)
 
     assert "learning_rate was 0.0005, and is now 0.001" in refusal(learning_rate=1e-3)
+    assert "recipe was lean, and is now graded" in refusal(recipe="graded")
     assert "state was lean, and is now full" in refusal(state="full")
     assert ": data was" in refusal(splits=english_splits(seed=1))
     other = copy.deepcopy(model)
@@ -182,20 +185,26 @@ def test_a_newer_checkpoint_is_refused_by_name(model, splits, folder):
     (file,) = (folder / "step-00000008").iterdir()
     with safe_open(file, "pt") as content:
         metadata = content.metadata()
-    save_file({name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"version": "2"})
-    with pytest.raises(UserError, match="format version 2"):
+    save_file({name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"version": "3"})
+    with pytest.raises(UserError, match="format version 3"):
         learn(model, splits, magnitude_prior(model), SHORT, checkpoints=Location(folder))
 
 
-def test_a_version_1_checkpoint_resumes(tmp_path):
-    folder = shutil.copytree(
-        Path(__file__).parents[2] / "fixtures" / "checkpoints-v1", tmp_path / "checkpoints"
-    )
-    resumed, straight = fixture_run(folder), fixture_run(tmp_path / "new")
+@pytest.mark.parametrize(
+    ("stored", "recipe", "begun"),
+    [("v1", "lean", "lean"), ("v1-auto", "auto", "quick"), ("v2", "auto", "graded")],
+)
+def test_a_stored_checkpoint_resumes_with_its_own_recipe(tmp_path, stored, recipe, begun):
+    folder = shutil.copytree(FIXTURES / f"checkpoints-{stored}", tmp_path / "checkpoints")
+    options = LearnOptions(recipe=recipe, steps=4)
+    resumed = fixture_run(folder, as_begun(options, Location(folder)))
+    straight = fixture_run(tmp_path / "new", replace(options, recipe=begun))
+    assert resumed.recipe == begun
     assert resumed.history[1].seconds_left != straight.history[1].seconds_left  # its past is the fixture's
-    torch.testing.assert_close(
-        state_of(folder, 4)["logits"], state_of(tmp_path / "new", 4)["logits"], rtol=0, atol=2
-    )
+    found, expected = (state_of(run, 4)["logits"] for run in (folder, tmp_path / "new"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5 if found.is_floating_point() else 2)
+    # The run has now written checkpoints of its own, and the same command must still find them good.
+    assert fixture_run(folder, as_begun(options, Location(folder))).recipe == begun
 
 
 def test_a_loss_that_turns_nan_keeps_the_last_good_checkpoint(model, splits, finished, tmp_path, monkeypatch):

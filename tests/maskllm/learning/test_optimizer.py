@@ -6,6 +6,8 @@ from support.models import tiny_model
 from support.textbook import textbook_logits
 
 CASES = {
+    "graded": ("llama", {"state": "lean-fp32"}),
+    "graded with the full state": ("gpt2", {"state": "full"}),
     "paper": ("llama", {"recipe": "paper"}),
     "paper on transposed weights": ("gpt2", {"recipe": "paper"}),
     "lean": ("llama", {"recipe": "lean", "state": "lean-fp32"}),
@@ -40,10 +42,11 @@ def test_twenty_steps_match_plain_autograd(family, settings):
         torch.testing.assert_close(found, expected[name], rtol=0, atol=1e-5)
 
 
-def test_lean_state_takes_two_and_a_half_bytes_a_weight():
-    trainer = start_trainer(tiny_model(), english_splits(), recipe="lean")
+@pytest.mark.parametrize(("recipe", "size"), [("lean", 2.5), ("graded", 3.5)])
+def test_the_bytes_a_weight_of_lean_state(recipe, size):
+    trainer = start_trainer(tiny_model(), english_splits(), recipe=recipe)
     masks = trainer.optimizer.masks
-    assert sum(t.nbytes for t in trainer.optimizer.tensors().values()) == 2.5 * trainer.flat.frozen.numel()
+    assert sum(t.nbytes for t in trainer.optimizer.tensors().values()) == size * trainer.flat.frozen.numel()
     assert masks.logit_gradient.data_ptr() == trainer.flat.gradient.data_ptr()
 
 
@@ -93,7 +96,7 @@ def test_a_gpu_takes_the_same_steps_as_a_cpu(compiled):
     model, splits, logits = tiny_model(initializer_range=0.1), english_splits(), []
     for device in ("cpu", "cuda"):
         settings = {"state": "lean-fp32", "dtype": "float32", "compile": compiled and device == "cuda"}
-        trainer = start_trainer(model, splits, device, recipe="lean", steps=25, micro_batch=2, **settings)
+        trainer = start_trainer(model, splits, device, noise=0.3, steps=25, micro_batch=2, **settings)
         run_steps(trainer, splits, 10)
         logits.append(trainer.optimizer.masks.logits.cpu())
     assert "Triton" in trainer.optimizer.description

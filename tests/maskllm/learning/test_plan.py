@@ -18,7 +18,7 @@ def plan(config, gigabytes, **options):
 
 @pytest.mark.parametrize(("config", "measured"), [(LLAMA_2_7B, 68.59), (LLAMA_3_8B, 74.98)])
 def test_the_plan_gives_the_peak_that_was_measured_on_an_h100(config, measured):
-    chosen = plan(config, 80)
+    chosen = plan(config, 80, recipe="lean")
     assert (chosen.micro_batch, chosen.recompute) == (1, 0)
     assert chosen.memory / GIB == pytest.approx(measured, rel=0.02)
 

@@ -44,14 +44,14 @@ def test_trained_weights_start_at_those_of_sparsegpt(family, tokenizer):
     ("settings", "changed"),
     [({}, False), ({"update_weights": True}, True), ({"update_weights": True, "recipe": "lean"}, False)],
 )
-def test_only_a_hard_mask_with_trained_weights_takes_the_update(dense, settings, changed):
+def test_trained_weights_take_the_update_unless_the_logits_start_at_random(dense, settings, changed):
     options, before = LearnOptions(steps=5, **settings), copy.deepcopy(dense.state_dict())
     prior = make_prior(dense, english_splits(), options).for_run(dense, options)
     assert bool(prior.weights) == prior.mask.weights_changed == changed
     torch.testing.assert_close(dense.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("recipe", ["quick", "fixed"])
+@pytest.mark.parametrize("recipe", ["auto", "quick", "fixed"])
 def test_training_the_weights_beats_the_update_of_sparsegpt(dense, recipe):
     splits, options = english_splits(), LearnOptions(steps=20, recipe=recipe, update_weights=True)
     peer = copy.deepcopy(dense)

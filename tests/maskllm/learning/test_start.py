@@ -1,0 +1,95 @@
+"""The logits at step 0, against Wanda's score worked out with hooks on the stock model."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from maskllm.config.learn import LearnOptions
+from maskllm.layers import prunable_layers
+from maskllm.learning import Prior, learn
+from maskllm.learning.start import Start
+from maskllm.masks import difference
+from maskllm.oneshot import input_sizes
+from support.learning import by_name, english_splits, magnitude_mask, start_trainer, trained_model
+from support.models import tiny_model
+
+CPU = torch.device("cpu")
+
+
+def hooked_sizes(model, samples):
+    seen = {}
+    for layer in prunable_layers(model):
+        layer.module.register_forward_pre_hook(
+            lambda _, inputs, key=layer.name: seen.update({key: inputs[0]})
+        )
+    model(samples.batch(0, 16).input_ids)
+    return {name: inputs.flatten(0, -2).norm(dim=0) for name, inputs in seen.items()}
+
+
+def first_logits(model, prior, firm=False, **settings):
+    splits = english_splits()
+    inputs = input_sizes(model, prunable_layers(model), splits.train, CPU, torch.float32)
+    trainer = start_trainer(model, splits, **settings)
+    trainer.optimizer.start_from(Start(trainer.flat.choices_of(prior), inputs, firm))
+    return trainer, by_name(trainer, trainer.optimizer.masks.logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_logit_is_the_prior_plus_the_score_of_wanda(family):
+    model = tiny_model(family)
+    prior, sizes = magnitude_mask(model), hooked_sizes(copy.deepcopy(model), english_splits().train)
+    _, found = first_logits(model, prior, state="lean-fp32", prior_strength=2, saliency=3)
+    for name, logits in found.items():
+        weight, kept = (t.T if family == "gpt2" else t for t in (model.get_parameter(name), prior[name]))
+        score = weight.abs() * sizes[name]
+        expected = 0.01 * (2 * kept + 3 * score / score.mean(1, keepdim=True)).reshape(-1, 4)
+        torch.testing.assert_close(logits, expected - expected.mean(1, keepdim=True), rtol=0, atol=1e-6)
+
+
+def test_each_expert_is_scored_on_its_own_scale():
+    model = tiny_model("mixtral")
+    prior, scaled = magnitude_mask(model), copy.deepcopy(model)
+    scaled.model.layers[-1].mlp.experts.down_proj[1] *= 64
+    torch.testing.assert_close(first_logits(scaled, prior)[1], first_logits(model, prior)[1], rtol=0, atol=0)
+
+
+def test_a_row_of_zeros_starts_at_its_prior():
+    model = tiny_model()
+    prior = magnitude_mask(model, smallest=True)
+    model.model.layers[0].mlp.up_proj.weight[3] = 0
+    name = "model.layers.0.mlp.up_proj.weight"
+    logits = first_logits(model, prior, state="lean-fp32")[1][name].view_as(prior[name])
+    assert torch.equal(logits[3] > 0, prior[name][3])
+
+
+@pytest.mark.parametrize("state", ["lean", "full"])
+@pytest.mark.parametrize("firm", [False, True])
+def test_saliency_overrules_a_prior_unless_it_is_firm(firm, state):
+    model = tiny_model()
+    prior = magnitude_mask(model, smallest=True)
+    trainer, _ = first_logits(model, prior, firm, state=state)
+    assert torch.equal(trainer.optimizer.choices(), trainer.flat.choices_of(prior)) == firm
+
+
+@pytest.mark.parametrize(("method", "firm"), [("magnitude", False), ("learned", True)])
+def test_a_learned_prior_is_firm(method, firm):
+    model = tiny_model()
+    prior = Prior(replace(magnitude_mask(model, smallest=True), method=method))
+    learned = learn(model, english_splits(), prior, LearnOptions(steps=1, learning_rate=1e-12))
+    assert (learned.history[-1].changed == 0) == firm
+
+
+def test_the_default_learns_the_same_mask_whatever_the_size_of_the_weights():
+    model = trained_model()
+    scaled = copy.deepcopy(model)
+    for block in scaled.model.layers:  # the same function, exactly
+        block.mlp.up_proj.weight /= 16
+        block.mlp.down_proj.weight *= 16
+
+    def mask_of(model):
+        prior = Prior(magnitude_mask(model, smallest=True))
+        return learn(model, english_splits(), prior, LearnOptions(steps=10)).mask
+
+    assert max(difference(mask_of(model), mask_of(scaled)).values()) == 0
