@@ -5,10 +5,13 @@ python benchmarks/quality.py --model DIR --train c4-train.jsonl.gz --validation 
 
 `--runs` replaces the recipes by others, as options of `maskllm learn`: --runs state=full "noise=0 seed=1".
 Tokens and seconds leave out the prior's, which have a row of their own, and the compiler's.
+Ctrl-C gives the table and the plot of the runs so far.
 """
 
 import sys
 from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
 
 from learning_runs import Runs, changes, new_parser
 from shapes import HARDWARE
@@ -16,9 +19,11 @@ from shapes import HARDWARE
 from maskllm.config.evaluate import EvalOptions
 from maskllm.config.prune import METHODS
 from maskllm.evaluation import perplexity, score_task, wikitext2
+from maskllm.learning.recipes import RECIPES
+from maskllm.oneshot.inputs import WINDOWS
 from maskllm.tables import table
 
-RECIPES = {"paper": "recipe=paper", "default": "", "default, weights trained": "update_weights=true"}
+RUNS = {"default": "", "default, weights trained": "update_weights=true", "paper": "recipe=paper"}
 
 parser = new_parser(__doc__)
 parser.add_argument("--train", required=True)
@@ -67,7 +72,7 @@ def plot(path):
         axes.yaxis.set_minor_formatter("{x:g}")
         axes.grid(alpha=0.3, which="both")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
-    figure.suptitle(f"WikiText-2 perplexity of {args.model} at 2:4 ({HARDWARE})")
+    figure.suptitle(f"WikiText-2 perplexity of {Path(args.model).name} at 2:4 ({HARDWARE})")
     figure.savefig(path, dpi=130)
 
 
@@ -78,10 +83,12 @@ for method in args.one_shot:
     score(method, prior.for_run(runs.dense, runs.config), windows * runs.seq_len, seconds)
     if prior.weights:
         score(f"{method} with its update", prior, windows * runs.seq_len, seconds)
-for name, words in ({words: words for words in args.runs} if args.runs else RECIPES).items():
-    for steps in args.steps:
-        learned = runs.learn(**{"steps": steps} | changes(words))
-        score(name, learned, learned.tokens, learned.seconds)
+with suppress(KeyboardInterrupt):
+    for name, words in ({words: words for words in args.runs} if args.runs else RUNS).items():
+        for steps in args.steps:
+            learned = runs.learn(**{"steps": steps} | changes(words))
+            measured = WINDOWS * runs.seq_len if RECIPES[learned.recipe].saliency else 0
+            score(name, learned, learned.tokens + measured, learned.seconds)
 
 print(f"{args.model}, windows of {runs.seq_len}, {HARDWARE}")
 print(table(["Run", "Tokens", "Seconds", "WikiText-2", "Validation", "LAMBADA"], rows))

@@ -98,8 +98,10 @@ class RunFolder:
         stored = self.load()
         if given.recipe != "auto" or given.mask or not stored or not self._has_learned(stored):
             return given
-        recipe = stored.settings.get("recipe")
-        return replace(given, recipe=recipe) if recipe in FORMER_DEFAULTS else given
+        if (recipe := stored.settings.get("recipe")) not in FORMER_DEFAULTS:
+            return given
+        rate = given.learning_rate or stored.settings.get("learning_rate")  # the demo set one
+        return replace(given, recipe=recipe, learning_rate=rate)
 
     def state_for(self, settings: dict[str, Any]) -> State:
         """The stored state if it is of these settings, and a new one if nothing learned would be lost."""

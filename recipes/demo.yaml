@@ -4,6 +4,5 @@ dtype: float32 # most CPUs only imitate bfloat16
 seq_len: 256
 batch_size: 2
 steps: 20
-learning_rate: 1e-3 # above the recipe's own, for so few steps
 calibration_samples: 32
 eval_windows: 12

@@ -52,9 +52,11 @@ def test_other_settings_start_afresh_only_while_nothing_is_learned(folder):
 @pytest.mark.parametrize(("begun", "resumed"), [("lean", "lean"), ("quick", "quick"), ("paper", "auto")])
 def test_a_run_that_began_with_a_former_default_keeps_it(folder, begun, resumed):
     stored = folder.load()
-    stored.settings["recipe"] = begun
+    stored.settings.update(recipe=begun, learning_rate=1e-3)
     folder.save(stored)
-    assert folder.as_begun(Config()).recipe == resumed
+    assert folder.as_begun(Config()) == Config(
+        recipe=resumed, learning_rate=1e-3 if resumed == begun else None
+    )
     assert folder.as_begun(Config(recipe="graded")).recipe == "graded"
 
     folder.save(replace(stored, training=None))
