@@ -83,7 +83,8 @@ def saved_bytes_per_weight(recipe: Recipe, pattern: Pattern, update_weights: boo
 
 
 def scratch_bytes_per_weight(recipe: Recipe, pattern: Pattern, update_weights: bool, rounds: int) -> float:
-    """The float32 gradients that the optimizer keeps beside the model's."""
+    """The float32 gradients that the optimizer keeps beside the model's, and the weights' own rates."""
     in_place = not recipe.has_logits or (recipe.state == "lean" and rounds == 1)
     per_group = math.comb(pattern.group, pattern.kept) if recipe.state == "full" else pattern.group
-    return (0 if in_place else 4 * per_group / pattern.group) + 4 * update_weights
+    rates = 2 if recipe.saliency else 0
+    return (0 if in_place else 4 * per_group / pattern.group) + (4 + rates) * update_weights

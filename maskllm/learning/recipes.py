@@ -41,7 +41,7 @@ RECIPES = {
     "graded": Recipe(
         "graded",
         learning_rate=3.3e-4,
-        weight_learning_rate=5e-3,
+        weight_learning_rate=4e-3,
         momentum=0.8,
         scale=(400, 1500),
         noise=0,

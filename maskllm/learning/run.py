@@ -68,6 +68,8 @@ class Run:
 
     def start(self, folder: Location | None, settings: dict[str, Any], inputs: Mapping[str, Tensor]) -> None:
         """Resume from `folder`, or else start at the prior. `inputs` is as `Start` has it."""
+        if self.optimizer.updates:
+            self.optimizer.updates.scale_by(inputs)
         saved = None
         if folder:
             layout, keep = self.trainer.flat.layout, self.options.keep_checkpoints

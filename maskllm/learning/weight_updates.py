@@ -1,5 +1,8 @@
 """Training the weights beside the mask: float32 copies of the owned weights, under Adam."""
 
+import math
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -8,6 +11,7 @@ from maskllm.learning.ranks import Ranks
 from maskllm.learning.weights import FlatWeights
 
 BETAS, EPS = (0.9, 0.95), 1e-8
+MOST_SPEED = 2  # times the rate, for the weights of an input that is nearly silent
 
 
 def clipping(squares: Tensor, shares: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:
@@ -30,6 +34,20 @@ class WeightUpdates:
         }
         per_tile = flat.layout.per_tile([sizes[piece.shard.name] for piece in flat.layout.pieces])
         self._sizes = per_tile.to(self.values.device)[:, None]
+
+    def scale_by(self, inputs: Mapping[str, Tensor]) -> None:
+        """Divide each weight's rate by the size of its input, or a few huge inputs would cap it for all."""
+        if not inputs:
+            return
+        flat, weights = self.flat, {weight.layer.name: weight for weight in self.flat.weights}
+        sizes = torch.zeros_like(self.values, dtype=torch.bfloat16)
+        for piece in flat.layout.pieces:
+            weight, norms = weights[piece.shard.name], inputs[piece.shard.name].to(sizes.device)
+            usual = norms.where(norms > 0, math.nan).nanmedian(-1, keepdim=True).values
+            speeds = (usual / norms).nan_to_num_(1).clamp_(max=MOST_SPEED).unsqueeze(-2)
+            turn = weight.layer.inputs_last
+            sizes[piece.span] = flat.groups_of(piece, turn(speeds.expand_as(turn(weight.original))))
+        self._sizes = sizes.view(len(self._sizes), -1).mul_(self._sizes)
 
     def collect_through_mask(self) -> None:
         """The chain rule through W * mask. A weight that is zero stays so."""

@@ -93,3 +93,24 @@ def test_the_default_learns_the_same_mask_whatever_the_size_of_the_weights():
         return learn(model, english_splits(), prior, LearnOptions(steps=10)).mask
 
     assert max(difference(mask_of(model), mask_of(scaled)).values()) == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_weight_moves_in_inverse_proportion_to_its_input(family):
+    model, splits = tiny_model(family, initializer_range=0.1), english_splits()
+    gains = next(value for name, value in model.named_parameters() if ".0." in name and value.ndim == 1)
+    gains[:3] = torch.tensor([30, 0.1, 0])  # a huge input, a faint one and a dead one
+    sizes = hooked_sizes(copy.deepcopy(model), splits.train)
+    trainer = start_trainer(model, splits, update_weights=True)
+    updates = trainer.optimizer.updates
+    updates.scale_by(input_sizes(model, prunable_layers(model), splits.train, CPU, torch.float32))
+    before = updates.values.clone()
+    updates.gradient.fill_(1)
+    updates.step(1, 0.1)  # Adam's first step is as long as its rate
+
+    moved = by_name(trainer, before - updates.values)
+    for layer in prunable_layers(model):
+        size, rms = sizes[layer.name], layer.weight.square().mean().sqrt()
+        expected = 0.1 * rms * (size[size > 0].median() / size).clamp(max=2)
+        found = moved[layer.name].view(-1, layer.inputs)
+        torch.testing.assert_close(found, expected.expand_as(found), rtol=0.01, atol=0)
