@@ -56,6 +56,7 @@ def score(name, sparse=None, tokens=None, seconds=None):
 
 def plot(path):
     from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, LogLocator
 
     series = defaultdict(list)
     for name, tokens, seconds, wiki, *_ in rows:
@@ -67,6 +68,8 @@ def plot(path):
         for name, points in series.items():
             axes.plot([p[column] for p in points], [p[2] for p in points], marker="o", label=name)
         axes.set(xscale="log", yscale="log", xlabel=("Tokens", "Seconds")[column])
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_minor_formatter("")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("{x:g}")
@@ -84,8 +87,8 @@ for method in args.one_shot:
     if prior.weights:
         score(f"{method} with its update", prior, windows * runs.seq_len, seconds)
 with suppress(KeyboardInterrupt):
-    for name, words in ({words: words for words in args.runs} if args.runs else RUNS).items():
-        for steps in args.steps:
+    for steps in args.steps:
+        for name, words in ({words: words for words in args.runs} if args.runs else RUNS).items():
             learned = runs.learn(**{"steps": steps} | changes(words))
             measured = WINDOWS * runs.seq_len if RECIPES[learned.recipe].saliency else 0
             score(name, learned, learned.tokens + measured, learned.seconds)

@@ -32,11 +32,12 @@ def sparse(dense, tokenizer):
     return model
 
 
+@pytest.mark.parametrize("recipe", ["auto", "fixed"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
-def test_trained_weights_start_at_those_of_sparsegpt(family, tokenizer):
+def test_trained_weights_start_at_those_of_sparsegpt(family, recipe, tokenizer):
     pruned, learned = tiny_model(family), tiny_model(family)
     maskllm.prune(pruned, tokenizer, update_weights=True, **SMALL)
-    maskllm.learn(learned, tokenizer, recipe="fixed", **STILL, **SMALL)
+    maskllm.learn(learned, tokenizer, recipe=recipe, **STILL, **SMALL)
     torch.testing.assert_close(learned.state_dict(), pruned.state_dict(), rtol=0, atol=1e-8)
 
 
