@@ -1,7 +1,9 @@
-"""The bandwidth of the fused mask kernels on the default state, beside a device copy.
+"""The bandwidth of the fused mask kernels on the lean state, beside a device copy.
 
 python benchmarks/mask_kernels.py
 """
+
+import argparse
 
 import torch
 from shapes import DEVICE, HARDWARE
@@ -11,8 +13,13 @@ from maskllm.kernels.mask_step import fused
 from maskllm.kernels.mask_step.state import Adam, MaskState, Sampling
 from maskllm.learning.layout import Layout, Shard
 from maskllm.learning.ranks import Group
+from maskllm.learning.recipes import RECIPES
 from maskllm.patterns import Pattern
 from maskllm.tables import table
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("--momentum", type=float, default=RECIPES["graded"].momentum)
+args = parser.parse_args()
 
 layout = Layout([Shard(f"weight {index}", 4096, 1024, 4096, 1024) for index in range(64)], Group())
 weights, masked, gradient = torch.randn(3, layout.groups, 4, device=DEVICE, dtype=torch.bfloat16)
@@ -27,20 +34,18 @@ state = MaskState(
     logit_gradient=torch.randn_like(gradient),  # apart, or repeated calls would drive it to zero
     squares=torch.zeros(len(tiles), device=DEVICE),
     second_moment=torch.rand_like(weights[:, :1]),
-    momentum=torch.randint_like(weights, -20, 20, dtype=torch.int8),
+    momentum=torch.randint_like(weights, -20, 20, dtype=torch.int8) if args.momentum else None,
     per_pattern=False,
 )
 sampling = Sampling(0, 1, 100, 4, 0.3, False)
-adam = Adam(0, 2, 5e-4, 1e-6, torch.ones((), device=DEVICE), 0.8)
+adam = Adam(0, 2, 5e-4, 1e-6, torch.ones((), device=DEVICE), args.momentum)
 size = weights.nbytes  # the logits and both gradients are as large
+moments = state.second_moment.nbytes + (state.momentum.nbytes if args.momentum else 0)
 passes = {
     "device copy": (lambda: masked.copy_(weights), 2 * size),
     "sample": (lambda: fused.sample(state, sampling), 3 * size),
     "pull_back": (lambda: fused.pull_back(state, sampling, 1e-6, False), 4 * size),
-    "update": (
-        lambda: fused.update(state, adam),
-        3 * size + 2 * (state.second_moment.nbytes + state.momentum.nbytes),
-    ),
+    "update": (lambda: fused.update(state, adam), 3 * size + 2 * moments),
 }
 timed = {name: (do_bench(work, return_mode="median"), moved) for name, (work, moved) in passes.items()}
 timed["all three"] = tuple(map(sum, zip(*list(timed.values())[1:], strict=True)))

@@ -15,10 +15,12 @@ from maskllm.config.learn import LearnOptions
 from maskllm.learning import Interrupted, Prior, check_run, learn
 from maskllm.learning.costs import GIB
 from maskllm.learning.plan import gpu_memory
+from maskllm.learning.recipes import RECIPES
 from maskllm.tables import table
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("shapes", nargs="+", choices=SHAPES)
+parser.add_argument("--recipe", choices=RECIPES, default="auto")
 parser.add_argument("--layers", type=int)
 parser.add_argument("--seq-len", type=int, default=4096)
 parser.add_argument("--batch-size", type=int, default=8)
@@ -30,7 +32,11 @@ args = parser.parse_args()
 def measure(shape):
     model = random_model(shape, args.layers)
     options = LearnOptions(
-        batch_size=args.batch_size, micro_batch=args.micro_batch, compile=args.compile, validate_every=3
+        recipe=args.recipe,
+        batch_size=args.batch_size,
+        micro_batch=args.micro_batch,
+        compile=args.compile,
+        validate_every=3,
     )
     splits, prior, ends = random_splits(model, args.seq_len), magnitude_mask(model), []
     plan = check_run(model.config, options, args.seq_len, gpu_memory(torch.device("cuda")))
@@ -59,8 +65,6 @@ for shape in args.shapes:
     print(rows[-1], flush=True)
     torch.compiler.reset()
     gc.collect()
-print(
-    f"\nThe default recipe, with distillation, steps of {args.batch_size} x {args.seq_len} tokens, {HARDWARE}"
-)
+print(f"\n--recipe {args.recipe}, steps of {args.batch_size} x {args.seq_len} tokens, {HARDWARE}")
 header = ["Shape", "Micro-batch", "Recomputed", "Planned GiB", "Peak GiB", "Error", "Reserved GiB"]
 print(table([*header, "Tokens/s", "Planned tokens/s", "Hours for 2B tokens"], rows))

@@ -24,12 +24,14 @@ from maskllm.config.learn import LearnOptions
 from maskllm.layers import prunable_layers
 from maskllm.learning.plan import make_plan
 from maskllm.learning.ranks import Group
+from maskllm.learning.recipes import RECIPES
 from maskllm.learning.trainer import Trainer
 from maskllm.patterns import Pattern
 from maskllm.tables import table
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--shape", choices=SHAPES, default="llama-2-7b")
+parser.add_argument("--recipe", choices=RECIPES, default="auto")
 parser.add_argument("--layers", type=int)
 parser.add_argument("--textbook-layers", type=int, default=8)
 parser.add_argument("--seq-len", type=int, default=4096)
@@ -98,7 +100,7 @@ def peer_step(layers, textbook):
 
 def our_step(layers, loss, host=None):
     model = random_model(args.shape, layers)
-    options = LearnOptions(loss=loss, batch_size=args.batch_size, micro_batch=1)
+    options = LearnOptions(recipe=args.recipe, loss=loss, batch_size=args.batch_size, micro_batch=1)
     pruned, batch = prunable_layers(model), random_splits(model, args.seq_len).train.batch(0, args.batch_size)
     plan = make_plan(model, pruned, options, args.seq_len, torch.cuda.mem_get_info()[1] if ON_GPU else None)
     with ExitStack() as undo:
