@@ -46,7 +46,8 @@ class Command:
 _LEARN = (ModelOptions, DataOptions, OutputOptions, LearnOptions, JobOptions)
 _PLAN = (
     *("model", "trust_remote_code", "dtype", "gpus", "gpu_memory", "seq_len", "steps", "batch_size"),
-    *("recipe", "loss", "state", "fresh_noise", "pattern", "keep_dense", "prune_only", "update_weights"),
+    *("recipe", "loss", "state", "momentum", "saliency", "fresh_noise", "update_weights"),
+    *("pattern", "keep_dense", "prune_only"),
     *("tensor_parallel", "micro_batch", "recompute", "compile"),
 )
 

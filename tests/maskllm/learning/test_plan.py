@@ -63,3 +63,10 @@ def test_the_command_needs_only_the_config(tmp_path):
     assert (found["workers"], found["tensor_parallel"], found["tokens"]) == (8, 2, 2000 * 256 * 4096)
     code, out, _ = run_cli(*flags)
     assert code == 0 and "--micro-batch 1 --recompute 0" in out
+
+
+def test_the_command_takes_the_flag_that_saves_a_byte_a_weight(tmp_path):
+    LLAMA_2_7B.save_pretrained(tmp_path)
+    flags = ["plan", "--model", tmp_path, "--seq-len", 4096, "--micro-batch", 1, "--recompute", 0]
+    saved = run_json(*flags)["memory"] - run_json(*flags, "--momentum", 0)["memory"]
+    assert saved == pytest.approx(32 * (4 * 4096 * 4096 + 3 * 4096 * 11008), rel=0.01)
