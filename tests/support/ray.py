@@ -34,12 +34,17 @@ node = Node(settings, head=False, shutdown_at_exit=True, spawn_reaper=True)
 print("Ray runtime started.")
 signal.pause()
 """
+# Above Ray's worker ports, and below those that Linux hands out: any process can get one of those while our
+# server is still starting. The order is unseeded, so that test runs side by side differ.
+_PORTS = iter(secrets.SystemRandom().sample(range(20_000, 32_000), 12_000))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in _PORTS:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 def wait_until(condition, what, seconds=300):
