@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, replace
 
 from maskllm.config.learn import WITHOUT_LOGITS, LearnOptions, RecipeOptions
+from maskllm.config.prune import METHODS
 from maskllm.config.schema import options_of
 
 USUAL_STEPS = 500  # of a run that takes the graded recipe's rate as it stands
+SHORT_RUN = 100  # steps; fewer cannot mend all that saliency overrules in a one-shot prior
 FORMER_DEFAULTS = ("lean", "quick")  # under `auto`, a run that began with one of these goes on with it
 FULL_MOMENTUM = 0.9  # the paper's, which its state brings to a recipe that has none
 
@@ -81,7 +83,9 @@ def recipe_of(options: LearnOptions) -> Recipe:
     if recipe.name == "graded":
         # Rounded, since a checkpoint compares it and machines differ in the last digit of a power.
         rate = round(recipe.learning_rate * (USUAL_STEPS / options.steps) ** 0.25, 8)
-        recipe = replace(recipe, learning_rate=rate)
+        shortfall = max(SHORT_RUN / options.steps, 1) if options.prior in METHODS else 1
+        strength = round(recipe.prior_strength * math.sqrt(shortfall), 2)
+        recipe = replace(recipe, learning_rate=rate, prior_strength=strength)
     if (options.state or recipe.state) == "full":
         recipe = replace(recipe, momentum=recipe.momentum or FULL_MOMENTUM)
     changes = {key: getattr(options, key) for key in options_of(RecipeOptions) if key != "recipe"}

@@ -9,6 +9,7 @@ import torch
 from maskllm.config.learn import LearnOptions
 from maskllm.layers import prunable_layers
 from maskllm.learning import Prior, learn
+from maskllm.learning.recipes import recipe_of
 from maskllm.learning.start import Start
 from maskllm.masks import difference
 from maskllm.oneshot import input_sizes
@@ -79,6 +80,15 @@ def test_a_learned_prior_is_firm(method, firm):
     prior = Prior(replace(magnitude_mask(model, smallest=True), method=method))
     learned = learn(model, english_splits(), prior, LearnOptions(steps=1, learning_rate=1e-12))
     assert (learned.history[-1].changed == 0) == firm
+
+
+def test_a_short_run_leans_harder_on_a_one_shot_prior_alone():
+    def strength(**settings):
+        return recipe_of(LearnOptions(**settings)).prior_strength
+
+    assert [strength(steps=steps) for steps in (25, 100, 2000)] == [1.2, 0.6, 0.6]
+    assert strength(steps=25, prior="runs/general") == 0.6  # or a short transfer could flip nothing
+    assert strength(steps=25, prior_strength=0.5) == 0.5
 
 
 def test_the_default_learns_the_same_mask_whatever_the_size_of_the_weights():
