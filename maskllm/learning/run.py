@@ -63,7 +63,7 @@ class Run:
             if prior.weights:
                 trainer.flat.replace_kept(self.optimizer.values, self.best["best"], prior.weights)
             self.best["best_weights"] = self.optimizer.values.to("cpu", copy=True)
-        self._firm = prior.mask.method not in METHODS or bool(prior.weights)
+        self._firm, self._learned = bool(prior.weights), prior.mask.method not in METHODS
         self._watch = MaskWatch(self.optimizer, self.best["best"])
 
     def start(self, folder: Location | None, settings: dict[str, Any], inputs: Mapping[str, Tensor]) -> None:
@@ -78,7 +78,7 @@ class Run:
         if saved:
             self.progress = Progress(history=[Event(**event) for event in saved.pop("history")], **saved)
         else:
-            self.optimizer.start_from(Start(self.best["best"], inputs, self._firm))
+            self.optimizer.start_from(Start(self.best["best"], inputs, self._firm, self._learned))
         self._watch.figures()  # churn counts from here
         self._first_step = self._reported_step = self.progress.step
         self._started = self._reported = self._saved = time.monotonic()

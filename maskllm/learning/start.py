@@ -14,13 +14,15 @@ from maskllm.learning.weights import FlatWeights, PrunedWeight
 
 LOGIT_SPREAD = 0.01  # the unit of the prior's strength and of saliency; the noise of a pattern's logit
 MOST_SALIENT = 20  # times its row's mean. More would not fit int16 logits, and such a weight stays anyway.
+LEARNED_TRUST = 1.5  # a learned mask knows more than a one-shot one, but of another text than saliency does
 
 
 @dataclass(frozen=True)
 class Start:
     prior: Tensor  # the owned groups' patterns
     inputs: Mapping[str, Tensor]  # `oneshot.input_sizes`; of a weight that is missing, all count the same
-    firm: bool  # saliency may not overrule the prior, which knows better
+    firm: bool  # saliency may not overrule the prior, whose weights were fitted to its mask
+    learned: bool = False
 
 
 def set_logits(masks: MaskState, flat: FlatWeights, recipe: Recipe, seed: int, start: Start) -> None:
@@ -36,6 +38,7 @@ def _from_saliency(masks: MaskState, flat: FlatWeights, recipe: Recipe, start: S
     """Close calls start near a tie and so flip first. With equal margins, noise would choose what flips."""
     table = masks.pattern.table().to(masks.logits.device)
     weights = {weight.layer.name: weight for weight in flat.weights}
+    strength = recipe.prior_strength * (LEARNED_TRUST if start.learned and not start.firm else 1)
     for piece in flat.layout.pieces:
         name = piece.shard.name
         factors = flat.groups_of(
@@ -45,7 +48,7 @@ def _from_saliency(masks: MaskState, flat: FlatWeights, recipe: Recipe, start: S
         for out, values, factor, chosen in zip(*(t.split(flat.chunk) for t in parts), strict=True):
             kept = table[chosen.to(table.device).int()]
             logits = recipe.saliency * (values.abs() * factor).clamp_(max=MOST_SALIENT)
-            lead = torch.full_like(logits[:, :1], recipe.prior_strength)
+            lead = torch.full_like(logits[:, :1], strength)
             if start.firm:
                 rival, weakest = logits.where(~kept, 0).amax(1), logits.where(kept, math.inf).amin(1)
                 lead += (rival - weakest).clamp_(min=0)[:, None]

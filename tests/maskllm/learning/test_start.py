@@ -74,12 +74,25 @@ def test_saliency_overrules_a_prior_unless_it_is_firm(firm, state):
     assert torch.equal(trainer.optimizer.choices(), trainer.flat.choices_of(prior)) == firm
 
 
-@pytest.mark.parametrize(("method", "firm"), [("magnitude", False), ("learned", True)])
-def test_a_learned_prior_is_firm(method, firm):
+def overruled(method, with_weights=False, **settings):
+    """The share of groups that a run starts on another pattern than its prior's."""
     model = tiny_model()
-    prior = Prior(replace(magnitude_mask(model, smallest=True), method=method))
-    learned = learn(model, english_splits(), prior, LearnOptions(steps=1, learning_rate=1e-12))
-    assert (learned.history[-1].changed == 0) == firm
+    mask = replace(magnitude_mask(model, smallest=True), method=method)
+    weights = {name: model.get_parameter(name).clone() for name in mask.entries if with_weights}
+    options = LearnOptions(steps=1, update_weights=with_weights, **settings)
+    return learn(model, english_splits(), Prior(mask, weights), options).history[0].changed
+
+
+def test_a_learned_prior_counts_half_as_much_again():
+    learned = overruled("learned", prior_strength=1)
+    assert (
+        0 < learned == overruled("magnitude", prior_strength=1.5) < overruled("magnitude", prior_strength=1)
+    )
+
+
+@pytest.mark.parametrize("method", ["sparsegpt", "learned"])
+def test_a_prior_that_brings_weights_is_firm(method):
+    assert overruled(method, with_weights=True, prior_strength=1) == 0
 
 
 def test_a_short_run_leans_harder_on_a_one_shot_prior_alone():
