@@ -16,9 +16,9 @@ install: $(VENV)/.installed
 demo: $(VENV)/.installed runs/demo.txt
 	$(IN_VENV) maskllm run --config recipes/demo.yaml --data runs/demo.txt --out runs/demo
 	@echo
-	@echo "The demo shows the whole road, from text to a 2:4 model, and compares a learned mask with the"
-	@echo "one-shot mask that it started from, on held-out text. Open runs/demo/report.html."
-	@echo "It is not a model to ship: so short a run fits only its own text (Python's language reference)."
+	@echo "The demo went from text to a 2:4 model, and compared the learned mask with the one-shot mask"
+	@echo "that it started from, on held-out text. Open runs/demo/report.html."
+	@echo "Its model is not fit for use: so short a run fits only its own text (Python's language reference)."
 	@echo "A real run needs a GPU and millions of tokens of varied text: see docs/getting-started.md."
 	@echo "To use the maskllm command in this shell: . $(VENV)/bin/activate"
 

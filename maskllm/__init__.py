@@ -8,10 +8,33 @@ import wrapt
 from maskllm.errors import UserError
 
 if TYPE_CHECKING:
-    from maskllm.api import Mask, Score, evaluate, export, learn, load_mask, prune
+    from maskllm.api import (
+        Mask,
+        RunReport,
+        Score,
+        evaluate,
+        export,
+        keep_sparse,
+        learn,
+        load_mask,
+        prune,
+        run,
+    )
 
 __version__ = "0.1.0"
-__all__ = ["Mask", "Score", "UserError", "evaluate", "export", "learn", "load_mask", "prune"]
+__all__ = [
+    "Mask",
+    "RunReport",
+    "Score",
+    "UserError",
+    "evaluate",
+    "export",
+    "keep_sparse",
+    "learn",
+    "load_mask",
+    "prune",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:

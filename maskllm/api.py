@@ -1,53 +1,75 @@
-"""The public Python API: the commands' work on a model in memory, in this process and with no Ray.
+"""The public Python API: the commands' work, in this process and with no Ray."""
 
-Keyword options are the command's flags, with underscores.
-"""
-
-import json
 import os
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from maskllm import budget, learning, models
-from maskllm.config import Config
+from maskllm import learning, masks
+from maskllm.arguments import Data, PathLike, configured, naming_arguments
 from maskllm.config.common import ModelOptions
 from maskllm.config.data import DataOptions
 from maskllm.config.evaluate import EvalOptions
-from maskllm.config.file import suggestion
 from maskllm.config.learn import LearnOptions
 from maskllm.config.prune import PruneOptions
-from maskllm.config.schema import Options, options_of
-from maskllm.data import open_splits, require_segments
+from maskllm.config.run import RunOptions
+from maskllm.data import open_splits
 from maskllm.errors import UserError
 from maskllm.evaluation import Score, score_task
 from maskllm.exports import export_model
-from maskllm.masks import Mask, load_mask
-from maskllm.storage import Location
+from maskllm.finetuning import after_training, keep_sparse
+from maskllm.io.storage import Location
+from maskllm.masks import Mask
+from maskllm.model import loading
+from maskllm.model.checks import fit_splits
+from maskllm.pipeline import sequence
+from maskllm.pipeline.executor import InProcess
+from maskllm.pipeline.pruning import prune_model
+from maskllm.pipeline.spec import resolve
+from maskllm.report import RunReport
 
-__all__ = ["Mask", "Score", "evaluate", "export", "learn", "load_mask", "prune"]
+__all__ = [
+    "Mask",
+    "RunReport",
+    "Score",
+    "evaluate",
+    "export",
+    "keep_sparse",
+    "learn",
+    "load_mask",
+    "prune",
+    "run",
+]
 
-PathLike: TypeAlias = str | os.PathLike[str]
-Data: TypeAlias = PathLike | Sequence[PathLike]
+# Options that mean nothing where the model is given, not named, and there is one process.
+_IN_MEMORY = ("model", "trust_remote_code", "workers", "tensor_parallel", "mask")
+# The options of `eval` that a `Score` has no place for.
+_FOR_A_TABLE = (
+    *("compare", "reference", "threshold", "baselines", "harness", "harness_limit", "update_card"),
+    *("prompts", "max_prompts", "reply_tokens"),
+)
 
-# The model is given, not named, and there is one process.
-_NOT_HERE = {
-    "model",
-    "trust_remote_code",
-    "workers",
-    "tensor_parallel",
-    "mask",
-    "compare",
-    "reference",
-    "threshold",
-}
-_GIVE_TEXT = "a tokenizer and data or texts"
+load_mask = naming_arguments()(masks.load_mask)
+
+
+def run(
+    *,
+    config: PathLike | None = None,
+    data: Data = (),
+    texts: Iterable[str] | None = None,
+    **options: Any,
+) -> RunReport:
+    """`maskllm run`, with its flags as keywords. It leaves the same folder, and the same call resumes."""
+    with configured((RunOptions,), data, texts, options, without=("method",), file=config) as given:
+        for name in ("model", "out"):
+            if not getattr(given, name):
+                raise UserError(f"maskllm.run needs --{name}.")
+        # vLLM would keep most of the caller's GPU.
+        given = replace(given, engine="transformers") if given.engine == "auto" and given.share else given
+        return sequence.run(*resolve("run", given, holds_model=True), InProcess())
 
 
 def prune(
@@ -59,16 +81,8 @@ def prune(
     **options: Any,
 ) -> Mask:
     """Prune `model` in place, in one shot, and return the mask. Magnitude pruning needs no text."""
-    with _config(data, texts, options, (PruneOptions, DataOptions, ModelOptions)) as config:
-        models.require_dense(model.config)
-        splits = None
-        if windows := budget.windows_needed(model, config, bool(tokenizer and config.data), _GIVE_TEXT):
-            assert tokenizer is not None
-            seq_len = models.window_length(model.config, config.seq_len)
-            splits = open_splits(config, tokenizer, seq_len, windows * seq_len)
-            require_segments(model, splits.train)
-        device, dtype = models.pick_device(config), getattr(torch, config.dtype, None)
-        return budget.prune(model, splits, config, device, dtype).mask
+    with configured((PruneOptions, DataOptions, ModelOptions), data, texts, options, _IN_MEMORY) as config:
+        return prune_model(model, tokenizer, config).mask
 
 
 def learn(
@@ -82,12 +96,12 @@ def learn(
     **options: Any,
 ) -> Mask:
     """Learn a mask, apply it to `model` in place, and return it. With `checkpoints`, it can resume."""
-    with _config(data, texts, options, (LearnOptions, DataOptions), without=("method",)) as config:
+    with configured((LearnOptions, DataOptions), data, texts, options, (*_IN_MEMORY, "method")) as config:
         folder = Location(checkpoints) if checkpoints else None
-        config = learning.as_begun(config, folder) if folder else config
-        seq_len = models.window_length(model.config, config.seq_len)
+        config = learning.as_begun(config, learning.stored_identity(folder)) if folder else config
+        seq_len = loading.window_length(model.config, config.seq_len)
         learning.check_run(model.config, config, seq_len)
-        splits = open_splits(config, tokenizer, seq_len)
+        splits = fit_splits(model, open_splits(config, tokenizer, seq_len))
         given = prior if isinstance(prior, Mask) else None
         config = replace(config, prior="" if isinstance(prior, Mask) else os.fspath(prior))
         start = learning.make_prior(model, splits, config, given).for_run(model, config)
@@ -105,11 +119,13 @@ def evaluate(
     data: Data = (),
     *,
     texts: Iterable[str] | None = None,
+    reference: PreTrainedModel | None = None,
     **options: Any,
 ) -> Score:
-    """Score `model` on its own device and in its own dtype."""
-    with _config(data, texts, options, (EvalOptions,), without=("device", "dtype")) as config:
-        return score_task(model, tokenizer, config)
+    """Score `model` on its own device and in its own dtype. A `reference` adds `kl` and `agreement`."""
+    without = (*_IN_MEMORY, *_FOR_A_TABLE, "device", "dtype")
+    with configured((EvalOptions,), data, texts, options, without) as config:
+        return score_task(model, tokenizer, config, reference)
 
 
 def export(
@@ -121,30 +137,6 @@ def export(
     format: str = "hf",
 ) -> None:
     """Write the folder `out`. "hf" masks `model` in place, "packed" packs it, "npz" writes the mask."""
-    export_model(model, tokenizer, mask, Path(out), format)
-
-
-@contextmanager
-def _config(
-    data: Data,
-    texts: Iterable[str] | None,
-    options: dict[str, Any],
-    sections: Sequence[type[Options]],
-    without: Sequence[str] = (),
-) -> Iterator[Config]:
-    known = {name for section in sections for name in options_of(section)} - _NOT_HERE - set(without)
-    for name in options.keys() - known:
-        raise UserError(f"There is no option {name} here.{suggestion(name, known)}")
-    if texts is None:
-        yield Config(data=data, **options)  # type: ignore[arg-type]
-        return
-    if data:
-        raise UserError("Both data and texts are given. Give one of them.")
-    # Through a file, so that text in memory is read by the same code as all other text.
-    with tempfile.TemporaryDirectory(prefix="maskllm-") as folder:
-        path = Path(folder, "texts.jsonl")
-        with path.open("w", encoding="utf-8") as file:
-            file.writelines(
-                json.dumps({"text": text}) + "\n" for text in ([texts] if isinstance(texts, str) else texts)
-            )
-        yield Config(data=(str(path),), **options)
+    with naming_arguments():
+        model, mask = after_training(model, mask)
+        export_model(model, tokenizer, mask, Path(out), format)

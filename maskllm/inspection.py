@@ -10,14 +10,15 @@ from maskllm.config.common import ModelOptions
 from maskllm.config.inspect import InspectOptions
 from maskllm.data import describe_store, is_store
 from maskllm.errors import UserError
-from maskllm.layers import abbreviate, prunable_layers
-from maskllm.manifest import Manifest
+from maskllm.io.export_manifest import ExportManifest
+from maskllm.io.storage import Location
+from maskllm.io.tables import table
 from maskllm.masks import MASK_FILE, Mask, difference, find_mask, load_mask
-from maskllm.masks.compare import compared_group, infer_pattern
-from maskllm.masks.load import zeros_of_model
-from maskllm.masks.megatron import is_megatron
-from maskllm.storage import Location
-from maskllm.tables import table
+from maskllm.masks.formats.megatron_checkpoint import is_megatron
+from maskllm.masks.layer_mask import infer_pattern
+from maskllm.masks.load import load_unpacked, zeros_of_model
+from maskllm.masks.mask import compared_group
+from maskllm.model.layers import abbreviate, prunable_layers
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,8 @@ class Description:
         alike: dict[tuple[str, ...], list[dict[str, Any]]] = {}
         for layer in self.layers:
             name, *rest = (_shown(key, value) for key, value in layer.items())
-            alike.setdefault((*(part for part in name.split(".") if not part.isdigit()), *rest), []).append(
-                layer
-            )
+            kind = [part for part in name.split(".") if not part.isdigit()]
+            alike.setdefault((*kind, *rest), []).append(layer)
         return [rows[0] | {"name": abbreviate([row["name"] for row in rows])} for rows in alike.values()]
 
 
@@ -64,9 +64,9 @@ def inspect(options: InspectOptions) -> Description:
     path = find_mask(source)
     if path is None:
         _refuse_model(options, "a model")
-        model = _load(replace(options, model=source))
-        return _describe_model(model, source)
-    if not is_megatron(path) and (manifest := Manifest.find(path.parent)) and path.name in manifest.files:
+        return _describe_model(replace(options, model=source))
+    manifest = None if is_megatron(path) else ExportManifest.find(path.parent)
+    if manifest and path.name in manifest.files:
         manifest.verify(path.parent)
     model = _own_model(options)
     return _describe_mask(load_mask(path, model), model)
@@ -96,18 +96,22 @@ def _describe_mask(mask: Mask, model: Any) -> Description:
     return Description(facts, layers)
 
 
-def _describe_model(model: Any, name: str) -> Description:
-    from maskllm.packed import is_fp8, is_packed, unpack_model
+def _describe_model(options: ModelOptions, own_mask: Mask | None = None) -> Description:
+    from maskllm.exports import verify_weights  # transformers is slow to import, and masks do not need it
+    from maskllm.model.loading import load_config
+    from maskllm.packed import format_name, is_packed
 
-    packed, folder = is_packed(model.config), Path(model.name_or_path)
-    format = "hf" if not packed else "packed-fp8" if is_fp8(model.config) else "packed"
-    manifest = Manifest.find(folder)
+    config, model, name = load_config(options), load_unpacked(options), options.model
+    packed, folder = is_packed(config), Path(model.name_or_path)
+    format = format_name(config)
+    manifest = ExportManifest.find(folder)
     if manifest is not None and not packed:  # a packed one was verified as it loaded
         manifest.verify(folder)
-    unpack_model(model)
     for parameter, weight in model.named_parameters():
         if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
             raise UserError(f"{parameter} of {name} is not finite. Download or export the model again.")
+    if own_mask is not None:
+        verify_weights(model, own_mask.named_for(model))
     mask, layers, zeros, weights = zeros_of_model(model, name), [], 0, 0
     for layer in prunable_layers(model):
         entry, size = mask.entries.get(layer.name), layer.weight.numel()
@@ -141,11 +145,7 @@ def _describe_run(folder: Location, options: InspectOptions) -> Description:
         described = _describe_mask(mask, _own_model(options))
         facts, layers = described.facts | facts, described.layers
         if (folder / "model").exists():
-            from maskllm.exports import verify_weights
-
-            model = _load(replace(options, model=str(folder / "model")))
-            checked = _describe_model(model, str(folder / "model"))
-            verify_weights(model, mask)
+            checked = _describe_model(replace(options, model=str(folder / "model")), mask)
             facts |= {"finished": True, "checksums": checked.facts["checksums"]}
     if (folder / "report.json").exists():
         from maskllm.report import RunReport
@@ -175,24 +175,8 @@ def _compare(first: str, second: str, model: Any) -> Description:
     return Description(facts, layers)
 
 
-def _load(options: ModelOptions) -> Any:
-    from maskllm.models import load_config, load_model, require_dense  # slow, and masks need none of it
-    from maskllm.packed import is_packed
-
-    if not is_packed(config := load_config(options)):
-        require_dense(config)
-    return load_model(options)
-
-
 def _own_model(options: ModelOptions) -> Any:
-    """The model that --model names, if any, with plain layers."""
-    if not options.model:
-        return None
-    from maskllm.packed import unpack_model
-
-    model = _load(options)
-    unpack_model(model)
-    return model
+    return load_unpacked(options) if options.model else None
 
 
 def _refuse_model(options: InspectOptions, kind: str) -> None:

@@ -7,18 +7,20 @@ import json
 import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from maskllm import __version__
 from maskllm.config import Config
-from maskllm.config.file import read_config, suggestion
+from maskllm.config.file import find_config, read_config, suggestion
 from maskllm.config.schema import Option
+from maskllm.config.tasks import by_task
 from maskllm.errors import UserError
+from maskllm.io.files import is_disk_full
+from maskllm.io.progress import never_silent
+from maskllm.io.terminal import printable
 from ray_jobs.commands import COMMANDS, Result
-
-RECIPES = Path(__file__).parent / "recipes"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,14 +42,16 @@ def _parser() -> argparse.ArgumentParser:
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
-        for spec in command.options.values():
-            _add_option(child, spec)
+        for title, options in by_task(command.options.values()).items():
+            group = child.add_argument_group(title)
+            for spec in options:
+                _add_option(group, spec)
         child.add_argument("--config", metavar="FILE", help="A YAML file or a shipped recipe. Flags beat it.")
         child.add_argument("--json", action="store_true", help="Print one JSON object.")
     return parser
 
 
-def _add_option(parser: argparse.ArgumentParser, spec: Option) -> None:
+def _add_option(parser: Any, spec: Option) -> None:
     settings: dict[str, Any] = {"help": spec.description.replace("%", "%%")}
     if spec.positional:
         parser.add_argument(spec.name, nargs="*" if spec.many else "?", **settings)
@@ -61,12 +65,6 @@ def _add_option(parser: argparse.ArgumentParser, spec: Option) -> None:
     parser.add_argument(spec.flag, **settings)
 
 
-def _config_path(given: str) -> Path:
-    """A file of the user's, or else a shipped recipe: `demo` or `recipes/demo.yaml`."""
-    shipped = RECIPES / f"{given.removeprefix('recipes/').removesuffix('.yaml')}.yaml"
-    return shipped if not Path(given).is_file() and shipped.is_file() else Path(given)
-
-
 def parse(arguments: Sequence[str] | None) -> tuple[str, Config, bool]:
     """The command's name, its config, and whether to print JSON."""
     namespace, unknown = _parser().parse_known_args(arguments)
@@ -76,7 +74,7 @@ def parse(arguments: Sequence[str] | None) -> tuple[str, Config, bool]:
     if unknown:
         nearest = suggestion(unknown[0], (spec.flag for spec in options.values()))
         raise UserError(f"`maskllm {name}` does not take {unknown[0]}.{nearest} See `maskllm {name} --help`.")
-    from_file = read_config(_config_path(flags.pop("config"))) if "config" in flags else {}
+    from_file = read_config(find_config(flags.pop("config"))) if "config" in flags else {}
     # One file may serve several commands, so each takes only its own keys from it.
     values: dict[str, Any] = {key: from_file.get(key, spec.default) for key, spec in options.items()}
     config = Config(**values | flags)
@@ -87,24 +85,40 @@ def parse(arguments: Sequence[str] | None) -> tuple[str, Config, bool]:
     return name, config, as_json
 
 
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))  # a line may quote the user's data
+
+
+def _thread_failed(failure: threading.ExceptHookArgs) -> None:
+    if not is_disk_full(failure.exc_value):  # the command's next write names that in one line
+        threading.__excepthook__(failure)
+
+
 def log_to_stderr() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for package in ("maskllm", "ray_jobs", "serve"):
         logger = logging.getLogger(package)
         logger.handlers = [logging.StreamHandler()]
+        logger.handlers[0].setFormatter(_Printable())
         logger.setLevel(logging.INFO)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         name, config, as_json = parse(arguments)
-        log_to_stderr()
-        # Libraries print too, and stdout is for the result alone. The chat client's results are its dialogue.
-        with contextlib.redirect_stdout(sys.stdout if name == "chat" else sys.stderr):
+        with contextlib.ExitStack() as streams:
+            if name in ("run", "learn", "generate", "index", "select"):
+                streams.enter_context(never_silent())
+                streams.callback(setattr, threading, "excepthook", threading.excepthook)
+                threading.excepthook = _thread_failed
+            log_to_stderr()
+            # Libraries print too, and stdout is for the result alone. Chat's result is its dialogue.
+            streams.enter_context(contextlib.redirect_stdout(sys.stdout if name == "chat" else sys.stderr))
             result: Result = importlib.import_module(f"ray_jobs.commands.{name}").main(config)
     except (UserError, OSError) as error:
         # Ray wraps a task's error in a subclass, whose text is the remote traceback.
-        print(f"error: {getattr(error, 'cause', None) or error}", file=sys.stderr)
+        print(printable(f"error: {getattr(error, 'cause', None) or error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

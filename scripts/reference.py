@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 
+from maskllm.config.tasks import by_task
 from ray_jobs.commands import COMMANDS
 
 print("""\
 # Commands and options
 
-`scripts/reference.py` writes this page from the config's own classes.
+This page lists every command and option. `scripts/reference.py` generates it from the source.
 
-Every option is a flag and, with underscores for dashes, a key of the YAML file that `--config` names. A
-flag beats the file. `--config` also takes the name of a recipe that ships with maskllm, such as `demo`.
+You can give an option as a flag, or as a key in a YAML file that you name with `--config`. Keys have
+underscores where flags have dashes. If both set an option, the flag wins. `--config` also takes the name of
+a file that ships with maskllm, such as `demo` or `llama-3-8b`.
 
 ```yaml
 model: HuggingFaceTB/SmolLM2-135M
@@ -20,13 +22,26 @@ steps: 2_000
 learning_rate: 5e-4
 ```
 
-The file is flat, in UTF-8 or UTF-16, and at most 1 MB. Relative paths start from the working folder. One
-file can serve several commands, since each takes only its own keys; a key that no command knows is refused.
-`version: 1` is the file's format, and may be left out.
+The file has no nested keys, is in UTF-8 or UTF-16, and is at most 1 MB. Relative paths start from the working
+folder. One file can serve several commands, because each reads only its own keys. A key that no command knows
+is an error. `version: 1` names the file's format, and you may leave it out.
 
 Results go to stdout and logs to stderr. With `--json`, stdout holds one JSON object. The exit code is 2 for
-bad input, and 1 where `eval --threshold` or `doctor` finds a fault. `python -m ray_jobs` is the same
+bad input, and 1 when `eval --threshold` or `doctor` finds a fault. `python -m ray_jobs` is the same
 program as `maskllm`.
+
+A few terms that the options use:
+
+| Term | Meaning |
+|---|---|
+| Window | One training or test sample: `--seq-len` tokens in a row |
+| Mask | Which weights are kept and which are zero |
+| One-shot method | A way to choose a mask in a single pass, with no training: magnitude, Wanda or SparseGPT |
+| Prior | The mask that learning starts from, usually a one-shot mask |
+| Logits | The learned scores that decide which two of each four weights are kept |
+| Token store | A folder of tokenised text, written by `maskllm prepare` |
+
+## Commands
 
 | Command | Does |
 |---|---|""")
@@ -37,8 +52,10 @@ users = defaultdict(list)
 for name, command in COMMANDS.items():
     for option in command.options.values():
         users[option].append(name)
-print("\n| Option | Commands | Meaning |\n|---|---|---|")
-for option, names in sorted(users.items(), key=lambda item: item[0].name):
-    choices = f" One of {', '.join(f'`{choice}`' for choice in option.choices)}." if option.choices else ""
-    meaning = option.description.replace("|", "\\|").replace("*", "\\*")
-    print(f"| `{option.flag}` | {', '.join(names)} | {meaning}{choices} |")
+for title, options in by_task(users).items():
+    print(f"\n## {title}\n\n| Option | Meaning | Commands |\n|---|---|---|")
+    for option in options:
+        choices = ", ".join(f"`{choice}`" for choice in option.choices)
+        meaning = option.description.replace("|", "\\|").replace("*", "\\*")
+        meaning += f" One of {choices}." if choices else ""
+        print(f"| `{option.flag}` | {meaning} | {', '.join(users[option])} |")

@@ -10,17 +10,19 @@ from pathlib import Path
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
-from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
 from maskllm import __version__
-from serve.errors import ApiError, engine_down
+from serve.errors import MEGATRON_PATH, ApiError, engine_down, unsupported
 from serve.guard import Guard
-from serve.metrics import Metrics, Scrape
+from serve.metrics import Metrics
 from serve.model import ServedModel
-from serve.routes import chat, completions, megatron, perplexity
+from serve.routes import chat, completions, megatron, perplexity, tokens
 from serve.routes.common import Json
+from serve.routes.dispatch import GuardedRoute
+
+Scrape = Callable[[], Awaitable[bytes]]
 
 
 def _page() -> Response:
@@ -35,11 +37,11 @@ def _page() -> Response:
 
 
 def _invalid(error: RequestValidationError) -> ApiError:
-    problem = error.errors()[0]
+    problem = min(error.errors(), key=lambda problem: problem["loc"][1:] != ("tools",))
     param = ".".join(str(part)[:60] for part in problem["loc"][1:]) or None
     match problem["type"]:
         case "extra_forbidden":
-            message = f"`{param}` is not supported. Leave it out."
+            return unsupported(str(param))
         case "missing":
             message = f"`{param}` is required."
         case "value_error":
@@ -53,31 +55,38 @@ async def _error_response(request: Request, error: Exception) -> Response:
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
     if isinstance(error, RequestValidationError):
         return _invalid(error).response(path)
-    if isinstance(error, HTTPException):
-        response = ApiError(f"{error.detail}. /openapi.json lists the routes.", error.status_code).response(
-            path
-        )
-        response.headers.update(error.headers or {})
-        return response
-    assert isinstance(error, ApiError)
-    return error.response(path)
+    assert isinstance(error, HTTPException)
+    refusal = ApiError(f"{error.detail}. /openapi.json lists the routes.", error.status_code)
+    return refusal.response(path, error.headers)
 
 
-def create_app(
-    model: ServedModel, metrics: Metrics, scrape: Callable[[], Awaitable[Scrape]], api_key: str
-) -> FastAPI:
+def create_app(model: ServedModel, metrics: Metrics, scrape: Scrape, key: str, vllm: object) -> FastAPI:
+    """`vllm` holds vLLM's handlers, or is None on another engine."""
     # FastAPI's own documentation pages load scripts from another site.
     app = FastAPI(title="maskllm", version=__version__, docs_url=None, redoc_url=None)
-    app.state.model, started = model, int(time.time())
-    for module in (completions, chat, perplexity, megatron):
-        app.include_router(module.router)
-    for kind in (ApiError, RequestValidationError, HTTPException):
+    app.state.model, app.state.vllm, started = model, vllm, int(time.time())
+    app.router.route_class = GuardedRoute
+    app.post("/v1/completions")(completions.completions)
+    app.post("/v1/chat/completions")(chat.chat_completions)
+    app.post("/v1/perplexity")(perplexity.perplexity)
+    app.post("/tokenize")(tokens.tokenize)
+    app.post("/detokenize")(tokens.detokenize)
+    app.put(MEGATRON_PATH)(megatron.generate)
+    for kind in (RequestValidationError, HTTPException):  # the guard answers for `ApiError`
         app.add_exception_handler(kind, _error_response)
+
+    @app.post("/v1/responses")
+    async def responses(body: Json) -> Json:
+        raise ApiError("/v1/responses needs the vLLM engine. Use /v1/chat/completions, or --engine vllm.")
 
     @app.get("/v1/models")
     async def models() -> Json:
-        card = {"id": model.name, "object": "model", "created": started, "owned_by": "maskllm"}
-        return {"object": "list", "data": [card | model.description]}
+        return {"object": "list", "data": [await card(model.name)]}
+
+    @app.get("/v1/models/{name:path}")
+    async def card(name: str) -> Json:
+        model.check_name(name)
+        return {"id": name, "object": "model", "created": started, "owned_by": "maskllm"} | model.description
 
     @app.get("/health")
     async def health() -> Json:
@@ -87,9 +96,9 @@ def create_app(
 
     @app.get("/metrics")
     async def prometheus() -> Response:
-        return Response((await scrape()).render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     app.get("/", include_in_schema=False)(_page)
-    routes = {route.path for route in app.routes if isinstance(route, APIRoute)}
-    app.add_middleware(Guard, options=model.options, key=api_key, metrics=metrics, routes=routes)
+    routes = {route.path for route in app.routes if isinstance(route, GuardedRoute)}
+    app.add_middleware(Guard, model=model, key=key, metrics=metrics, routes=routes)
     return app

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from functools import cached_property
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -12,10 +12,11 @@ from ray.serve.config import BackpressureConfig
 
 from maskllm.config.file import suggestion
 from maskllm.config.schema import options_of
-from maskllm.config.serve import API_KEY_VARIABLE, DeploymentOptions
+from maskllm.config.serve import API_KEY_VARIABLE, USUAL_RUNNING, DeploymentOptions
 from maskllm.errors import UserError
+from serve.access import api_key
 from serve.errors import RETRY_SECONDS
-from serve.metrics import Metrics, Scrape
+from serve.metrics import Metrics, render
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -24,14 +25,11 @@ if TYPE_CHECKING:
 log = logging.getLogger("ray.serve")
 
 DRAIN_SECONDS = 60
-# Ray lets this many more requests through than a replica takes, so that /health and /metrics still reach a
-# full one, and that it is the app that refuses the rest.
+# Ray passes on this many more requests than a replica accepts. /health and /metrics then still reach a full
+# replica, and the app, not Ray, refuses the rest.
 _HEADROOM = 256
+_MOST_RUNNING = 1024  # that vLLM chooses on any GPU
 _SCRAPE_SECONDS = 5
-
-
-def api_key() -> str:
-    return os.environ.get(API_KEY_VARIABLE, "").strip()
 
 
 def _keep_on_loopback() -> None:
@@ -58,15 +56,21 @@ class Model:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs, if any, were given to others
         self._key = key or api_key()
         self._model = ServedModel(options)
-        self._metrics = Metrics(self._model.engine.sequences)
+        self._metrics = Metrics(self._model.engine)
         self._context = serve.get_replica_context()
+        self._peers = serve.get_deployment_handle(self._context.deployment, self._context.app_name)
         await self._model.warm_up()
+        self._vllm = None
+        if self._model.engine.name == "vllm":
+            from serve.routes.vllm_handlers import VllmHandlers
+
+            self._vllm = await VllmHandlers.start(self._model)
         log.info("Serving %s: %s", self._model.name, json.dumps(self.describe()))
 
     def __serve_build_asgi_app__(self) -> "FastAPI":
         from serve.app import create_app
 
-        return create_app(self._model, self._metrics, self._scrape, self._key)
+        return create_app(self._model, self._metrics, self._scrape, self._key, self._vllm)
 
     def describe(self) -> dict[str, Any]:
         return self._model.description | {"needs_key": bool(self._key)}
@@ -74,21 +78,14 @@ class Model:
     async def snapshot(self) -> list["Metric"]:
         return self._metrics.snapshot(self._context.replica_id.unique_id)
 
-    @cached_property
-    def _peers(self) -> Any:
-        return serve.get_deployment_handle(self._context.deployment, self._context.app_name)
-
-    async def _scrape(self) -> Scrape:
+    async def _scrape(self) -> bytes:
         """A scrape lands on one replica, so that one asks the others."""
-        options, own = self._model.options, await self.snapshot()
-        if (options.max_replicas or options.replicas) == 1:
-            return Scrape([own])
-        try:
-            call = self._peers.broadcast("snapshot")
-            found = await call.results_async(timeout_s=_SCRAPE_SECONDS, return_exceptions=True)
-        except (TimeoutError, serve.exceptions.RayServeException):
-            found = []
-        return Scrape([item for item in found if isinstance(item, list)] or [own])
+        options, found = self._model.options, []
+        if (options.max_replicas or options.replicas) > 1:
+            with suppress(TimeoutError, serve.exceptions.RayServeException):
+                call = self._peers.broadcast("snapshot")
+                found = await call.results_async(timeout_s=_SCRAPE_SECONDS, return_exceptions=True)
+        return render([item for item in found if isinstance(item, list)] or [await self.snapshot()])
 
     async def check_health(self) -> None:
         if not self._model.engine.alive():
@@ -106,26 +103,24 @@ def replica_resources(options: DeploymentOptions) -> dict[str, int]:
 
 def application(options: DeploymentOptions, attempts: int = 3) -> serve.Application:
     """`attempts` is how often the first replica may fail to start."""
-    resources, autoscaling = replica_resources(options), None
-    if options.max_replicas and options.max_replicas > options.replicas:
-        autoscaling = {
-            "min_replicas": options.replicas,
-            "max_replicas": options.max_replicas,
-            "target_ongoing_requests": options.max_running * 0.75,
-            "look_back_period_s": 15,
-            "upscale_delay_s": 10,
-        }
-    size: dict[str, Any] = (
-        {"autoscaling_config": autoscaling} if autoscaling else {"num_replicas": options.replicas}
-    )
+    resources = replica_resources(options)
+    autoscaling = {
+        "min_replicas": options.replicas,
+        "max_replicas": options.max_replicas,
+        "target_ongoing_requests": (options.max_running or USUAL_RUNNING) * 0.75,
+        "look_back_period_s": 15,
+        "upscale_delay_s": 10,
+    }
+    grow = (options.max_replicas or 0) > options.replicas
+    size: dict[str, Any] = {"autoscaling_config": autoscaling} if grow else {"num_replicas": options.replicas}
     deployment = serve.deployment(
         Model,
         ray_actor_options={"num_cpus": resources["CPU"], "num_gpus": resources["GPU"]},
-        max_ongoing_requests=options.max_running + options.max_queue + _HEADROOM,
+        max_ongoing_requests=(options.max_running or _MOST_RUNNING) + options.max_queue + _HEADROOM,
         max_queued_requests=options.max_queue + _HEADROOM,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=RETRY_SECONDS),
         max_constructor_retry_count=attempts,
-        health_check_period_s=2,
+        health_check_period_s=0.3,  # so that /health knows of a death within a second
         graceful_shutdown_wait_loop_s=0.5,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         logging_config={"enable_access_log": False},
@@ -135,11 +130,9 @@ def application(options: DeploymentOptions, attempts: int = 3) -> serve.Applicat
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """For `serve run` and RayService. `args` are the flags of `maskllm serve`, less host, port, address."""
-    values, known = (
-        {key.replace("-", "_"): value for key, value in args.items()},
-        options_of(DeploymentOptions),
-    )
+    """For `serve run` and RayService. `args` are the flags of `maskllm serve` except host, port, address."""
+    values = {key.replace("-", "_"): value for key, value in args.items()}
+    known = options_of(DeploymentOptions)
     for key in values.keys() - known.keys():
         raise UserError(f"The application takes no argument {key}.{suggestion(key, known)}")
     if not values.get("model"):

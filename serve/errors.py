@@ -1,5 +1,6 @@
 """Errors that become HTTP replies."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.responses import JSONResponse
@@ -20,9 +21,9 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": None}}
 
-    def response(self, path: str) -> JSONResponse:
+    def response(self, path: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
         """OpenAI's error shape, except in Megatron's protocol, where an error is a bare string."""
-        response = JSONResponse(str(self) if path == MEGATRON_PATH else self.body(), self.status)
+        response = JSONResponse(str(self) if path == MEGATRON_PATH else self.body(), self.status, headers)
         if self.status in (429, 503):
             response.headers["Retry-After"] = str(RETRY_SECONDS)
         elif self.status == 401:
@@ -30,8 +31,16 @@ class ApiError(Exception):
         return response
 
 
+def unsupported(field: str) -> ApiError:
+    return ApiError(f"`{field}` is not supported by this server's engine. Leave it out.", param=field)
+
+
 def engine_down() -> ApiError:
     return ApiError("The engine has stopped and is being replaced. Try again shortly.", 503)
+
+
+def out_of_memory() -> ApiError:
+    return ApiError("The server ran out of memory. Try again, or send less at once.", 503)
 
 
 def not_finite() -> ApiError:

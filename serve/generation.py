@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Chunk:
+class TextDelta:
     """What one sequence has added since its last chunk."""
 
     text: str = ""  # up to a stop string
@@ -23,13 +23,6 @@ class Chunk:
     pieces: list[str] = field(default_factory=list)  # each token's text, stop string included
     prompt: list[Token] = field(default_factory=list)
     finish_reason: str | None = None
-
-    def extend(self, later: "Chunk") -> None:
-        self.text += later.text
-        self.tokens += later.tokens
-        self.pieces += later.pieces
-        self.prompt += later.prompt
-        self.finish_reason = later.finish_reason
 
 
 @dataclass(frozen=True)
@@ -49,13 +42,13 @@ class Call:
 
     async def chunks(
         self, prompt: list[int], sampling: Sampling, stops: Sequence[str] = ()
-    ) -> AsyncGenerator[Chunk]:
+    ) -> AsyncGenerator[TextDelta]:
         """The last chunk, and only that, has a finish reason."""
         vocabulary = self.model.vocabulary
         decoder, stop_filter, left = Decoder(vocabulary, prompt), StopFilter(stops), sampling.max_tokens
         async with aclosing(self.steps(prompt, sampling)) as steps:
             async for step in steps:
-                chunk = Chunk(prompt=step.prompt, finish_reason=None if left else "length")
+                chunk = TextDelta(prompt=step.prompt, finish_reason=None if left else "length")
                 for token in step.tokens:
                     left -= 1
                     ended = token.id in sampling.stop_ids
@@ -64,7 +57,7 @@ class Call:
                         piece += decoder.flush()
                     chunk.tokens.append(token)
                     chunk.pieces.append(piece)
-                    chunk.text += stop_filter.add(piece)
+                    chunk.text += stop_filter.add(piece, sampling.max_tokens - left > sampling.min_tokens)
                     if ended or stop_filter.stopped or not left:
                         chunk.text += stop_filter.held
                         chunk.finish_reason = "stop" if ended or stop_filter.stopped else "length"
@@ -72,7 +65,7 @@ class Call:
                 yield chunk
                 if chunk.finish_reason:
                     return
-        yield Chunk(stop_filter.held + decoder.flush(), finish_reason="stop")
+        yield TextDelta(stop_filter.held + decoder.flush(), finish_reason="stop")
 
 
 async def interleave(
@@ -105,9 +98,14 @@ async def interleave(
         await asyncio.gather(*workers, return_exceptions=True)
 
 
-async def collect(streams: Sequence[AsyncGenerator[Chunk]]) -> list[Chunk]:
+async def collect(streams: Sequence[AsyncGenerator[TextDelta]]) -> list[TextDelta]:
     """Each stream as one chunk."""
-    wholes = [Chunk() for _ in streams]
+    wholes = [TextDelta() for _ in streams]
     async for index, chunk in interleave(streams):
-        wholes[index].extend(chunk)
+        whole = wholes[index]
+        whole.text += chunk.text
+        whole.tokens += chunk.tokens
+        whole.pieces += chunk.pieces
+        whole.prompt += chunk.prompt
+        whole.finish_reason = chunk.finish_reason
     return wholes

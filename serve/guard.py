@@ -1,46 +1,42 @@
 """What a request passes before its route: the API key, the body's size and syntax, and the queue's length."""
 
+import asyncio
 import codecs
-import hashlib
-import hmac
 from collections.abc import Collection
+from typing import Any
 
 from pydantic_core import from_json
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from maskllm.config.serve import API_KEY_VARIABLE, DeploymentOptions
+from serve.access import key_digest, key_refusal
 from serve.errors import ApiError
 from serve.metrics import Metrics
+from serve.model import ServedModel
 
-OPEN_PATHS = ("/", "/health")
 _HUNG_UP = 499  # nginx's code for a client that left
 
 
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()  # of equal length, so that timing tells nothing of the key's
-
-
-def _check_syntax(body: bytes) -> None:
+def _parse(body: bytes) -> dict[str, Any]:
     try:
-        parsed = from_json(body, allow_inf_nan=False)
+        parsed = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
-        if "hex escape" in str(error) or "unicode code point" in str(error):
-            raise ApiError(
-                f"The body has a lone surrogate or bytes that are not UTF-8 ({error}). Send valid Unicode."
-            ) from error
-        raise ApiError(f"The body is not valid JSON in UTF-8: {error}.") from error
+        unicode = "hex escape" in str(error) or "unicode code point" in str(error)
+        fault = "has a lone surrogate or bytes that are not UTF-8" if unicode else "is not valid JSON"
+        raise ApiError(f"The body {fault}: {error}.") from error
     if not isinstance(parsed, dict):
         raise ApiError("The body must be a JSON object.")
+    return parsed
 
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, options: DeploymentOptions, key: str, metrics: Metrics, routes: Collection[str]
+        self, app: ASGIApp, model: ServedModel, key: str, metrics: Metrics, routes: Collection[str]
     ) -> None:
-        self._app, self._options, self._metrics, self._routes = app, options, metrics, routes
-        self._key = _digest(key.encode()) if key else None
+        self._app, self._options, self._metrics, self._routes = app, model.options, metrics, routes
+        self._key = key_digest(key)
+        self._places = asyncio.Semaphore(model.engine.max_running + model.options.max_queue)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -54,8 +50,8 @@ class Guard:
             await send(message)
 
         try:
-            if path not in OPEN_PATHS:
-                self._check_key(Headers(scope=scope))
+            if refusal := key_refusal(scope, path, self._key):
+                raise refusal
             if scope["method"] in ("POST", "PUT") and path in self._routes:
                 await self._admit(scope, receive, send_counted)
             else:
@@ -70,29 +66,16 @@ class Guard:
         finally:
             self._metrics.requests.labels(path if path in self._routes else "other", status).inc()
 
-    def _check_key(self, headers: Headers) -> None:
-        if self._key is None:
-            return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(_digest(key.strip().encode("latin-1")), self._key)
-        if not matches or scheme.lower() != "bearer":
-            raise ApiError(f"Send the server's {API_KEY_VARIABLE} as `Authorization: Bearer KEY`.", 401)
-
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body is read first, so that a slow upload holds no place in the queue.
-        body = (await self._read(Request(scope, receive))).removeprefix(codecs.BOM_UTF8)
-        if self._metrics.held >= self._options.max_running + self._options.max_queue:
+        body = await self._read(Request(scope, receive))
+        if self._places.locked():
             raise ApiError("The server's queue is full (--max-queue). Try again shortly.", 429)
-        _check_syntax(body)
         MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` sends another
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
-
-        with self._metrics.admit() as meter:
-            scope.setdefault("state", {})["meter"] = meter
-            await self._app(scope, replay, send)
+        async with self._places:
+            with self._metrics.measure() as meter:
+                scope.setdefault("state", {}).update(body=body, json=_parse(body), meter=meter)
+                await self._app(scope, receive, send)
 
     async def _read(self, request: Request) -> bytes:
         limit = self._options.max_body_bytes

@@ -1,19 +1,23 @@
 """One replica's Prometheus metrics."""
 
+import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+
+from serve.engines.base import Engine
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class Metrics:
-    def __init__(self, engine_sequences: Callable[[], int]) -> None:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._registry = registry = CollectorRegistry()
-        self.held = 0  # requests waiting or running
         self.requests = Counter("maskllm_requests", "Requests ended.", ["route", "status"], registry=registry)
         self.prompt_tokens = Counter("maskllm_prompt_tokens", "Tokens read.", registry=registry)
         self.generated_tokens = Counter("maskllm_generated_tokens", "Tokens written.", registry=registry)
@@ -23,21 +27,19 @@ class Metrics:
         self.waiting = Gauge("maskllm_requests_waiting", "Requests with no token yet.", registry=registry)
         self.running = Gauge("maskllm_requests_running", "Requests being answered.", registry=registry)
         sequences = Gauge("maskllm_engine_sequences", "Sequences in the engine.", registry=registry)
-        sequences.set_function(engine_sequences)
+        sequences.set_function(engine.sequences)
 
     @contextmanager
-    def admit(self) -> Iterator["Meter"]:
+    def measure(self) -> Iterator["Meter"]:
         meter = Meter(self, time.monotonic())
-        self.held += 1
         self.waiting.inc()
         try:
             yield meter
         finally:
-            self.held -= 1
             (self.running if meter.started else self.waiting).dec()
 
     def snapshot(self, replica: str) -> list[Metric]:
-        families = list(self._registry.collect())
+        families = [*self._registry.collect(), *self._engine.metrics()]
         for family in families:
             samples = (sample for sample in family.samples if not sample.name.endswith("_created"))
             family.samples = [s._replace(labels=s.labels | {"replica": replica}) for s in samples]
@@ -62,17 +64,10 @@ class Meter:
         self.metrics.generated_tokens.inc(generated_tokens)
 
 
-@dataclass
-class Scrape:
+def render(snapshots: list[list[Metric]]) -> bytes:
     """The snapshots of several replicas as one page."""
-
-    snapshots: list[list[Metric]]
-
-    def collect(self) -> Iterable[Metric]:
-        for same in zip(*self.snapshots, strict=True):
-            merged = Metric(same[0].name, same[0].documentation, same[0].type)
-            merged.samples = [sample for family in same for sample in family.samples]
-            yield merged
-
-    def render(self) -> bytes:
-        return generate_latest(self)
+    families: dict[str, Metric] = {}
+    for family in itertools.chain(*snapshots):
+        if families.setdefault(family.name, family) is not family:
+            families[family.name].samples += family.samples
+    return generate_latest(SimpleNamespace(collect=families.values))

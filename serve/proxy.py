@@ -1,25 +1,83 @@
-"""Makes Ray Serve's HTTP proxy speak the API's error shape when it answers for an absent replica."""
+"""Middleware for Ray Serve's HTTP proxy, which has to answer when no replica can."""
 
+import asyncio
+import os
+
+from ray import serve
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from serve.access import OPEN_PATHS, api_key, key_digest, key_refusal
 from serve.errors import ApiError
 
-# Ray calls this in each proxy. It affects every application of the cluster.
-PROXY_ENVIRONMENT = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve.proxy:middleware"}
+_DIGEST_VARIABLE = "MASKLLM_API_KEY_SHA256"
+_DEPLOYMENT = "Model"  # the class in serve/deployment.py
+# Other applications may share the proxy.
+_PREFIXES = (
+    "/v1/",
+    "/api",
+    "/tokenize",
+    "/detokenize",
+    "/metrics",
+    "/openapi.json",
+)
+_POLL_SECONDS = 0.2
 _FULL = ("The server's queue is full. Try again shortly.", 429)
 _UNAVAILABLE = ("No replica answered: the server is starting, stopping or replacing one. Try again.", 503)
+
+
+def proxy_environment() -> dict[str, str]:
+    """Ray logs these variables, so they hold only a digest of the key."""
+    return {
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve.proxy:middleware",
+        _DIGEST_VARIABLE: key_digest(api_key()),
+    }
+
+
+def _replica_is_up() -> bool:
+    applications = serve.status().applications.values()
+    ours = [app.deployments[_DEPLOYMENT] for app in applications if _DEPLOYMENT in app.deployments]
+    return any(count for one in ours for state, count in one.replica_states.items() if state == "RUNNING")
+
+
+def _until_no_replica(receive: Receive) -> Receive:
+    """Ray holds a request until a replica is up. Telling it that the client has left makes it let go.
+
+    A timeout would not do, because a replica that is merely busy is still healthy.
+    """
+
+    async def receive_or_leave() -> Message:
+        message = asyncio.ensure_future(receive())
+        try:
+            while not (await asyncio.wait([message], timeout=_POLL_SECONDS))[0]:
+                if not await asyncio.to_thread(_replica_is_up):
+                    return {"type": "http.disconnect"}
+            return message.result()
+        finally:
+            message.cancel()
+
+    return receive_or_leave
 
 
 class ProxyErrors:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._key = os.environ.get(_DIGEST_VARIABLE) or key_digest(api_key())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"].startswith("/-/"):
+        if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        # Ray decodes some headers as UTF-8, and answers 500 if it cannot.
+        scope["headers"] = [(name, raw.decode(errors="replace").encode()) for name, raw in scope["headers"]]
+        path = scope["path"]
+        refusal = key_refusal(scope, path, self._key)
+        if path.startswith("/-/"):  # the proxy's own routes
+            await (refusal.response(path) if refusal else self._app)(scope, receive, send)
+            return
+        if path in OPEN_PATHS or (refusal and path.startswith(_PREFIXES)):
+            receive = _until_no_replica(receive)
         answered, status = False, 0
 
         async def send_if_from_app(message: Message) -> None:
@@ -34,9 +92,10 @@ class ProxyErrors:
         # When a replica dies under a request, the proxy returns with no reply at all.
         await self._app(scope, receive, send_if_from_app)
         if not answered:
-            error = ApiError(*(_FULL if status == 429 else _UNAVAILABLE))
-            await error.response(scope["path"])(scope, receive, send)
+            error = refusal or ApiError(*(_FULL if status == 429 else _UNAVAILABLE))
+            await error.response(path)(scope, receive, send)
 
 
 def middleware() -> list[Middleware]:
+    """Ray calls this in each proxy. It affects every application of the cluster."""
     return [Middleware(ProxyErrors)]

@@ -1,13 +1,14 @@
 """From token ids back to text, one token at a time."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import zip_longest
 
+from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerBase
 
 BROKEN = "\ufffd"  # what part of a character decodes to
-_CONTEXT = 4
-_MAX_PENDING = 32
+_MAX_HELD = 32  # tokens; bytes that never form a character must not hold a stream back
 
 
 class Vocabulary:
@@ -15,24 +16,32 @@ class Vocabulary:
         self.tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.items()
         self.special = frozenset(tokenizer.all_special_ids) | {id for id, token in added if token.special}
-        # SentencePiece drops a text's leading space, so a token is read after another one.
-        self._anchor = tokenizer.encode("a", add_special_tokens=False)
-        self._labels: dict[int, str] = {}
+        # SentencePiece drops a text's leading space, so tokens in mid-text are decoded after this one.
+        self.anchor = tokenizer.encode("a", add_special_tokens=False)
+        self.label = cache(lambda id: self.mid_text([id]))
+        tokens = tokenizer.get_vocab()
+        self.longest_token = max(map(len, tokens))  # in characters, or more
+        # DecodeStream takes only a Rust tokenizer. This one calls `decode_chain`, so Python ones work too.
+        self.adapter = Tokenizer(models.WordLevel({str(id): id for id in tokens.values()}))
+        self.adapter.decoder = decoders.Decoder.custom(self)
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def label(self, id: int) -> str:
-        """A token's own text, wherever it stands."""
-        if id not in self._labels:
-            self._labels[id] = self.decode([*self._anchor, id]).removeprefix(self.decode(self._anchor))
-        return self._labels[id]
+    def decode_chain(self, ids: list[str]) -> list[str]:
+        return [self.decode(list(map(int, ids)))]
 
-    def pieces(self, ids: list[int]) -> list[str]:
-        """The text that each token adds. A character split over tokens goes to the last of them."""
-        skipped = int(ids[0] == self.tokenizer.bos_token_id)
-        decoder = Decoder(self, [])
-        pieces = [""] * skipped + [decoder.add(id) for id in ids[skipped:]]
+    def mid_text(self, ids: list[int]) -> str:
+        return self.decode(self.anchor + ids).removeprefix(self.decode(self.anchor))
+
+    def pieces(self, ids: list[int], after: list[int] | None = None) -> list[str]:
+        """The text that each token adds. A character split over tokens goes to the last of them.
+
+        A text's leading BOS adds none, and neither does a special token in a reply `after` a prompt.
+        """
+        decoder = Decoder(self, after or [])
+        silent = [id in self.special for id in ids] if after else [ids[0] == self.tokenizer.bos_token_id]
+        pieces = ["" if skip else decoder.add(id) for id, skip in zip_longest(ids, silent)]
         pieces[-1] += decoder.flush()
         return pieces
 
@@ -50,25 +59,23 @@ class Decoder:
     """Decodes the tokens that follow `before`, holding back a character until all its bytes have come."""
 
     def __init__(self, vocabulary: Vocabulary, before: list[int]) -> None:
-        self._decode = vocabulary.decode
-        self._pending: list[int] = []
-        self._context = [id for id in before[-2 * _CONTEXT :] if id != vocabulary.tokenizer.bos_token_id]
-        # With byte fallback, starting in the middle of a character would spoil those that follow it.
-        while self._context and self._decode(self._context).startswith(BROKEN):
-            del self._context[0]
+        self._vocabulary, self._held = vocabulary, list[int]()
+        at_start = before in ([], [vocabulary.tokenizer.bos_token_id])
+        self._stream = decoders.DecodeStream([] if at_start else vocabulary.anchor)
 
     def add(self, id: int) -> str:
-        self._pending.append(id)
-        if len(self._pending) < _MAX_PENDING and self._decode(self._pending).endswith(BROKEN):
-            return ""
-        return self.flush()
+        self._held.append(id)
+        try:
+            piece: str | None = self._stream.step(self._vocabulary.adapter, id)
+        except Exception:  # DecodeStream has no narrower type for invalid bytes that spoil earlier text
+            return self.flush()
+        if piece:
+            self._held = []
+        return piece or (self.flush() if len(self._held) >= _MAX_HELD else "")
 
     def flush(self) -> str:
-        if not self._pending:
-            return ""
-        text = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
-        self._context, self._pending = self._pending, []
-        return text
+        held, self._held, self._stream = self._held, [], decoders.DecodeStream(self._vocabulary.anchor)
+        return self._vocabulary.mid_text(held)
 
 
 class StopFilter:
@@ -79,14 +86,14 @@ class StopFilter:
         self.held = ""
         self.stopped = False
 
-    def add(self, piece: str) -> str:
+    def add(self, piece: str, may_stop: bool = True) -> str:
         text = self.held + piece
         # The one that is complete first wins, however the text was cut into pieces.
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found:
+        if found and may_stop:
             self.held, self.stopped = "", True
             return text[: min(found)[1]]
-        open_ends = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        open_ends = (i for i in range(len(text)) if any(s[:-1].startswith(text[i:]) for s in self._stops))
         cut = next(open_ends, len(text))
         self.held = text[cut:]
         return text[:cut]

@@ -9,30 +9,37 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.utils import set_weight_attrs
 
 from maskllm.errors import UserError
-from maskllm.kernels import arrange, kernel_name, sparse_linear, warm_up
-from maskllm.kernels.linear import compute_dtype
-from maskllm.kernels.packing import COLUMNS_PER_BYTE, check_packed
-from maskllm.kernels.tiles import PADDING_PLACES
-from maskllm.packed.spec import FUSED_SETS, METHOD, read_entry
+from maskllm.kernels.sparse_linear import arrange, kernel_name, sparse_linear, warm_up
+from maskllm.kernels.sparse_linear.packing import (
+    COLUMNS_PER_BYTE,
+    Layout,
+    PackedWeight,
+    check_packed,
+    stored_tensors,
+)
+from maskllm.kernels.sparse_linear.tiles import PADDING_PLACES
+from maskllm.model.weight_format import FP8, WeightFormat
+from maskllm.packed.spec import FUSED_SETS, METHOD, PackedSpec, read_entry, unwrapped
 
 logger = init_logger("vllm.maskllm")  # vLLM prints only the loggers under its own name
 
 
 def register() -> None:
-    register_quantization_config(METHOD)(PackedConfig)
+    register_quantization_config(METHOD)(VllmPackedConfig)
 
 
-class PackedConfig(QuantizationConfig):  # type: ignore[misc]
-    def __init__(self, modules: list[str], fp8: bool) -> None:
+class VllmPackedConfig(QuantizationConfig):  # type: ignore[misc]
+    def __init__(self, spec: PackedSpec) -> None:
         super().__init__()
-        self.modules, self.fp8 = set(modules), fp8
+        self.format, self.modules, self.fp8_head = spec.format, set(spec.modules), spec.head is not None
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "PackedConfig":
-        return cls(*read_entry(config))
+    def from_config(cls, config: dict[str, Any]) -> "VllmPackedConfig":
+        return cls(read_entry(config))
 
     def get_name(self) -> Any:
         return METHOD
@@ -54,18 +61,21 @@ class PackedConfig(QuantizationConfig):  # type: ignore[misc]
         self.modules |= {name.removesuffix(".values") for name in renamed}
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> LinearMethodBase | None:
+        if isinstance(layer, ParallelLMHead) and self.fp8_head:
+            return PackedLinearMethod(prefix, FP8, sparse=False)
         if not isinstance(layer, LinearBase):
             return None
         parent, _, leaf = prefix.rpartition(".")
         members = self.packed_modules_mapping.get(leaf) or FUSED_SETS.get(leaf, ())
         # An export packs a fused set whole or not at all, so one member speaks for the set.
-        packed = any(f"{parent}.{member}" in self.modules for member in (leaf, *members))
-        return PackedLinearMethod(prefix, self.fp8) if packed else UnquantizedLinearMethod()
+        names = {unwrapped(f"{parent}.{member}") for member in (leaf, *members)}
+        packed = not names.isdisjoint(map(unwrapped, self.modules))
+        return PackedLinearMethod(prefix, self.format) if packed else UnquantizedLinearMethod()
 
 
 class PackedLinearMethod(LinearMethodBase):  # type: ignore[misc]
-    def __init__(self, name: str, fp8: bool) -> None:
-        self.name, self.fp8 = name, fp8
+    def __init__(self, name: str, format: WeightFormat, sparse: bool = True) -> None:
+        self.name, self.format, self.sparse = name, format, sparse
         # `--load-format dummy`, for benchmarks, does not know how to make up a packed weight.
         self.dummy = get_current_vllm_config().load_config.load_format == "dummy"
 
@@ -80,38 +90,55 @@ class PackedLinearMethod(LinearMethodBase):  # type: ignore[misc]
         **extra_weight_attrs: Any,
     ) -> None:
         self.rows, self.columns = sum(output_partition_sizes), input_size_per_partition
-        if self.columns % COLUMNS_PER_BYTE:
+        unit = self.format.group or COLUMNS_PER_BYTE
+        if self.columns != input_size and self.columns % unit:
             raise UserError(
-                f"Tensor parallelism leaves {self.name} {self.columns} inputs a GPU, and packing needs "
-                f"a multiple of {COLUMNS_PER_BYTE}. Use fewer GPUs a replica, or export with --format hf."
+                f"Tensor parallelism leaves {self.name} {self.columns} inputs a GPU, and {self.format.name} "
+                f"needs a multiple of {unit}. Use fewer GPUs a replica, or export in another --format."
             )
-
-        def add(name: str, dtype: torch.dtype, *width: int) -> None:
+        parts = stored_tensors(self.format, self.rows, self.columns, params_dtype, self.sparse)
+        for name, (shape, dtype) in parts.items():
             # With these attributes vLLM's own loaders fuse and shard the stored form. Zero is no valid place
             # or scale, so a part that the checkpoint lacks is caught after loading.
-            parameter = nn.Parameter(torch.zeros(self.rows, *width, dtype=dtype), requires_grad=False)
-            axes = {"output_dim": 0, "input_dim": 1} if width else {"output_dim": 0}
+            parameter = nn.Parameter(torch.zeros(shape, dtype=dtype), requires_grad=False)
+            axes = {"output_dim": 0, "input_dim": 1} if len(shape) == 2 else {"output_dim": 0}
             set_weight_attrs(parameter, axes | extra_weight_attrs)
             layer.register_parameter(name, parameter)
-
-        add("values", torch.uint8 if self.fp8 else params_dtype, self.columns // 2)
-        add("meta", torch.uint8, self.columns // COLUMNS_PER_BYTE)
-        if self.fp8:
-            add("scale", params_dtype)
+        # Files hold a placeholder for the dense weight, which is passed over.
+        layer.weight = nn.Parameter(torch.zeros(1, dtype=torch.uint8), requires_grad=False)
+        set_weight_attrs(layer.weight, {"weight_loader": lambda *args, **kwargs: None})
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        values, meta, scale = layer.values.data, layer.meta.data, layer.scale.data if self.fp8 else None
+        del layer.weight
+        weight = self._weight(layer, "stored")
         if self.dummy:
-            meta.fill_(PADDING_PLACES)
-            if scale is not None:
-                values.random_(64)
-                scale.fill_(2**-10)
-        check_packed(self.name, values, meta, self.rows, self.columns, scale)
-        kernel = kernel_name(values.device, compute_dtype(values, scale))
-        logger.info_once("maskllm packed layers run on: %s", kernel)
-        values, meta = arrange(values, meta, scale)
-        warm_up(values, meta, self.rows, self.columns, scale)
-        layer.values, layer.meta = (nn.Parameter(tensor, requires_grad=False) for tensor in (values, meta))
+            _make_up(weight)
+        elif weight.scale is not None and not self.sparse:  # vLLM pads the vocabulary with zeros
+            weight.scale.data[layer.num_org_embeddings_per_partition :] = 1
+        check_packed(self.name, weight)
+        if self.sparse:
+            kernel = kernel_name(weight.values.device, weight.dtype, self.format)
+            logger.info_once("maskllm packed layers run on: %s, as %s", kernel, self.format.name)
+        weight = arrange(weight)
+        warm_up(weight)
+        self.layout = weight.layout
+        for name, part in weight._asdict().items():
+            if isinstance(part, Tensor):
+                setattr(layer, name, nn.Parameter(part.data, requires_grad=False))
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return sparse_linear(x, layer.values, layer.meta, bias, self.rows, layer.scale if self.fp8 else None)
+        return sparse_linear(x, self._weight(layer, self.layout), bias)
+
+    def _weight(self, layer: Any, layout: Layout) -> PackedWeight:
+        meta, scale = layer.meta if self.sparse else None, layer.scale if self.format.rounds else None
+        return PackedWeight(layer.values, meta, scale, self.format, self.rows, self.columns, layout)
+
+
+def _make_up(weight: PackedWeight) -> None:
+    if weight.meta is not None:
+        weight.meta.data.fill_(PADDING_PLACES)
+    if weight.scale is not None:
+        codes = weight.values.data.random_(256)
+        if weight.format.bits == 8:
+            codes &= 0b1011_1111  # below 2, and so never NaN
+        weight.scale.data.fill_(2**-10)

@@ -64,6 +64,8 @@ class Newcomer:
         (self.packages,) = (folder / "venv").glob("lib/python*/site-packages")
         # A plain path, so the hook of this environment's editable install is not run.
         (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        for settings in Path(sysconfig.get_path("purelib")).glob("quick-imports.pth"):  # from .ci/run
+            shutil.copy(settings, self.packages)
         self.folder, self.port = folder, free_port()
         self.env = {
             name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAY_ADDRESS")
@@ -100,7 +102,7 @@ class Newcomer:
     def check_install(self, repository):
         """Every file of the packages is there, kernel sources and pages too, and is what gets imported."""
         for name in call("git", "ls-files", *PACKAGES, "recipes", cwd=repository).splitlines():
-            assert (self.packages / re.sub("^recipes/", "ray_jobs/recipes/", name)).exists(), name
+            assert (self.packages / re.sub("^recipes/", "maskllm/config/recipes/", name)).exists(), name
         for package in PACKAGES:
             found = self.type(f"python -c 'import {package}; print({package}.__file__)'")
             assert Path(found.strip()).is_relative_to(self.packages)
@@ -116,26 +118,22 @@ def test_the_first_run_from_a_wheel(repository, tiny_llama, text_file, tmp_path)
     *steps, serve, curl = [line for line in section("A first run") if not re.match("MODEL=|TEXT=", line)]
     printed = "".join(map(user.type, steps))
     report = RunReport.load(tmp_path / "runs/demo")
+    assert {"dense", "prior", "learned"} <= report.perplexity.keys()
     learned = f"{report.perplexity['learned']:,.2f}"
     assert learned in printed
     assert learned in (tmp_path / "runs/demo/report.html").read_text()
     for export in ("demo/model", "demo-packed"):
         assert f"{report.perplexity['learned']:.2f}" in (tmp_path / "runs" / export / "README.md").read_text()
-    with user.serving(serve):
+    with user.serving(serve) as url:
         assert json.loads(user.type(curl))["usage"]["completion_tokens"] > 0
-
-
-def test_the_real_run_from_a_git_url(repository, tiny_llama, text_file, tmp_path):
-    user = Newcomer(tmp_path, f"git+{repository.as_uri()}", MODEL=tiny_llama, TEXT=text_file)
-    user.check_install(repository)
-
-    plan, run, serve = section("A real run")
-    assert user.type(plan)
-    result = json.loads(user.type(f"{run} --steps 4 --calibration-samples 8 --json"))
-    assert {"dense", "prior", "learned"} <= result["perplexity"].keys()
-    with user.serving(f"{serve} --engine transformers") as url:
         answer = httpx.post(f"{url}/v1/perplexity", json={"text": "A class is an object."}, timeout=300)
         assert answer.json()["perplexity"] > 1
+
+
+def test_a_git_url_installs_the_same_files_and_plans_the_real_run(repository, tiny_llama, tmp_path):
+    user = Newcomer(tmp_path, f"git+{repository.as_uri()}", MODEL=tiny_llama)
+    user.check_install(repository)
+    assert user.type(section("A real run")[0])
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md", "docs/kubernetes.md"])

@@ -24,6 +24,7 @@ spec:
     serviceType: ClusterIP
     rayStartParams:
       num-cpus: "0" # keeps work off the head
+      num-gpus: "0" # else it would offer the GPUs of a node that it shares with other pods
     template:
       metadata: &metadata
         labels:
@@ -55,6 +56,7 @@ spec:
               limits: {cpu: "2", memory: 4Gi}
             env: &env
               - {name: HF_HOME, value: /data/huggingface}
+              - {name: XDG_CACHE_HOME, value: /data/cache} # so that a new pod need not compile kernels again
               - name: HF_TOKEN
                 valueFrom:
                   secretKeyRef: {name: maskllm-hub-token, key: token, optional: true}

@@ -1,7 +1,7 @@
 """Times one decoding step of a model, packed and then dense, at several batch sizes."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,13 +9,14 @@ import torch
 from maskllm.bench.timing import seconds
 from maskllm.config.bench import BenchOptions
 from maskllm.errors import UserError
+from maskllm.exports.pack import pack_model
+from maskllm.io.progress import progress_bar
 from maskllm.kernels import kernel_name
-from maskllm.layers import prunable_layers
-from maskllm.masks import Mask
-from maskllm.models import max_positions
-from maskllm.packed import SparseLinear, is_packed, pack_model, unpack_model
-from maskllm.patterns import Pattern
-from maskllm.progress import progress_bar
+from maskllm.masks.load import zeros_of_model
+from maskllm.model.loading import max_positions
+from maskllm.model.patterns import Pattern
+from maskllm.model.weight_format import weight_format
+from maskllm.packed import SparseLinear, format_name, is_packed, unpack_model
 
 
 @dataclass(frozen=True)
@@ -49,22 +50,18 @@ def compare(model: Any, options: BenchOptions, device: torch.device) -> Comparis
     """Takes a packed model, or a plain one with 2:4 zeros, and uses it up."""
     notes = [] if is_packed(model.config) else _pack_zeros(model)
     widths = {name: m.in_features for name, m in model.named_modules() if isinstance(m, SparseLinear)}
+    kernel = kernel_name(device, model.dtype, weight_format(format_name(model.config)))
     try:
         sparse = _measure(model.to(device), widths, options, "Timing sparse")
         unpack_model(model)
     except torch.OutOfMemoryError as error:
         raise UserError("The model's dense form does not fit on this GPU. Use a larger one.") from error
     dense = _measure(model, widths, options, "Timing dense")
-    return Comparison(kernel_name(device, model.dtype), dense, sparse, notes)
+    return Comparison(kernel, dense, sparse, notes)
 
 
 def _pack_zeros(model: Any) -> list[str]:
-    mask = Mask(Pattern(2, 4), "zeros", model.name_or_path)
-    for layer in prunable_layers(model):
-        nonzero = layer.weight != 0
-        groups = layer.inputs_last(nonzero)
-        if groups.shape[-1] % 4 == 0 and Pattern(2, 4).holds(groups):
-            mask.add(layer, nonzero)
+    mask = replace(zeros_of_model(model, model.name_or_path), pattern=Pattern(2, 4))  # packing checks it
     if not mask.names:
         raise UserError(
             f"{model.name_or_path} has no 2:4 sparse layer to time. Prune it first, with `maskllm run`."

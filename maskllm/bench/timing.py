@@ -1,7 +1,7 @@
 """The one way that we time: on a GPU, replays of a CUDA graph, so that Python's pace does not count."""
 
 import statistics
-import time
+import timeit
 import warnings
 from collections.abc import Callable
 from itertools import pairwise
@@ -13,19 +13,15 @@ def seconds(work: Callable[[], object], device: torch.device, repeats: int = 9) 
     """The median time of `work`, after a first call that may compile and tune."""
     work()
     if device.type != "cuda":
-        return _wall_seconds(work)
+        return statistics.median(timeit.repeat(work, number=1, repeat=3))
     if _waits_for_gpu(work):
         return _gpu_seconds(work, repeats)
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         work()  # libraries set up a workspace for each stream
-        stream.synchronize()
-        graph.capture_begin()
-        try:
-            work()
-        finally:
-            graph.capture_end()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
     return _gpu_seconds(graph.replay, repeats)
 
 
@@ -52,12 +48,3 @@ def _gpu_seconds(work: Callable[[], object], repeats: int) -> float:
         event.record()
     events[-1].synchronize()
     return float(statistics.median(start.elapsed_time(end) for start, end in pairwise(events))) / 1000
-
-
-def _wall_seconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 
 from maskllm.config.bench import BenchOptions
-from maskllm.config.cluster import JobOptions
-from maskllm.config.common import OutputOptions
-from maskllm.config.data import DataOptions
 from maskllm.config.evaluate import EvalOptions
 from maskllm.config.export import ExportOptions
 from maskllm.config.inspect import InspectOptions
-from maskllm.config.learn import LearnOptions, PlanOptions
+from maskllm.config.plan import PlanOptions
 from maskllm.config.prune import SensitivityOptions
+from maskllm.config.retrieval import IndexPathOptions
+from maskllm.config.run import RunOptions
 from maskllm.config.serve import ChatOptions, ServeOptions
 
 
@@ -23,10 +22,8 @@ class Config(
     ServeOptions,
     EvalOptions,
     ExportOptions,
-    JobOptions,
     SensitivityOptions,
-    LearnOptions,
-    DataOptions,
-    OutputOptions,
+    RunOptions,
+    IndexPathOptions,
 ):
     """Every option, in one flat namespace. A function asks for the narrowest section that it needs."""

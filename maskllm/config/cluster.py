@@ -25,4 +25,15 @@ class JobOptions(ClusterOptions):
     max_restarts: int = option(
         3, "How often in a row training restarts after a fault without getting any further.", minimum=0
     )
+    hang_minutes: float = option(
+        10.0, "Restart the workers when none of them has moved on for this long. 0 waits for ever.", minimum=0
+    )
     wandb_project: str = option("", "Also send the metrics to this Weights & Biases project.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorOptions(Options):
+    """`doctor` alone gives these names this meaning, so `Config` does not inherit this section."""
+
+    address: str = option("", "Also try every node of this Ray cluster, given as HOST:PORT or auto.")
+    out: str = option("", "With --address: a folder that every node must be able to read and write.")

@@ -27,13 +27,15 @@ class OutputOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class MaskOptions(Options):
     mask: str = option(
-        "", "A mask file, a finished run or a sparse model. Learning holds it fixed, and trains the weights."
+        "", "A mask file, a run or a sparse model. Learning keeps this mask, and trains the weights."
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class SeedOptions(Options):
-    seed: int = option(0, "Fixes the order of samples and all noise.", minimum=0, maximum=2**31 - 1)
+    seed: int = option(
+        0, "The seed for the order of samples and for all random choices.", minimum=0, maximum=2**31 - 1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,7 +46,27 @@ class TextOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions(TextOptions, WindowOptions, SeedOptions):
+class ObjectiveOptions(Options):
+    objective: str = option(
+        "causal",
+        "What the model was trained to do: predict every next token, continue a prefix that attends both "
+        "ways, or fill in spans.",
+        choices=("causal", "prefix", "span"),
+    )
+    noise_density: float = option(0.15, "With --objective span: the share of tokens to hide.", above=0)
+    mean_span_length: float = option(3.0, "With --objective span: tokens in a hidden span.", minimum=1)
+
+    def check(self) -> None:
+        super().check()
+        if self.noise_density >= 1:
+            raise UserError(f"--noise-density is a share below 1, such as 0.15, not {self.noise_density:g}.")
+        defaults = ObjectiveOptions.noise_density, ObjectiveOptions.mean_span_length
+        if self.objective != "span" and (self.noise_density, self.mean_span_length) != defaults:
+            raise UserError("--noise-density and --mean-span-length need --objective span. Add it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(TextOptions, WindowOptions, ObjectiveOptions, SeedOptions):
     split: tuple[str, ...] = option(
         (),
         "Shares of each source for training, validation and test, such as 98,1,1. "
@@ -66,6 +86,8 @@ class DataOptions(TextOptions, WindowOptions, SeedOptions):
 
     def check(self) -> None:
         super().check()
+        if self.objective == "span" and self.document_ends != "ignore":
+            raise UserError("--objective span takes each window as one text. Leave out --document-ends.")
         if self.test_data and not self.validation_data:
             raise UserError("--test-data needs --validation-data. Give both, or use --split.")
         if self.shares() and self.validation_data:

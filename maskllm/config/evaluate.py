@@ -4,42 +4,90 @@ import math
 from dataclasses import dataclass
 
 from maskllm.config.common import MaskOptions, ModelOptions
-from maskllm.config.data import TextOptions, WindowOptions
-from maskllm.config.schema import option
+from maskllm.config.data import ObjectiveOptions, TextOptions, WindowOptions
+from maskllm.config.schema import Options, option
 from maskllm.errors import UserError
 
-# For each figure that can have a threshold: whether more is better.
-HIGHER_IS_BETTER = {"perplexity": False, "loss": False, "kl": False, "agreement": True, "accuracy": True}
+# The figures that can have a threshold.
+TEXT_FIGURES = ("perplexity", "loss", "bits_per_byte", "kl", "agreement", "accuracy")
+REPLY_FIGURES = (
+    *("loop_rate", "stop_rate", "reply_length", "length_ratio"),
+    *("valid_json", "valid_tool_calls", "exact_match"),
+)
+FIGURES = TEXT_FIGURES + REPLY_FIGURES
+HIGHER_IS_BETTER = {"agreement", "accuracy", "stop_rate", "valid_json", "valid_tool_calls", "exact_match"}
+SHARES = HIGHER_IS_BETTER | {"loop_rate"}
+_FROM_REFERENCE = {"kl", "agreement", "length_ratio", "valid_json", "valid_tool_calls"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalOptions(TextOptions, WindowOptions, ModelOptions, MaskOptions):
+class PromptOptions(Options):
+    prompts: tuple[str, ...] = option(
+        (),
+        "Prompts for the model to answer: chats, records with a prompt, or a text file with one a line.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(TextOptions, WindowOptions, ObjectiveOptions, ModelOptions, PromptOptions, MaskOptions):
     task: str = option(
         "perplexity",
-        "What to score: your own text or chats, or a benchmark by its papers' protocol. With no --data, a "
-        "benchmark comes from the hub.",
+        "What to score: your own text or chats, or a benchmark in the way that its papers do. With no "
+        "--data, a benchmark comes from the hub.",
         choices=("perplexity", "wikitext2", "wikitext103", "c4", "lambada"),
     )
     stride: int | None = option(
         None, "Overlap the windows: each starts this many tokens after the last, and scores those.", minimum=1
     )
-    compare: tuple[str, ...] = option((), "More models, or more masks for --model, to score in one table.")
-    reference: str = option("", "The dense model, from which KL divergence and top-1 agreement are measured.")
+    reference: str = option(
+        "", "The dense model. The others' predictions and replies are compared with its own."
+    )
+    compare: tuple[str, ...] = option(
+        (),
+        "More models, or more masks for --model, to score in one table. A model with another vocabulary is "
+        "compared by bits per byte.",
+    )
+    baselines: tuple[str, ...] = option(
+        (), "Add a row for the dense model rounded to each of these formats.", choices=("fp8", "int4")
+    )
     threshold: tuple[str, ...] = option(
         (),
-        "Exit with 1 if a model is worse than this, as in `kl=0.1 agreement=0.9`. The figures are "
-        f"{', '.join(HIGHER_IS_BETTER)}.",
+        "Exit with 1 if a model is worse than this, as in `kl=0.5 loop_rate=0.1`. The figures are "
+        f"{', '.join(FIGURES)}.",
     )
+    reply_tokens: int = option(512, "With --prompts: the most tokens in a reply.", minimum=1)
+    max_prompts: int = option(200, "With --prompts: answer only the first so many.", minimum=1)
+    harness: tuple[str, ...] = option(
+        (), "Tasks of lm-evaluation-harness to run on every row: their names, or YAML files."
+    )
+    harness_limit: int | None = option(None, "Use only so many examples of each harness task.", minimum=1)
+    update_card: bool = option(False, "Write the results into the model card (README.md) of --model.")
+
+    @property
+    def scores_data(self) -> bool:
+        """False where prompts or harness tasks are all that is asked for."""
+        return bool(self.data) or self.task != "perplexity" or not (self.prompts or self.harness)
 
     def check(self) -> None:
         super().check()
+        if self.objective != "causal" and (
+            self.task != "perplexity" or self.stride or self.prompts or self.harness
+        ):
+            raise UserError(
+                f"--objective {self.objective} scores --data. Leave out --task, --stride, --prompts and "
+                "--harness, which read text from left to right."
+            )
         if self.stride and self.task == "lambada":
             raise UserError("LAMBADA scores each passage in one window. Leave out --stride.")
         for name in self.limits():
-            if name in ("kl", "agreement") and not self.reference:
-                raise UserError(f"A threshold on {name} needs a model to measure from. Add --reference.")
+            if name in _FROM_REFERENCE and not self.reference:
+                raise UserError(f"A threshold on {name} needs the dense model. Add --reference.")
+            if name in REPLY_FIGURES and not self.prompts:
+                raise UserError(f"A threshold on {name} needs replies to judge. Add --prompts.")
             if name == "accuracy" and self.task != "lambada":
                 raise UserError("Only LAMBADA has an accuracy. Add --task lambada, or use another threshold.")
+            if name in TEXT_FIGURES and not (self.scores_data or (self.prompts and self.reference)):
+                raise UserError(f"A threshold on {name} needs text to score. Add --data.")
 
     def limits(self) -> dict[str, float]:
         limits = {}
@@ -49,12 +97,16 @@ class EvalOptions(TextOptions, WindowOptions, ModelOptions, MaskOptions):
                 limit = float(text)
             except ValueError:
                 limit = math.nan
-            if name not in HIGHER_IS_BETTER or name in limits or not 0 <= limit < math.inf:
+            if name not in FIGURES or name in limits or not 0 <= limit < math.inf:
                 raise UserError(
                     f"--threshold {entry!r} is not understood. Write NAME=NUMBER, as in kl=0.1, at most once "
-                    f"for each of {', '.join(HIGHER_IS_BETTER)}."
+                    f"for each of {', '.join(FIGURES)}."
                 )
-            if HIGHER_IS_BETTER[name] and limit > 1:
-                raise UserError(f"--threshold {entry} can never be met. Give a share from 0 to 1, as in 0.9.")
+            if name in SHARES and limit > 1:
+                raise UserError(f"--threshold {entry} is out of range. Give a share from 0 to 1, as in 0.9.")
+            if name == "length_ratio" and limit < 1:
+                raise UserError(
+                    f"--threshold {entry} limits longer and shorter replies alike. Give 1 or more."
+                )
             limits[name] = limit
         return limits

@@ -3,17 +3,31 @@
 from dataclasses import dataclass
 
 from maskllm.config.common import MaskOptions, ModelOptions, OutputOptions
-from maskllm.config.schema import option
+from maskllm.config.schema import Options, option
+from maskllm.errors import UserError
 
-FORMATS = ("hf", "packed", "packed-fp8", "npz")
+PACKED_FORMATS = ("packed", "packed-fp8", "packed-fp8-dynamic", "packed-int4")
+FORMATS = ("hf", *PACKED_FORMATS, "npz")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportOptions(ModelOptions, MaskOptions, OutputOptions):
+class FormatOptions(Options):
     format: str = option(
         "hf",
-        "What to write: a plain Hugging Face folder with zeros in place, the packed 2:4 form that is smaller "
-        "and faster to serve, that with its weights rounded to 8 bits, or the mask alone. With no --mask, "
-        "the model must be sparse already.",
+        "The form of the exported model. hf is a plain Hugging Face folder with zeros in place. packed "
+        "stores only the kept weights, and is faster to serve. packed-fp8 rounds them to 8 bits, "
+        "packed-fp8-dynamic rounds the activations too, and packed-int4 rounds the weights to 4 bits. npz "
+        "is the mask alone. A run learns with the format's rounding.",
         choices=FORMATS,
     )
+    fp8_head: bool = option(False, "Round the output head of a packed export to FP8, to decode faster.")
+
+    def check(self) -> None:
+        super().check()
+        if self.fp8_head and self.format not in PACKED_FORMATS:
+            raise UserError(f"--fp8-head needs a packed --format, and this one is {self.format}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(ModelOptions, MaskOptions, FormatOptions, OutputOptions):
+    """With no --mask, the model must be sparse already."""

@@ -11,15 +11,22 @@ import yaml
 from maskllm.config import Config
 from maskllm.config.schema import Options, options_of
 from maskllm.errors import UserError
-from maskllm.files import check_version
+from maskllm.io.files import check_version
 
 VERSION = 1
+RECIPES = Path(__file__).parent / "recipes"
 _MAX_BYTES = 1 << 20
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def find_config(name: str) -> Path:
+    """A file of the user's, or else a shipped recipe: `demo` or `recipes/demo.yaml`."""
+    shipped = RECIPES / f"{name.removeprefix('recipes/').removesuffix('.yaml')}.yaml"
+    return shipped if not Path(name).is_file() and shipped.is_file() else Path(name)
 
 
 def read_config(path: Path) -> dict[str, object]:

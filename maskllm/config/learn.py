@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from maskllm.config.common import MaskOptions, ModelOptions, TensorParallelOptions
+from maskllm.config.export import FormatOptions
 from maskllm.config.prune import PruneOptions
 from maskllm.config.schema import Options, option, options_of
 from maskllm.errors import UserError
 
 WITHOUT_LOGITS = ("sr-ste", "fixed")  # recipes
-_FOR_WEIGHTS = ("recipe", "loss", "weight_learning_rate")
+_FOR_WEIGHTS = ("recipe", "loss", "weight_learning_rate", "embedding_learning_rate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,36 +18,60 @@ class RecipeOptions(Options):
 
     recipe: str = option(
         "auto",
-        "How to learn. auto is graded. fixed trains only the weights.",
+        "A named set of learning settings. auto picks graded. fixed keeps the mask and trains the weights.",
         choices=("auto", "graded", "lean", "quick", "paper", "sr-ste", "fixed"),
     )
     loss: str | None = option(
-        None, "Match the dense model's predictions, or the text's.", choices=("distill", "next-token")
+        None,
+        "distill matches the dense model's predictions; next-token predicts the text.",
+        choices=("distill", "next-token"),
     )
     state: str | None = option(
         None,
         "The number format of the optimizer's state: lean (integers), lean-fp32, or the paper's full one.",
         choices=("lean", "lean-fp32", "full"),
     )
-    learning_rate: float | None = option(None, "The logits' rate; it falls to a tenth on a cosine.", above=0)
+    learning_rate: float | None = option(
+        None, "The learning rate of the mask's logits. It falls to a tenth on a cosine schedule.", above=0
+    )
     momentum: float | None = option(
         None,
-        "Adam's first beta for the logits. With 0, lean state is a byte a weight less.",
+        "Adam's beta1 for the logits. 0 saves one byte of GPU memory for each weight.",
         minimum=0,
         maximum=0.95,
     )
     weight_learning_rate: float | None = option(
-        None, "With --update-weights: the weights' rate, as a share of each layer's RMS weight.", above=0
+        None,
+        "With --update-weights: the kept weights' learning rate, as a share of each layer's RMS weight.",
+        above=0,
     )
-    scale: tuple[float, ...] = option((), "The logits' multiplier at the start and at the end.", above=0)
-    temperature: tuple[float, ...] = option((), "The temperature at the start and at the end.", above=0)
-    noise: float | None = option(None, "The multiplier of the Gumbel noise.", minimum=0)
-    regularizer: float | None = option(None, "The reward for keeping large weights.", minimum=0)
-    prior_strength: float | None = option(None, "How firmly the logits start at the prior.", minimum=0)
+    embedding_learning_rate: float | None = option(
+        None,
+        "With --update-weights: the rate of the norms, embeddings and output head, as a share of each row's "
+        "RMS. 0 freezes them. Default: half of --weight-learning-rate.",
+        minimum=0,
+    )
+    scale: tuple[float, ...] = option(
+        (), "What the logits are multiplied by before the softmax, at the start and at the end.", above=0
+    )
+    temperature: tuple[float, ...] = option(
+        (), "The softmax's temperature at the start and at the end.", above=0
+    )
+    noise: float | None = option(None, "How much Gumbel noise is added to the logits.", minimum=0)
+    regularizer: float | None = option(
+        None, "The weight of a loss term that favours keeping large weights.", minimum=0
+    )
+    prior_strength: float | None = option(
+        None, "How much higher the logits start for the weights that the prior keeps.", minimum=0
+    )
     saliency: float | None = option(
-        None, "How much each weight's Wanda score adds to its first logit. With 0, noise does.", minimum=0
+        None,
+        "How much higher the logits start for important weights. 0 adds random noise instead.",
+        minimum=0,
     )
-    hard: bool | None = option(None, "Run the sampled pattern itself, not the soft mix of patterns.")
+    hard: bool | None = option(
+        None, "Train with one pattern in each group, not with a weighted mix of patterns."
+    )
     fresh_noise: bool | None = option(None, "Draw a new mask for each micro-batch, not once a step.")
 
     def check(self) -> None:
@@ -57,9 +82,15 @@ class RecipeOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearnOptions(RecipeOptions, PruneOptions, TensorParallelOptions, ModelOptions, MaskOptions):
-    steps: int = option(2000, "Optimizer steps.", minimum=1, maximum=10**8)
-    batch_size: int = option(4, "Windows in a step, over all workers.", minimum=1)
+class LearnOptions(
+    RecipeOptions, PruneOptions, TensorParallelOptions, ModelOptions, MaskOptions, FormatOptions
+):
+    steps: int = option(
+        2000, "Optimizer steps. A larger number on the same --out extends that run.", minimum=1, maximum=10**8
+    )
+    batch_size: int = option(
+        4, "Windows (sequences of --seq-len tokens) in a step, over all workers.", minimum=1
+    )
     prior: str = option(
         "sparsegpt", "The mask to start from: magnitude, wanda, sparsegpt, a mask file or a finished run."
     )
@@ -71,7 +102,7 @@ class LearnOptions(RecipeOptions, PruneOptions, TensorParallelOptions, ModelOpti
     compile: bool | None = option(None, "Compile the blocks. Default: on a GPU, for 100 steps or more.")
     validate_every: int | None = option(
         None,
-        "Steps between validations of the hard mask. Default: a tenth of the run, at least 100.",
+        "Steps between validations. Default: a tenth of the run, at least 100.",
         minimum=1,
     )
     eval_windows: int = option(64, "The most windows that a validation or test scores.", minimum=1)
@@ -90,13 +121,7 @@ class LearnOptions(RecipeOptions, PruneOptions, TensorParallelOptions, ModelOpti
                         f"{spec.flag} is for a mask's logits, and the {self.recipe} recipe has none. Drop "
                         "it; the weights' rate is --weight-learning-rate."
                     )
-        if self.weight_learning_rate and not self.update_weights:
-            raise UserError(
-                "--weight-learning-rate does nothing while the weights are frozen. Add --update-weights."
-            )
-
-
-@dataclass(frozen=True, kw_only=True)
-class PlanOptions(Options):
-    gpus: int = option(1, "The GPUs to plan for.", minimum=1)
-    gpu_memory: float = option(80.0, "The memory of each GPU in GB, as it is sold.", above=0)
+        for name in ("weight_learning_rate", "embedding_learning_rate"):
+            if getattr(self, name) and not self.update_weights:
+                flag = options_of(RecipeOptions)[name].flag
+                raise UserError(f"{flag} does nothing while the weights are frozen. Add --update-weights.")

@@ -8,6 +8,7 @@ from maskllm.config.schema import Options, option
 from maskllm.errors import UserError
 
 API_KEY_VARIABLE = "MASKLLM_API_KEY"
+USUAL_RUNNING = 64  # sequences at once, where neither --max-running nor vLLM says
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,25 +17,33 @@ class DeploymentOptions(TensorParallelOptions, ModelOptions):
 
     engine: str = option(
         "auto",
-        "What runs the model; auto takes vLLM if it is installed.",
+        "The library that runs the model. auto picks vLLM if it is installed.",
         choices=("auto", "vllm", "transformers"),
     )
     served_name: str | None = option(None, "The model's name in the API. Default: --model as given.")
-    replicas: int = option(1, "How many copies of the model serve.", minimum=1)
+    replicas: int = option(1, "How many copies of the model to run.", minimum=1)
     max_replicas: int | None = option(None, "Add replicas under load, up to this many.", minimum=1)
     replica_cpus: int | None = option(
-        None, "CPUs a replica. Default: an equal share of this machine, or 1 on a cluster.", minimum=1
+        None, "CPUs for each replica. Default: an equal share of this machine, or 1 on a cluster.", minimum=1
     )
     max_context: int | None = option(
-        None, "Tokens a sequence, prompt and reply together. Default: the model's, up to 8192.", minimum=2
+        None, "The most tokens in a prompt plus its reply. Default: the model's, up to 8192.", minimum=2
     )
-    max_running: int = option(64, "Sequences that a replica decodes at once.", minimum=1)
-    max_queue: int = option(256, "Requests that a replica holds beyond --max-running.", minimum=0)
-    max_texts: int = option(128, "Texts, or prompts times n, in one request.", minimum=1)
-    max_request_tokens: int = option(1 << 20, "Tokens read and written for one request.", minimum=2)
-    max_body_bytes: int = option(2 << 20, "The size of a request's body.", minimum=1)
+    max_running: int | None = option(
+        None,
+        "How many sequences a replica decodes at once. Default: what `vllm serve` takes for the GPU, and 64 "
+        "on the transformers engine.",
+        minimum=1,
+    )
+    max_queue: int = option(256, "How many more requests may wait at a replica.", minimum=0)
+    max_texts: int = option(128, "The most texts (prompts times n) in one request.", minimum=1)
+    max_request_tokens: int = option(1 << 20, "The most tokens one request may read and write.", minimum=2)
+    max_body_bytes: int = option(2 << 20, "The largest request body, in bytes.", minimum=1)
     tool_parser: str | None = option(
         None, "vLLM's parser for this model's tool calls, such as hermes or llama3_json. Turns on `tools`."
+    )
+    reasoning_parser: str | None = option(
+        None, "vLLM's parser for this model's reasoning, such as qwen3. Moves it into a field of its own."
     )
     vllm_args: str | None = option(
         None, """More vLLM engine arguments, as JSON: '{"gpu_memory_utilization": 0.8}'."""
@@ -63,4 +72,7 @@ class ServeOptions(DeploymentOptions):
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions(Options):
     url: str = option("", "The server to talk to: a URL, or HOST:PORT.", positional=True)
-    new_tokens: int = option(64, "How many tokens to add to each prompt.", minimum=1)
+    new_tokens: int | None = option(
+        None, "The most tokens in a reply. Default: no limit in a conversation, and 64 otherwise.", minimum=1
+    )
+    raw: bool = option(False, "Continue each line as plain text, even if the model has a chat template.")

@@ -1,14 +1,14 @@
 """Text in, batches of tokens out. Importing this package imports neither torch nor transformers."""
 
-from maskllm.data.documents import Document
-from maskllm.data.encoder import Encoder
-from maskllm.data.opening import describe_store, is_store, sources_fingerprint
-from maskllm.data.packing import require_segments
-from maskllm.data.reader import check_sources, read_documents
-from maskllm.data.samples import IGNORED, Batch, Samples, Splits
-from maskllm.data.sources import absolute
-from maskllm.data.splits import open_samples, open_splits
-from maskllm.data.windows import token_samples
+from maskllm.data.samples.base import Batch, Samples, Splits
+from maskllm.data.samples.splits import open_samples, open_splits
+from maskllm.data.samples.windows import token_samples
+from maskllm.data.text.documents import Document
+from maskllm.data.text.reader import check_sources, read_documents, read_prompts
+from maskllm.data.text.sources import absolute
+from maskllm.data.tokens.corpus import IGNORED
+from maskllm.data.tokens.encoder import Encoder
+from maskllm.data.tokens.from_sources import describe_store, is_store, sources_fingerprint
 
 __all__ = [
     "IGNORED",
@@ -24,7 +24,7 @@ __all__ = [
     "open_samples",
     "open_splits",
     "read_documents",
-    "require_segments",
+    "read_prompts",
     "sources_fingerprint",
     "token_samples",
 ]

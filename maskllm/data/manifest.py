@@ -7,21 +7,27 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from maskllm.errors import UserError
-from maskllm.files import check_version
-from maskllm.storage import Location, is_url
+from maskllm.io.files import check_version
+from maskllm.io.storage import Location, is_url
 
 STORE, UNFINISHED, BLEND = "store.json", "unfinished.json", "blend.json"
 VERSION = 1
+# Opens `Origin.settings`. Raise it when the same file would give other tokens. The first rules had no number.
+RULES = "2:"
 DTYPES = {"uint16": "<u2", "int32": "<i4"}
 
 _MAX_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Shard:
+class StoredShard:
     documents: int  # that end in this shard
     tokens: int
     sha256: str
+
+    def __repr__(self) -> str:
+        """Run folders hold a hash of this text, so it must never change."""
+        return f"Shard(documents={self.documents}, tokens={self.tokens}, sha256={self.sha256!r})"
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,10 @@ class Origin:
     items: int = 0  # read from the last of them
     skipped: int = 0
 
+    @property
+    def has_first_rules(self) -> bool:
+        return not self.settings.startswith(RULES)
+
 
 @dataclass
 class Manifest:
@@ -52,7 +62,7 @@ class Manifest:
     dtype: str
     tokenizer: TokenizerRecord
     origin: Origin
-    shards: list[Shard] = field(default_factory=list)
+    shards: list[StoredShard] = field(default_factory=list)
 
     @property
     def documents(self) -> int:
@@ -82,7 +92,7 @@ def load(location: Location) -> Manifest:
             content["dtype"],
             TokenizerRecord(**content["tokenizer"]),
             Origin(**content["origin"]),
-            [Shard(**shard) for shard in content["shards"]],
+            [StoredShard(**shard) for shard in content["shards"]],
         )
         counts = [count for shard in loaded.shards for count in (shard.documents, shard.tokens)]
         if loaded.dtype in DTYPES and all(type(count) is int and count >= 0 for count in counts):

@@ -1,21 +1,33 @@
 """The one loop that scores a model on batches of tokens."""
 
-import math
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from maskllm.data import IGNORED, Batch, Samples
 from maskllm.errors import UserError
-from maskllm.progress import progress_bar
+from maskllm.evaluation.uncertainty import exp
+from maskllm.io.progress import progress_bar
+from maskllm.model.checks import require_known_tokens
+from maskllm.model.placement import blocks_run_ahead, goes_by_blocks
+from maskllm.model.precision import fast_dtype
 
 # Tokens in one forward pass. Their logits are most of the memory, and a CPU gains nothing from more.
 BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOGIT_ROWS = 512  # widened to float32 at a time
+
+
+class WindowSums(NamedTuple):
+    """Sums over the scored tokens of one window."""
+
+    tokens: float
+    loss: float
+    kl: float
+    agreement: float
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,7 @@ class Score:
     last_token_accuracy: float  # the same for each window's last token alone
     kl: float | None = None  # KL(reference || model), nats a token
     agreement: float | None = None  # share of the tokens where both models have the same first choice
+    by_window: tuple[WindowSums, ...] = field(default=(), repr=False, compare=False)
 
 
 def perplexity(model: Any, samples: Samples, windows: int | None = None) -> Score:
@@ -49,83 +62,72 @@ def sample_batches(samples: Samples, count: int, tokens: int) -> Iterator[Batch]
 @torch.no_grad()
 def score(model: Any, batches: Iterable[Batch], windows: int, reference: Any = None) -> Score:
     """`windows` is the number of rows in `batches`. Each label is scored given the tokens before it."""
-    sums = torch.zeros(3, dtype=torch.float64)
-    tokens = right = last_right = 0
+    sums: list[WindowSums] = []
+    right = last_right = 0
     with ExitStack() as stack:
-        stack.callback(model.train, model.training)
-        model.eval()
+        for each in filter(None, [model, reference]):
+            stack.callback(each.train, each.training)
+            each.eval()
+            if goes_by_blocks(each):
+                batches = list(batches)
+                require_known_tokens(model, torch.stack([batch.input_ids.max() for batch in batches]))
+                stack.enter_context(blocks_run_ahead(each, list(map(_read_part, batches))))
         bar: Any = stack.enter_context(progress_bar(total=windows, desc="Scoring", unit="window"))
         for batch in batches:
-            batch = _checked(batch, model).to(model.device)
+            require_known_tokens(model, batch.input_ids)
+            batch = batch.to(model.device)
             scored = batch.labels[:, 1:] != IGNORED
             totals, hits = _score_batch(model, reference, batch, scored)
             if not totals.isfinite().all():
                 fix = "Use --dtype bfloat16." if model.dtype == torch.float16 else "Check its weights."
                 raise UserError(f"The loss of {model.name_or_path or 'the model'} is not finite. {fix}")
-            sums += totals
-            tokens += int(scored.sum())
+            sums += map(WindowSums._make, totals.tolist())
             last = scored & (scored.cumsum(1) == scored.sum(1, keepdim=True))
             right += int((scored.any(1) & (hits == scored).all(1)).sum())
             last_right += int((hits & last).sum())
             bar.update(len(scored))
-    if not tokens:
+    if not (tokens := int(sum(window.tokens for window in sums))):
         raise UserError("The data has no token to score. Give more text, or chats that have answers.")
-    loss, kl, agreement = (sums / tokens).tolist()
-    distance = () if reference is None else (max(kl, 0.0), agreement)
-    capped = math.exp(min(loss, 700))  # beyond which a float overflows
-    return Score(capped, tokens, windows, loss, right / windows, last_right / windows, *distance)
+    _, loss, kl, agreement = (sum(column) / tokens for column in zip(*sums, strict=True))
+    distance = {} if reference is None else {"kl": max(kl, 0.0), "agreement": agreement}
+    return Score(
+        exp(loss),
+        tokens,
+        windows,
+        loss,
+        right / windows,
+        last_right / windows,
+        **distance,
+        by_window=tuple(sums),
+    )
 
 
 def _score_batch(model: Any, reference: Any, batch: Batch, scored: Tensor) -> tuple[Tensor, Tensor]:
-    """The sums of loss, KL and agreement, and where the model's first choice is the label."""
+    """Each row's `WindowSums`, and where the model's first choice is the label."""
     labels, logits = batch.labels[:, 1:].flatten(), _logits(model, batch)
-    theirs = None if reference is None else _logits(reference, batch)
-    totals = torch.zeros(3, dtype=torch.float64, device=logits.device)
+    theirs = None if reference is None else _logits(reference, batch.to(reference.device)).to(logits.device)
+    values = torch.zeros(4, len(labels), device=logits.device)
+    values[0] = scored.flatten()
     hits = torch.zeros_like(labels, dtype=torch.bool)
     for rows in scored.flatten().nonzero()[:, 0].split(LOGIT_ROWS):
         log_q = logits[rows].float().log_softmax(-1)
         choice = log_q.argmax(-1)
         hits[rows] = choice == labels[rows]
-        totals[0] -= log_q.gather(1, labels[rows, None]).double().sum()
+        values[1, rows] = -log_q.gather(1, labels[rows, None])[:, 0]
         if theirs is not None:
             log_p = theirs[rows].float().log_softmax(-1)
             p = log_p.exp()
-            totals[1] += torch.where(p == 0, 0, p * (log_p - log_q)).sum(-1).double().sum()
-            totals[2] += (log_p.argmax(-1) == choice).sum()
-    return totals.cpu(), hits.view_as(scored)
+            values[2, rows] = torch.where(p == 0, 0, p * (log_p - log_q)).sum(-1)
+            values[3, rows] = (log_p.argmax(-1) == choice).float()
+    return values.double().view(4, *scored.shape).sum(-1).T.cpu(), hits.view_as(scored)
 
 
 def _logits(model: Any, batch: Batch) -> Tensor:
-    """[rows * (length - 1), vocabulary]. The last token predicts nothing, so it is not read."""
-    inputs = {key: x[:, :-1] if isinstance(x, Tensor) else x for key, x in batch.inputs().items()}
-    logits: Tensor = model(**inputs).logits
+    """[rows * (length - 1), vocabulary]"""
+    logits: Tensor = model(**_read_part(batch).inputs()).logits
     return logits.flatten(0, 1)
 
 
-def _checked(batch: Batch, model: Any) -> Batch:
-    largest, known = int(batch.input_ids.max()), len(model.get_input_embeddings().weight)
-    if largest >= known:
-        raise UserError(f"The data has token {largest}, and the model only {known}. Use its own tokenizer.")
-    return batch
-
-
-def is_slow(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether this is a CPU that only imitates such 16-bit arithmetic, at many times the cost of float32."""
-    if device.type != "cpu" or dtype not in (torch.bfloat16, torch.float16):
-        return False
-    return dtype == torch.float16 or not torch.cpu._is_avx512_bf16_supported()
-
-
-@contextmanager
-def fast_dtype(model: Any) -> Iterator[None]:
-    """Compute in float32 where the model's own type is slow. Afterwards it holds its old tensors."""
-    quantized = getattr(model.config, "quantization_config", None)
-    slow = is_slow(model.dtype, model.device) and not quantized
-    narrow = [(x, x.data) for x in (*model.parameters(), *model.buffers()) if slow and x.dtype == model.dtype]
-    try:
-        for tensor, data in narrow:
-            tensor.data = data.float()
-        yield
-    finally:
-        for tensor, data in narrow:
-            tensor.data = data
+def _read_part(batch: Batch) -> Batch:
+    """The last token predicts nothing, so it is not read."""
+    return batch.map(lambda field: field[:, :-1])

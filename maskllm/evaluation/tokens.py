@@ -1,12 +1,9 @@
 """The rule for special tokens when text is scored. The server follows it too."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 
-def encode(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[int]:
+def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     """The text's tokens, after one BOS if the tokenizer adds one, and with no EOS added."""
     encoding = tokenizer(text, return_special_tokens_mask=True, verbose=False)
     ids: list[int] = encoding["input_ids"]
@@ -16,7 +13,3 @@ def encode(tokenizer: "PreTrainedTokenizerBase", text: str) -> list[int]:
     if ids[:2] == [tokenizer.bos_token_id] * 2:  # the text began with BOS already
         del ids[0]
     return ids
-
-
-def adds_bos(tokenizer: "PreTrainedTokenizerBase") -> bool:
-    return len(encode(tokenizer, "a")) > len(tokenizer("a", add_special_tokens=False)["input_ids"])

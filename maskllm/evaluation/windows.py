@@ -31,8 +31,3 @@ def sliding_windows(n_tokens: int, window: int, stride: int | None = None) -> li
         windows.append(Window(start, end, first))
         start, first = start + step, end
     return windows
-
-
-def whole_windows(n_tokens: int, window: int) -> list[Window]:
-    """The pruning papers' rule: no overlap, the tail dropped, and each window's first token not scored."""
-    return [Window(start, start + window, start + 1) for start in range(0, n_tokens - window + 1, window)]

@@ -1,17 +1,25 @@
 """The `export` command's work: from a stored model and mask to a folder, here or in an object store."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from maskllm.config.data import DataOptions
 from maskllm.config.export import ExportOptions
+from maskllm.data import open_splits
 from maskllm.errors import UserError
+from maskllm.exports.error_feedback import WINDOWS, Calibration
 from maskllm.exports.write import card_for, check_output, export_model
+from maskllm.io.storage import Location
 from maskllm.masks import MASK_FILE, load_mask, mask_of_model
-from maskllm.models import load_config, load_model, load_tokenizer, require_dense
-from maskllm.packed import is_packed, unpack_model
+from maskllm.masks.load import load_unpacked
+from maskllm.model.checks import fit_splits
+from maskllm.model.loading import load_tokenizer, pick_device, window_length
+from maskllm.model.weight_format import weight_format
 from maskllm.report import RunReport
-from maskllm.storage import Location
 
 log = logging.getLogger(__name__)
 
@@ -27,23 +35,33 @@ class Exported:
 
 
 def export(options: ExportOptions) -> Exported:
-    """Without a mask, the model must be sparse already, and only its format changes."""
+    """Without a mask, the model must be sparse already, and only its format changes.
+
+    Options that also name text, as a whole `Config` does, have the rounding calibrated on it.
+    """
     out = Location(options.out)
     _check_destination(out, options)
-    if not is_packed(config := load_config(options)):
-        require_dense(config)
-    tokenizer = load_tokenizer(options)
-    model = load_model(replace(options, dtype="auto"))
-    unpack_model(model)
+    tokenizer, model = load_tokenizer(options), load_unpacked(replace(options, dtype="auto"))
     mask = load_mask(options.mask, model) if options.mask else mask_of_model(model, options.model)
     card = card_for(mask, options.format, _run_report(options))
-    if out.is_local:
-        notices = export_model(model, tokenizer, mask, out.fetch(), options.format, card)
-    else:
-        with out.writing_folder() as folder:
-            notices = export_model(model, tokenizer, mask, folder, options.format, card)
+    write = partial(
+        export_model, fp8_head=options.fp8_head, calibration=_calibration(model, tokenizer, options)
+    )
+    with nullcontext(out.fetch()) if out.is_local else out.writing_folder() as folder:
+        notices = write(model, tokenizer, mask, folder, options.format, card)
     pattern = str(mask.pattern or "unstructured")
     return Exported(options.out, options.format, pattern, len(mask.names), out.size(), notices)
+
+
+def _calibration(model: Any, tokenizer: Any, options: ExportOptions) -> Calibration | None:
+    if not (isinstance(options, DataOptions) and options.data):
+        return None
+    if not weight_format(options.format).rounds:
+        log.warning("--format %s rounds no weight, so --data is not read.", options.format)
+        return None
+    seq_len = window_length(model.config, options.seq_len)
+    splits = fit_splits(model, open_splits(options, tokenizer, seq_len, enough=WINDOWS * seq_len))
+    return Calibration(splits.train, pick_device(options))
 
 
 def _check_destination(out: Location, options: ExportOptions) -> None:

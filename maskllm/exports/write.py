@@ -1,33 +1,27 @@
 """Apply a mask to a model in memory, check the result, and write it all or nothing."""
 
 import logging
-import os
-import shutil
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from maskllm.config.export import FORMATS
+from maskllm.config.export import FORMATS, PACKED_FORMATS, FormatOptions
 from maskllm.errors import UserError
-from maskllm.files import atomic_folder, is_partial
-from maskllm.layers import prunable_layers
-from maskllm.manifest import MANIFEST, Manifest, list_files
+from maskllm.exports.error_feedback import Calibration
+from maskllm.exports.model_folder import save_model
+from maskllm.exports.pack import pack_model
+from maskllm.io.export_manifest import MANIFEST, ExportManifest, list_files
+from maskllm.io.files import DiskFull, atomic_folder, is_partial
+from maskllm.io.storage import Location
 from maskllm.masks import Mask
-from maskllm.masks.npz import NPZ_FILE, write_npz
-from maskllm.packed import pack_model
+from maskllm.masks.formats.npz import NPZ_FILE, write_npz
+from maskllm.model.weight_format import weight_format
 from maskllm.report import RunReport, model_card
-from maskllm.storage import Location
 
 log = logging.getLogger(__name__)
-
-ROUNDED = "packed-fp8"  # the one format that changes the kept weights
-# Several model licences ask that these travel with the weights.
-LEGAL_FILES = ("licen", "notice", "use_policy")
 
 
 def export_model(
@@ -38,6 +32,8 @@ def export_model(
     format: str = "hf",
     card: str | None = None,
     *,
+    fp8_head: bool = False,
+    calibration: Calibration | None = None,
     shard_size: str = "5GB",
 ) -> list[str]:
     """Write the folder `out`, and return what the user should know about it.
@@ -47,21 +43,25 @@ def export_model(
     if format not in FORMATS:
         raise UserError(f"There is no export format {format!r}. Use one of {', '.join(FORMATS)}.")
     check_output(out)
-    notices = _prepare(model, mask, format)
+    FormatOptions(format=format, fp8_head=fp8_head)
+    _prepare(model, mask, format)
+    stored_as, notices = weight_format(format), []
+    if format in PACKED_FORMATS:
+        notices = pack_model(model, mask, stored_as, fp8_head, calibration)
     try:
         with atomic_folder(out) as folder:
             if format == "npz":
                 write_npz(mask, folder / NPZ_FILE)
             else:
-                _save_model(model, folder, shard_size)
-                tokenizer.save_pretrained(folder)
+                save_model(model, tokenizer, folder, shard_size)
             (folder / "README.md").write_text(card or card_for(mask, format), "utf-8", errors="replace")
             pattern = None if mask.pattern is None else str(mask.pattern)
-            changed = mask.weights_changed or format == ROUNDED
-            Manifest(format, pattern, mask.method, mask.model, changed, list_files(folder)).save(folder)
+            changed = mask.weights_changed or stored_as.rounds or fp8_head
+            ExportManifest(format, pattern, mask.method, mask.model, changed, list_files(folder)).save(folder)
     except (OSError, SafetensorError) as error:
+        cause = "its disk is full" if isinstance(error, DiskFull) else error
         raise UserError(
-            f"Cannot write {out}: {error}. Nothing was kept. Make room, and export again from the mask."
+            f"Cannot write {out}: {cause}. Nothing was kept. Make room, and export again from the mask."
         ) from error
     for notice in notices:
         log.info(notice)
@@ -69,15 +69,15 @@ def export_model(
 
 
 def card_for(mask: Mask, format: str, report: RunReport | None = None, data: Sequence[str] = ()) -> str:
-    rounded = format == ROUNDED
+    rounded = weight_format(format).rounds
     return model_card(
         model=mask.model,
-        method=f"{mask.method}, rounded to fp8" if rounded else mask.method,
+        method=f"{mask.method}, rounded to {format.removeprefix('packed-')}" if rounded else mask.method,
         pattern=None if mask.pattern is None else str(mask.pattern),
         weights_changed=mask.weights_changed or rounded,
-        format="packed" if rounded else format,
+        format=format,
         data=report.data if report else data,
-        report=None if rounded else report,  # a run's figures are not those of rounded weights
+        report=report,
     )
 
 
@@ -85,7 +85,7 @@ def check_output(out: Path | Location) -> None:
     """An export replaces its whole folder, so that must hold nothing but an earlier export."""
     out = Location(out)
     out.require_output(MANIFEST)
-    if (out / MANIFEST).exists() and (manifest := Manifest.find((out / MANIFEST).fetch().parent)):
+    if (out / MANIFEST).exists() and (manifest := ExportManifest.find((out / MANIFEST).fetch().parent)):
         ours = {MANIFEST, *manifest.files}
         if others := sorted(p.name for p in out.children() if p.name not in ours and not is_partial(p.name)):
             raise UserError(
@@ -110,7 +110,7 @@ def verify_weights(model: torch.nn.Module, mask: Mask) -> None:
         raise UserError(f"{layer.name} {problem}. Make the mask and the model again from the original.")
 
 
-def _prepare(model: PreTrainedModel, mask: Mask, format: str) -> list[str]:
+def _prepare(model: PreTrainedModel, mask: Mask, format: str) -> None:
     if not mask.names:
         raise UserError("The mask prunes no layer, so there is nothing to export. Make it again.")
     if format == "npz":
@@ -120,45 +120,6 @@ def _prepare(model: PreTrainedModel, mask: Mask, format: str) -> list[str]:
                 "to the original ones. Use --format hf or packed."
             )
         mask.layers(model)
-        return []
+        return
     mask.apply(model)
     verify_weights(model, mask)
-    return [] if format == "hf" else pack_model(model, mask, fp8=format == ROUNDED)
-
-
-def _save_model(model: PreTrainedModel, folder: Path, shard_size: str) -> None:
-    if not torch.cuda.is_available():  # saving imports DeepSpeed, which would warn that it finds no GPU
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    # transformers loads, but refuses to save, settings such as a temperature without do_sample. Many
-    # published models have those, and an export keeps them as they are.
-    generation, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        with _shard_by_shard(model):
-            model.save_pretrained(folder, max_shard_size=shard_size)
-    finally:
-        model.generation_config = generation
-    generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
-    for shard in folder.glob("*.safetensors"):  # written for their owner alone, which a server may not be
-        shutil.copymode(folder / "config.json", shard)
-    if model.name_or_path and (source := Path(model.name_or_path)).is_dir():
-        for path in source.iterdir():
-            if path.name.lower().startswith(LEGAL_FILES) and path.is_file():
-                shutil.copyfile(path, folder / path.name)
-
-
-@contextmanager
-def _shard_by_shard(model: PreTrainedModel) -> Iterator[None]:
-    """transformers splits fused experts for saving, all at once, which copies most of the model.
-
-    It works one shard at a time if it takes the model for an offloaded one.
-    """
-    if hasattr(model, "hf_device_map") or all(layer.weight.ndim == 2 for layer in prunable_layers(model)):
-        yield
-        return
-    vars(model)["hf_device_map"] = {"": "cpu"}
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")
-            yield
-    finally:
-        del vars(model)["hf_device_map"]

@@ -1,5 +1,5 @@
-"""GPU kernels, each beside a plain PyTorch twin."""
+"""GPU kernels, each beside a plain PyTorch reference."""
 
-from maskllm.kernels.linear import arrange, kernel_name, sparse_linear, stored, warm_up
+from maskllm.kernels.sparse_linear import kernel_name
 
-__all__ = ["arrange", "kernel_name", "sparse_linear", "stored", "warm_up"]
+__all__ = ["kernel_name"]

@@ -1,22 +1,26 @@
 """Mask learning: a stock model whose weights hold W * mask, and an optimizer that owns the mask."""
 
-from maskllm.learning.checkpoints import as_begun
-from maskllm.learning.events import Event, ProgressDisplay
+from maskllm.learning.identity import as_begun
 from maskllm.learning.loop import Interrupted, learn
+from maskllm.learning.parallel.engine import import_deepspeed
 from maskllm.learning.plan import check_run, checkpoint_bytes
+from maskllm.learning.precompile import warm_up
 from maskllm.learning.prior import Prior, apply_with_weights, make_prior
-from maskllm.learning.result import Learned
+from maskllm.learning.record.checkpoints import stored_identity
+from maskllm.learning.record.events import Event, ProgressDisplay
 
 __all__ = [
     "Event",
     "Interrupted",
-    "Learned",
     "Prior",
     "ProgressDisplay",
     "apply_with_weights",
     "as_begun",
     "check_run",
     "checkpoint_bytes",
+    "import_deepspeed",
     "learn",
     "make_prior",
+    "stored_identity",
+    "warm_up",
 ]

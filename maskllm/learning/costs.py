@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from maskllm.layers import Layer, decoder_blocks
-from maskllm.learning.objective import chunk_tokens
+from maskllm.learning.loss import chunk_tokens
 from maskllm.learning.recipes import Recipe
-from maskllm.patterns import Pattern
+from maskllm.model.layers import Layer, decoder_blocks
+from maskllm.model.patterns import Pattern
 
 GIB = 1 << 30
 # The rate of a compiled step of Llama-2-7B's shapes on an H100, by the count in `Shape.flops_per_token`.
@@ -46,17 +46,23 @@ class Shape:
             outside_blocks=sum(p.numel() for p in model.parameters()) - in_blocks,
             active=sum(map(size, every)),
             blocks=len(blocks),
-            hidden=config.hidden_size,
+            hidden=getattr(config, "hidden_size", None) or every[0].inputs,
             vocabulary=config.vocab_size,
             block_values=sum(size(layer) // layer.inputs for layer in every) // len(blocks),
             widest=max(layer.inputs * uses(layer) for layer in every),
         )
 
-    def flops_per_token(self, seq_len: int, recompute: int, distill: bool) -> float:
-        """Matrix products only. Attention is causal, and the frozen head needs no gradient of its own."""
+    def flops_per_token(self, seq_len: int, recompute: int, recipe: Recipe) -> float:
+        """Matrix products only. Attention is causal, and a frozen head needs no gradient of its own."""
+        distill, trained_head = recipe.loss == "distill", bool(recipe.embedding_learning_rate)
         blocks = 2 * self.active + 2 * seq_len * self.hidden * self.blocks
         head = 2 * self.hidden * self.vocabulary
-        return blocks * (3 + distill + recompute / self.blocks) + head * (2 + distill)
+        return blocks * (3 + distill + recompute / self.blocks) + head * (2 + distill + trained_head)
+
+    def embedding_bytes(self, workers: int, itemsize: int) -> float:
+        """To train them: the teacher's copy, a gradient and two passing ones, and a share of Adam's state."""
+        copies = 2 * self.outside_blocks + 2 * self.hidden * self.vocabulary
+        return copies * itemsize + self.outside_blocks * trained_bytes_per_weight(itemsize) / workers
 
     def activation_bytes(
         self, tokens: int, recompute: int, split: int, compiled: bool, itemsize: int
@@ -71,20 +77,23 @@ class Shape:
         return tokens * (stored + working) * itemsize + logits * (8 if compiled else 24)
 
 
-def saved_bytes_per_weight(recipe: Recipe, pattern: Pattern, update_weights: bool) -> float:
-    """The optimizer's lasting state."""
+def trained_bytes_per_weight(itemsize: int) -> int:
+    """A float32 copy, and Adam's two moments in the type that the model computes in."""
+    return 4 + 2 * itemsize
+
+
+def saved_bytes_per_weight(recipe: Recipe, pattern: Pattern) -> float:
+    """The lasting state of the mask."""
     logits = {
         "lean": 2 + 2 / pattern.group + bool(recipe.momentum),
         "lean-fp32": 4 + 4 / pattern.group + 4 * bool(recipe.momentum),
         "full": 12 * math.comb(pattern.group, pattern.kept) / pattern.group,
     }[recipe.state]
-    mask = {"sr-ste": 0, "fixed": 1 / pattern.group}.get(recipe.name, logits)
-    return mask + 12 * update_weights
+    return logits if recipe.has_logits else 1 / pattern.group
 
 
 def scratch_bytes_per_weight(recipe: Recipe, pattern: Pattern, update_weights: bool, rounds: int) -> float:
-    """The float32 gradients that the optimizer keeps beside the model's, and the weights' own rates."""
+    """The float32 gradients that the optimizer keeps beside the model's."""
     in_place = not recipe.has_logits or (recipe.state == "lean" and rounds == 1)
     per_group = math.comb(pattern.group, pattern.kept) if recipe.state == "full" else pattern.group
-    rates = 2 if recipe.saliency else 0
-    return (0 if in_place else 4 * per_group / pattern.group) + (4 + rates) * update_weights
+    return (0 if in_place else 4 * per_group / pattern.group) + 4 * (update_weights and rounds > 1)

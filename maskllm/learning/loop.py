@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -16,22 +15,25 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maskllm.config.learn import LearnOptions
-from maskllm.data import Batch, Samples, Splits, require_segments
+from maskllm.data import Batch, Samples, Splits
 from maskllm.errors import UserError
-from maskllm.layers import Layer
+from maskllm.io.storage import Location
+from maskllm.kernels.mask_step import kernels_for
 from maskllm.learning.costs import GIB
-from maskllm.learning.events import Event
+from maskllm.learning.identity import identity_of
+from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.plan import Plan, gpu_memory, learned_pattern, make_plan
-from maskllm.learning.prior import Prior, select, with_usable_loss
-from maskllm.learning.ranks import Group
+from maskllm.learning.prior import Prior, layers_to_prune, with_usable_loss
 from maskllm.learning.recipes import recipe_of
-from maskllm.learning.result import Learned, result_of
-from maskllm.learning.run import Run
+from maskllm.learning.record.events import Event
+from maskllm.learning.record.recorder import Recorder
+from maskllm.learning.record.result import Learned, result_of
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import Mask
-from maskllm.models import pick_device
+from maskllm.model.checks import fit_splits, require_gradients
+from maskllm.model.layers import Layer
+from maskllm.model.loading import pick_device
 from maskllm.oneshot import input_sizes
-from maskllm.storage import Location
 
 log = logging.getLogger(__name__)
 
@@ -40,20 +42,12 @@ class Interrupted(Exception):
     """The run was asked to stop, and has written its checkpoint."""
 
 
-def train(trainer: Trainer, run: Run) -> None:
+def train(trainer: Trainer, recorder: Recorder, samples: Samples) -> None:
     options = trainer.options
-    for step, batch in _batches(run.splits.train, run.progress.step, options.steps, options.batch_size):
+    for step, batch in _batches(samples, recorder.progress.step, options.steps, options.batch_size):
         trainer.step(step, batch)
-        run.progress.step += 1
-        due = run.due()
-        if due.report:
-            run.report(due.validate)
-        if due.save:
-            run.save()
-        if due.stop:
-            run.finish_writing()
-            trainer.ranks.host.any(False)  # nobody leaves until every file is written
-            raise Interrupted(f"Stopped at step {run.progress.step} of {options.steps}.")
+        if recorder.after_step():  # which reports, validates and writes checkpoints as they fall due
+            raise Interrupted(f"Stopped at step {step + 1} of {options.steps}.")
 
 
 def learn(
@@ -72,40 +66,42 @@ def learn(
     Locally the model is left as it was found. With `distributed`, every worker of the default process group
     calls this, the model is used up, and only the first worker observes and gets the result.
     """
-    device, layers = pick_device(options), select(model, options, prior.mask).pruned
+    device, layers = pick_device(options), layers_to_prune(model, options, prior.mask).pruned
     options = with_usable_loss(model, prior.mask, options)
-    require_segments(model, splits.train)
+    splits = fit_splits(model, splits)
+    require_gradients(model)
     host = Group.of(dist.new_group(backend="gloo")) if distributed else Group()
     if options.workers != host.size:
         raise UserError(
             f"--workers is {options.workers}, but {host.size} are running. Use `maskllm learn` for more."
         )
-    settings = _settings(layers, splits, prior.mask, options)
+    identity = identity_of(options, splits.train.seq_len, _fingerprints(layers, splits, prior.mask))
     with ExitStack() as undo:
         if not distributed:
             _restore_later(model, undo)
-        plan = _agree_on_plan(model, layers, options, splits.train.seq_len, device, host)
+        gpu_bytes = min(host.exchange(gpu_memory(device))) if device.type == "cuda" else None
+        node_workers = math.gcd(*Counter(host.exchange(socket.gethostname())).values())
+        plan = make_plan(model, layers, options, splits.train.seq_len, gpu_bytes, node_workers)
+        recipe, pattern = recipe_of(options), learned_pattern(options)
+        if host.rank == 0:
+            how = f"the {recipe.name} recipe, the {recipe.loss} loss and {kernels_for(device, pattern).NAME}"
+            memory = f", about {plan.memory / GIB:.1f} GiB a GPU" if device.type == "cuda" else ""
+            log.info("Learning with %s: %s%s.", how, plan, memory)
         try:
-            graded = recipe_of(options).saliency
-            inputs = input_sizes(model, layers, splits.train, device, plan.dtype) if graded else {}
-            example = splits.train.batch(0, options.batch_size)
-            trainer = Trainer(
-                model, layers, options, plan, device, example, undo, host if distributed else None
+            inputs = input_sizes(model, layers, splits.train, device, plan.dtype) if recipe.saliency else {}
+            example, workers = splits.train.batch(0, options.batch_size), host if distributed else None
+            trainer = Trainer(model, layers, options, plan, device, example, undo, workers)
+            recorder = Recorder(
+                trainer, splits, prior, observe, should_stop, options.model or model.name_or_path
             )
-            if host.rank == 0:
-                memory = f", about {plan.memory / GIB:.1f} GiB a GPU" if device.type == "cuda" else ""
-                recipe, kernels = trainer.recipe, trainer.optimizer.description
-                how = f"the {recipe.name} recipe, the {recipe.loss} loss and {kernels}"
-                log.info("Learning with %s: %s%s.", how, plan, memory)
-            run = Run(trainer, splits, prior, observe, should_stop)
-            undo.callback(run.finish_writing)
-            run.start(checkpoints, settings, inputs)
-            train(trainer, run)
+            undo.callback(recorder.finish_writing)
+            recorder.start(checkpoints, identity, inputs)
+            train(trainer, recorder, splits.train)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"The GPU ran out of memory with {plan}. {_memory_advice(plan, layers)}"
             ) from error
-        return result_of(run, prior.mask.method, options.model or model.name_or_path)
+        return result_of(recorder)
 
 
 def _batches(samples: Samples, first: int, steps: int, size: int) -> Iterator[tuple[int, Batch]]:
@@ -117,39 +113,18 @@ def _batches(samples: Samples, first: int, steps: int, size: int) -> Iterator[tu
             yield step, batch
 
 
-def _settings(layers: Sequence[Layer], splits: Splits, prior: Mask, options: LearnOptions) -> dict[str, Any]:
-    """All that decides the result. The layout of the workers does not."""
+def _fingerprints(layers: Sequence[Layer], splits: Splits, prior: Mask) -> dict[str, str]:
     names, sample = zlib.crc32(" ".join(layer.name for layer in layers).encode()), 0
     for layer in layers:
         values = layer.weight.detach().flatten()[:: max(layer.weight.numel() // 64, 1)]
         sample = zlib.crc32(values.float().cpu().contiguous().numpy().data, sample)
-    recipe = asdict(recipe_of(options))
-    flags = ("steps", "batch_size", "seed", "update_weights", "eval_windows")
     return {
         "model": f"{sample:08x}",
         "pruned layers": f"{len(layers)} ({names:08x})",
-        "pattern": str(learned_pattern(options)),
-        "seq_len": splits.train.seq_len,
         "data": splits.train.fingerprint,
         "validation data": splits.validation.fingerprint,
         "prior": prior.fingerprint(),
-        "recipe": recipe.pop("name"),
-        **recipe,
-        **{name: getattr(options, name) for name in flags},
     }
-
-
-def _agree_on_plan(
-    model: Any,
-    layers: Sequence[Layer],
-    options: LearnOptions,
-    seq_len: int,
-    device: torch.device,
-    host: Group,
-) -> Plan:
-    memory = min(host.exchange(gpu_memory(device))) if device.type == "cuda" else None
-    node_workers = math.gcd(*Counter(host.exchange(socket.gethostname())).values())
-    return make_plan(model, layers, options, seq_len, memory, node_workers)
 
 
 def _memory_advice(plan: Plan, layers: Sequence[Layer]) -> str:

@@ -7,18 +7,28 @@ from typing import Any
 
 import torch
 
+from maskllm.config.export import PACKED_FORMATS
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
-from maskllm.layers import Layer, Selection, prunable_layers, select_layers
-from maskllm.learning.costs import GIB, H100_FLOPS, Shape, saved_bytes_per_weight, scratch_bytes_per_weight
-from maskllm.learning.engine import BUCKET
+from maskllm.learning.costs import (
+    GIB,
+    H100_FLOPS,
+    Shape,
+    saved_bytes_per_weight,
+    scratch_bytes_per_weight,
+    trained_bytes_per_weight,
+)
+from maskllm.learning.parallel.engine import BUCKET
 from maskllm.learning.recipes import recipe_of
-from maskllm.models import empty_model, require_dense
-from maskllm.patterns import Pattern, parse_pattern
+from maskllm.model.layers import Layer, Selection, prunable_layers, select_layers
+from maskllm.model.loading import empty_model, require_dense
+from maskllm.model.patterns import Pattern, parse_pattern
+from maskllm.model.placement import gpu_capacity
 
 GPU_TOKENS, CPU_TOKENS = 16_384, 2_048  # in a micro-batch; more is no faster
 GRAPH_WEIGHTS = 1_000_000_000  # a larger model keeps the GPU busy without a CUDA graph
 COMPILE_STEPS = 100  # a shorter run does not earn back the time that compiling takes
+COMMUNICATOR_BYTES = GIB  # NCCL's own buffers; others have measured 0.5 to 1.6 GB
 MOST_PATTERNS = 255  # a group's choice is stored in one byte
 
 
@@ -33,7 +43,7 @@ class Plan:
     dtype: torch.dtype
     compiled: bool
     cuda_graph: bool
-    memory: int  # the most bytes of tensors on one GPU
+    memory: int  # the most bytes on one GPU, of tensors and NCCL's buffers
     h100_hours: float  # summed over the GPUs
 
     def __str__(self) -> str:
@@ -47,8 +57,9 @@ class Plan:
 def gpu_memory(device: torch.device) -> int:
     """The GPU's bytes, less what other processes and our own tensors hold."""
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    return min(free + GIB // 2, total)  # our context is not free either, but `usable_memory` allows for it
+    free, _ = torch.cuda.mem_get_info(device)
+    # Our context is not free either, but `usable_memory` allows for it.
+    return min(free + GIB // 2, gpu_capacity(device))
 
 
 def usable_memory(total: float) -> float:
@@ -61,6 +72,10 @@ def learned_pattern(options: LearnOptions) -> Pattern:
     if pattern is None:
         raise UserError(
             "A learned mask needs an N:M --pattern. For unstructured sparsity, use `maskllm prune`."
+        )
+    if options.format in PACKED_FORMATS and pattern != Pattern(2, 4):
+        raise UserError(
+            f"--format {options.format} holds only 2:4, not {pattern}. Drop --format or --pattern."
         )
     if (count := math.comb(pattern.group, pattern.kept)) > MOST_PATTERNS:
         raise UserError(
@@ -80,14 +95,22 @@ def check_run(config: Any, options: LearnOptions, seq_len: int, gpu_bytes: float
     """Refuse a run that cannot work, from the model's config alone."""
     require_dense(config)
     model = empty_model(config, options.trust_remote_code)
+    size = model.num_parameters() * (4 if options.dtype == "float32" else 2)
+    if gpu_bytes is not None and size > usable_memory(gpu_bytes) and options.sparsity is not None:
+        raise UserError(
+            f"--sparsity tries the model on one GPU. Its {size / GIB:.1f} GiB of weights are over the "
+            f"{usable_memory(gpu_bytes) / GIB:.1f} GiB there. Use --keep-dense instead."
+        )
     return make_plan(model, learnable(model, options).pruned, options, seq_len, gpu_bytes)
 
 
 def checkpoint_bytes(config: Any, options: LearnOptions) -> int:
     model, pattern = empty_model(config, options.trust_remote_code), learned_pattern(options)
-    state = saved_bytes_per_weight(recipe_of(options), pattern, options.update_weights)
-    best = 1 / pattern.group + 4 * options.update_weights
-    return int(sum(layer.weight.numel() for layer in learnable(model, options).pruned) * (state + best))
+    recipe, layers = recipe_of(options), learnable(model, options).pruned
+    shape, on_cpu = Shape.of(model, layers, layers), options.device == "cpu" or options.dtype == "float32"
+    trained = trained_bytes_per_weight(4 if on_cpu else 2) + 4  # with the best weights so far
+    state = saved_bytes_per_weight(recipe, pattern) + 1 / pattern.group + trained * options.update_weights
+    return int(shape.pruned * state + shape.outside_blocks * trained * bool(recipe.embedding_learning_rate))
 
 
 def make_plan(
@@ -102,8 +125,10 @@ def make_plan(
 
     Tensor parallelism grows beyond the one asked for only where nothing else fits, and up to `node_workers`.
     """
-    _check_layout(model, options)
+    if fault := _layout_fault(model, options):
+        raise UserError(fault)
     shape = Shape.of(model, prunable_layers(model), layers)
+    usable = math.inf if gpu_bytes is None else max(usable_memory(gpu_bytes), 0)
 
     def plans(trial: LearnOptions) -> Iterator[Plan]:
         for split in range(trial.tensor_parallel, trial.workers + 1):
@@ -113,31 +138,24 @@ def make_plan(
                 yield from _plans(shape, trial, seq_len, split, gpu_bytes is not None)
 
     def fitting(trial: LearnOptions) -> Plan | None:
-        return next(
-            (p for p in plans(trial) if gpu_bytes is None or p.memory <= usable_memory(gpu_bytes)), None
-        )
+        return next((plan for plan in plans(trial) if plan.memory <= usable), None)
 
     if plan := fitting(options):
         return plan
-    assert gpu_bytes is not None
     free = replace(options, micro_batch=None, recompute=None)
     fixes = {"leave --micro-batch and --recompute unset": free} if free != options else {}
     if recipe_of(options).has_logits:
-        fixes["use --state lean --no-fresh-noise"] = replace(free, state="lean", fresh_noise=False)
-        fixes["use --state lean --no-fresh-noise --momentum 0"] = replace(
-            free, state="lean", fresh_noise=False, momentum=0
-        )
+        fixes["use --state lean --no-fresh-noise"] = lean = replace(free, state="lean", fresh_noise=False)
+        fixes["use --state lean --no-fresh-noise --momentum 0"] = replace(lean, momentum=0)
     for workers in (n for n in (2, 4, 8, 16, 32, 64) if n > options.workers):
         batch = math.lcm(options.batch_size, workers)
-        fixes[f"use {workers} GPUs with --batch-size {batch}"] = replace(
-            free, workers=workers, batch_size=batch
-        )
-    fix = next(
-        (text for text, trial in fixes.items() if fitting(trial)), "use larger GPUs or a shorter --seq-len"
-    )
+        more = replace(free, workers=workers, batch_size=batch)
+        fixes[f"use {workers} GPUs with --batch-size {batch}"] = more
+    working = (text for text, trial in fixes.items() if fitting(trial))
+    fix = next(working, "use larger GPUs or a shorter --seq-len")
     raise UserError(
         f"This run needs at least {min(p.memory for p in plans(options)) / GIB:.1f} GiB on each GPU, and "
-        f"{max(usable_memory(gpu_bytes), 0) / GIB:.1f} GiB can be used. To make it fit, {fix}."
+        f"{usable / GIB:.1f} GiB can be used. To make it fit, {fix}."
     )
 
 
@@ -153,16 +171,21 @@ def _plans(shape: Shape, options: LearnOptions, seq_len: int, split: int, gpu: b
     sizes = [options.micro_batch] if options.micro_batch else sizes
     counts = range(shape.blocks + 1) if options.recompute is None else [min(options.recompute, shape.blocks)]
     tokens = options.steps * options.batch_size * seq_len
+    communicators = gpu * ((options.workers > 1) + (replicas > 1) + (split > 1))
     for recompute in counts:
         for size in sizes:
             rounds = windows // size if recipe.fresh_noise else 1
-            state = saved_bytes_per_weight(recipe, pattern, options.update_weights)
+            state = saved_bytes_per_weight(recipe, pattern)
+            state += options.update_weights * trained_bytes_per_weight(dtype.itemsize)
             state += scratch_bytes_per_weight(recipe, pattern, options.update_weights, rounds)
             weights = (3 * shape.pruned + shape.dense_in_blocks) / split + shape.outside_blocks
             exchange = 2 * min(BUCKET, shape.pruned) * (replicas > 1)
             memory = (weights + exchange) * dtype.itemsize + shape.pruned * state / options.workers
             memory += shape.activation_bytes(size * seq_len, recompute, split, compiled, dtype.itemsize)
-            flops = tokens * shape.flops_per_token(seq_len, recompute, recipe.loss == "distill")
+            if recipe.embedding_learning_rate:
+                memory += shape.embedding_bytes(options.workers, dtype.itemsize)
+            memory += COMMUNICATOR_BYTES * communicators
+            flops = tokens * shape.flops_per_token(seq_len, recompute, recipe)
             yield Plan(
                 workers=options.workers,
                 tensor_parallel=split,
@@ -176,11 +199,6 @@ def _plans(shape: Shape, options: LearnOptions, seq_len: int, split: int, gpu: b
                 memory=int(memory),
                 h100_hours=flops / H100_FLOPS / 3600,
             )
-
-
-def _check_layout(model: Any, options: LearnOptions) -> None:
-    if fault := _layout_fault(model, options):
-        raise UserError(fault)
 
 
 def _layout_fault(model: Any, options: LearnOptions) -> str | None:

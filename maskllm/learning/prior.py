@@ -2,21 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from maskllm import budget, oneshot
+from maskllm import oneshot
 from maskllm.config.learn import LearnOptions
 from maskllm.config.prune import METHODS, PruneOptions
 from maskllm.data import Splits
 from maskllm.errors import UserError
-from maskllm.layers import Selection
+from maskllm.learning.optim.embeddings import embedding_layers
 from maskllm.learning.plan import learnable, learned_pattern
 from maskllm.learning.recipes import recipe_of
 from maskllm.masks import Mask, changed_weights, load_mask
-from maskllm.models import pick_device
+from maskllm.model.layers import Selection
+from maskllm.model.loading import pick_device
+from maskllm.model.placement import change_weight
+from maskllm.oneshot import sparsity_budget
 from maskllm.oneshot.block import Solution
 
 L = TypeVar("L", bound=LearnOptions)
@@ -41,11 +45,11 @@ class Prior:
 @torch.no_grad()
 def apply_with_weights(model: Any, mask: Mask, weights: Mapping[str, Tensor]) -> None:
     for name, weight in weights.items():
-        model.get_parameter(name).copy_(weight)
+        change_weight(model.get_parameter(name), partial(Tensor.copy_, other=weight))
     mask.apply(model)
 
 
-def holding_mask(options: L) -> L:
+def expand_mask_option(options: L) -> L:
     """`--mask FILE` is short for `--prior FILE --recipe fixed`."""
     if not options.mask:
         return options
@@ -59,7 +63,7 @@ def holding_mask(options: L) -> L:
     return replace(options, mask="", prior=options.mask, recipe="fixed")
 
 
-def select(model: Any, options: LearnOptions, prior: Mask | None) -> Selection:
+def layers_to_prune(model: Any, options: LearnOptions, prior: Mask | None) -> Selection:
     """The layers that a run prunes; those that its prior leaves dense stay so. A misfit prior is refused."""
     selection = learnable(model, options)
     if prior is None:
@@ -75,7 +79,7 @@ def select(model: Any, options: LearnOptions, prior: Mask | None) -> Selection:
             "starts from the nearest pattern in each group."
         )
     by_budget = options.sparsity and options.prior in METHODS
-    selection = selection.only(covered, budget.REASON if by_budget else "dense in the prior")
+    selection = selection.only(covered, sparsity_budget.REASON if by_budget else "dense in the prior")
     if not selection.pruned:
         raise UserError("The prior masks none of the layers to prune. Check --keep-dense and --prune-only.")
     return selection
@@ -86,23 +90,27 @@ def make_prior(model: Any, splits: Splits, options: LearnOptions, given: Mask | 
     weights: Mapping[str, Tensor] = {}
     if given is None and options.prior not in METHODS:
         given = load_mask(options.prior, model)
-        weights = changed_weights(options.prior, given) if options.update_weights else {}
+        weights = changed_weights(options.prior, given, model) if options.update_weights else {}
     method = options.prior if given is None else "sparsegpt"
-    selection = budget.within_budget(
+    selection = sparsity_budget.within_budget(
         model,
-        select(model, options, given),
+        layers_to_prune(model, options, given),
         splits,
         options.section(PruneOptions, method=method, update_weights=False),
         pick_device(options),
     )
     if given is None:
-        return one_shot(model, selection, splits, options, method)
+        return one_shot_prior(model, selection, splits, options, method)
     names = [layer.name for layer in selection.pruned]
     mask = replace(given, entries={name: given.entries[name] for name in names})
-    return Prior(mask, {name: weights[name] for name in names if weights}, selection.notes())
+    if recipe_of(options).embedding_learning_rate:
+        names += [layer.name for layer in embedding_layers(model, learned_pattern(options).group)]
+    return Prior(mask, {name: weights[name] for name in names if name in weights}, selection.notes())
 
 
-def one_shot(model: Any, selection: Selection, splits: Splits, options: LearnOptions, method: str) -> Prior:
+def one_shot_prior(
+    model: Any, selection: Selection, splits: Splits, options: LearnOptions, method: str
+) -> Prior:
     """A one-shot mask; SparseGPT's comes with its updated weights."""
     weights, update = {}, method == "sparsegpt"
 
@@ -118,7 +126,7 @@ def one_shot(model: Any, selection: Selection, splits: Splits, options: LearnOpt
 
 
 def with_usable_loss(model: Any, prior: Mask, options: L) -> L:
-    """A model that is pruned already cannot be its own teacher, so it learns from the text."""
+    """A model that is pruned already has no dense weights to distil from, so it uses next-token loss."""
     if recipe_of(options).loss != "distill":
         return options
     for layer in prior.layers(model):

@@ -8,7 +8,7 @@ from maskllm.config.prune import METHODS
 from maskllm.config.schema import options_of
 
 USUAL_STEPS = 500  # of a run that takes the graded recipe's rate as it stands
-SHORT_RUN = 100  # steps; fewer cannot mend all that saliency overrules in a one-shot prior
+SHORT_RUN = 100  # steps; a shorter run cannot undo the bad choices where saliency overrides the prior
 FORMER_DEFAULTS = ("lean", "quick")  # under `auto`, a run that began with one of these goes on with it
 FULL_MOMENTUM = 0.9  # the paper's, which its state brings to a recipe that has none
 
@@ -22,6 +22,7 @@ class Recipe:
     state: str = "lean"
     learning_rate: float = 5e-4
     weight_learning_rate: float = 2.5e-3
+    embedding_learning_rate: float = 0
     momentum: float = 0
     eps: float = 1e-6
     scale: tuple[float, ...] = (100, 1500)
@@ -38,7 +39,7 @@ class Recipe:
         return self.name not in WITHOUT_LOGITS
 
 
-# No value of the default has the unit of a weight, so it suits models whose weights have any size.
+# The default's settings do not depend on the size of the weights, so it suits any model.
 RECIPES = {
     "graded": Recipe(
         "graded",
@@ -82,10 +83,19 @@ def recipe_of(options: LearnOptions) -> Recipe:
     recipe = RECIPES["graded" if options.recipe == "auto" else options.recipe]
     if recipe.name == "graded":
         # Rounded, since a checkpoint compares it and machines differ in the last digit of a power.
-        rate = round(recipe.learning_rate * (USUAL_STEPS / options.steps) ** 0.25, 8)
+        pace = (USUAL_STEPS / options.steps) ** 0.25
+        rate = round(recipe.learning_rate * pace, 8)
+        if options.update_weights:
+            recipe = replace(
+                recipe, weight_learning_rate=round(recipe.weight_learning_rate * min(pace, 1), 8)
+            )
         shortfall = max(SHORT_RUN / options.steps, 1) if options.prior in METHODS else 1
         strength = round(recipe.prior_strength * math.sqrt(shortfall), 2)
         recipe = replace(recipe, learning_rate=rate, prior_strength=strength)
+    if options.update_weights:
+        recipe = replace(
+            recipe, embedding_learning_rate=(options.weight_learning_rate or recipe.weight_learning_rate) / 2
+        )
     if (options.state or recipe.state) == "full":
         recipe = replace(recipe, momentum=recipe.momentum or FULL_MOMENTUM)
     changes = {key: getattr(options, key) for key in options_of(RecipeOptions) if key != "recipe"}

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from maskllm.learning.objective import MicroBatch
+from maskllm.data import Batch
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +25,12 @@ def wrap_blocks(
 ) -> None:
     """Compile each block, and checkpoint the first ones. The model stays in evaluation mode: no dropout."""
     for index, block in enumerate(blocks):
-        forward: Callable[..., Any] = (
-            torch.compile(block.forward, dynamic=False) if compiled else block.forward
-        )
+        forward: Any = torch.compile(block.forward, dynamic=False) if compiled else block.forward
         if index < recompute:
             forward = functools.partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
-        undo.callback(_restore_forward, block, vars(block).get("forward"))
+        if "forward" in vars(block):  # another library's wrapper
+            undo.callback(setattr, block, "forward", block.forward)
+        undo.callback(delattr, block, "forward")
         block.forward = forward
     if compiled:
         # With a gradient for its input too, the first block needs no compilation of its own.
@@ -40,18 +40,15 @@ def wrap_blocks(
         undo.callback(hook.remove)
 
 
-def _restore_forward(block: nn.Module, own: Callable[..., Any] | None) -> None:
-    del block.forward
-    if own:
-        block.forward = own
-
-
 @torch.no_grad()
-def skip_mask_building(decoder: Any, blocks: list[nn.Module], example: MicroBatch, undo: ExitStack) -> bool:
+def skip_mask_building(decoder: Any, blocks: list[nn.Module], example: Batch, undo: ExitStack) -> bool:
     """transformers waits for the GPU in each forward pass, to find that plain causal attention needs no mask.
 
     Where it finds so for every block, switch to the same attention under a name that has no mask builder.
+    Returns whether the forward pass now builds none.
     """
+    if example.reach is not None:
+        return True  # the batch brings its own mask
     if example.position_ids is not None or decoder.config._attn_implementation != "sdpa":
         return False
     masks: list[object] = []
@@ -62,7 +59,7 @@ def skip_mask_building(decoder: Any, blocks: list[nn.Module], example: MicroBatc
     with ExitStack() as hooks:
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
-        decoder(**example.model_inputs())
+        decoder(**example.inputs())
     if any(mask is not None for mask in masks) or not decoder._supports_attention_backend:
         return False
     transformers.AttentionInterface.register(MASKLESS, sdpa_attention_forward)
@@ -76,9 +73,9 @@ def _forbid_waiting(forbidden: bool) -> None:
         torch.cuda.set_sync_debug_mode("error" if forbidden else "default")
 
 
-def as_cuda_graph(work: Callable[[MicroBatch], None], example: MicroBatch) -> Callable[[MicroBatch], None]:
+def as_cuda_graph(work: Callable[[Batch], None], example: Batch) -> Callable[[Batch], None]:
     """Record `work` once and replay it, since a small model otherwise waits for its own launches."""
-    inputs, stream, graph = example.map(Tensor.clone), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    inputs, stream, graph = example.map(torch.clone), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     try:
         with torch.cuda.stream(stream):
@@ -96,9 +93,10 @@ def as_cuda_graph(work: Callable[[MicroBatch], None], example: MicroBatch) -> Ca
     with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         work(inputs)
 
-    def replay(batch: MicroBatch) -> None:
-        for name in ("input_ids", "targets", "shares"):
-            getattr(inputs, name).copy_(getattr(batch, name))
+    def replay(batch: Batch) -> None:
+        for name, field in vars(inputs).items():
+            if field is not None:
+                field.copy_(getattr(batch, name))
         graph.replay()
 
     return replay

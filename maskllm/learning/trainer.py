@@ -1,6 +1,8 @@
 """One worker's model, optimizer and loss: a training step and a validation."""
 
-from collections.abc import Sequence
+import copy
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,19 +10,24 @@ import torch
 from torch import Tensor
 
 from maskllm.config.learn import LearnOptions
-from maskllm.data import Batch, Samples
-from maskllm.layers import Layer, decoder_blocks
+from maskllm.data import IGNORED, Batch, Samples
 from maskllm.learning import speedups
-from maskllm.learning.engine import BUCKET, Engine, LocalEngine, start_deepspeed
-from maskllm.learning.fixed_mask import FixedMaskOptimizer
-from maskllm.learning.objective import Head, MicroBatch, Objective
-from maskllm.learning.optimizer import MaskOptimizer, SparseOptimizer
+from maskllm.learning.loss import Loss
+from maskllm.learning.optim.baselines import FixedMaskOptimizer, SrSteOptimizer
+from maskllm.learning.optim.embeddings import EmbeddingOptimizer, embedding_layers
+from maskllm.learning.optim.mask_optimizer import FlatOptimizer, MaskOptimizer
+from maskllm.learning.parallel.engine import BUCKET, start_deepspeed
+from maskllm.learning.parallel.flat_weights import FlatWeights, ModelWeight
+from maskllm.learning.parallel.ranks import Group, Ranks
 from maskllm.learning.plan import Plan
-from maskllm.learning.ranks import Group, Ranks
 from maskllm.learning.recipes import recipe_of
-from maskllm.learning.sr_ste import SrSteOptimizer
-from maskllm.learning.weights import FlatWeights, PrunedWeight
-from maskllm.patterns import Pattern
+from maskllm.learning.rounding import ROUND_FROM, ForwardRounding
+from maskllm.model.head import Head
+from maskllm.model.layers import Layer, decoder_blocks, text_decoder
+from maskllm.model.patterns import Pattern
+from maskllm.model.weight_format import weight_format
+
+log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -38,102 +45,136 @@ class Trainer:
         host: Group | None = None,
     ) -> None:
         self.options, self.plan, self.device, self.recipe = options, plan, device, recipe_of(options)
-        self.decoder, self.pattern = model.base_model, Pattern.parse(options.pattern)
-        self.engine = self._start_engine(model, layers, host)
-        self.optimizer = self.engine.optimizer
-        self.flat, self.ranks = self.optimizer.flat, self.optimizer.flat.ranks
+        self.decoder, self.pattern = text_decoder(model), Pattern.parse(options.pattern)
+        model.eval().requires_grad_(False)
+        weights = [ModelWeight.whole(layer, self.pattern) for layer in layers]
+        dense = embedding_layers(model, self.pattern.group) if self.recipe.embedding_learning_rate else []
+        embeddings = [ModelWeight.whole(layer, self.pattern) for layer in dense]
+        for weight in (*weights, *embeddings):
+            weight.parameter.requires_grad_()
+        self.engine: Any = None
+        if host:
+            self.engine = start_deepspeed(
+                self.decoder, weights, self.pattern, self._own, host, plan.tensor_parallel, device, plan.dtype
+            )
+        else:
+            self._own(weights, Ranks())
+        self.embeddings = None
+        if embeddings:
+            everyone = Ranks(world=self.ranks.world, data=self.ranks.world, host=self.ranks.host)
+            flat = FlatWeights(embeddings, self.pattern, everyone, device, plan.dtype)
+            self.embeddings = EmbeddingOptimizer(flat, self.recipe)
+        self.optimizers = [self.optimizer, *([self.embeddings] if self.embeddings else [])]
         for parameter in model.parameters():
             parameter.data = parameter.data.to(device, plan.dtype)
         model.to(device)
 
-        names = {id(parameter): name for name, parameter in self.decoder.named_parameters()}
-        pruned = [names[id(weight.parameter)] for weight in self.flat.weights]
-        self._dense = dict(zip(pruned, self.flat.views(self.flat.frozen), strict=True))
-        self._sparse = dict(zip(pruned, self.flat.views(self.flat.masked), strict=True))
-        self.objective = Objective(Head(model), self.ranks.tensor, plan.compiled)
-        self.loss_sum = torch.zeros((), device=device)  # read only now and then, since that waits for the GPU
-
-        first, blocks = self._split(example)[0], decoder_blocks(model)
-        self.objective.head.verify(model, first.input_ids[:1, :16])
-        maskless = device.type == "cuda" and speedups.skip_mask_building(self.decoder, blocks, first, undo)
-        speedups.wrap_blocks(self.decoder, blocks, plan.compiled, plan.recompute, undo)
-        self._accumulate = self._forward_backward
-        if plan.cuda_graph and maskless:
-            self._accumulate = speedups.as_cuda_graph(self._forward_backward, first)  # type: ignore[assignment]
-        elif plan.compiled:
-            self._forward_backward(first)  # compile now, so that it does not count as training time
+        self.rounding = ForwardRounding(weight_format(options.format), self.flat)
+        self.loss = self._prepare_teacher(Head(model))
+        # Both stay on the device: reading one would wait for the GPU, and a CUDA graph must see them change.
+        self.loss_sum, self._token_weight = torch.zeros((), device=device), torch.zeros((), device=device)
+        first = self._micro_batches(example)[0]
+        self.loss.head.verify(model, first.input_ids[:1, :16])
+        self.rounding.round_inputs_in(self.decoder, undo)
+        self._accumulate = self._speed_up(decoder_blocks(model), first, undo)
         self.loss_sum.zero_()
 
     def step(self, step: int, batch: Batch) -> None:
         """One optimizer step on the global batch."""
-        micro_batches = self._split(batch)
+        micro_batches = self._micro_batches(batch)
         rounds = [[micro] for micro in micro_batches] if self.plan.rounds > 1 else [micro_batches]
-        self.optimizer.begin(step, self.options.steps)
+        for optimizer in self.optimizers:
+            optimizer.begin(step, self.options.steps)
+        if self.embeddings:
+            self.embeddings.write()
         for index, round_ in enumerate(rounds):
             self.optimizer.draw(index)
+            if step >= ROUND_FROM * self.options.steps:
+                self.rounding.round_weights()
             self.flat.zero_grad()
             for micro in round_:
                 self._accumulate(micro)
             if self.ranks.data.size > 1:
                 self.engine.allreduce_gradients(BUCKET)
             self.optimizer.collect(index)
-        self.engine.step()
+        (self.engine or self.optimizer).step()
+        if self.embeddings:
+            self.embeddings.step()
 
     @torch.no_grad()
     def validate(self, samples: Samples, choices: Tensor) -> float:
-        """The next-token loss of a hard mask."""
+        """The next-token loss of a hard mask, rounded as its export will be."""
         self.flat.write(self.optimizer.values, choices)
+        self.rounding.round_weights()
+        if self.embeddings:
+            self.embeddings.write()
         total = torch.zeros((), device=self.device)
-        for micro in self._split(samples.batch(0, min(len(samples), self.options.eval_windows))):
-            total += self.objective(self._hidden_with(self._sparse, micro), None, micro)
+        for micro in self._micro_batches(samples.batch(0, min(len(samples), self.options.eval_windows))):
+            hidden = self._hidden_with(self._student, micro)
+            total += self.loss(hidden, None, micro.labels, self._token_weight)[0]
         return float(self.ranks.data.sum(total)) / self.ranks.data.size
 
-    def _forward_backward(self, batch: MicroBatch) -> None:
-        teacher = self._hidden_with(self._dense, batch) if self.recipe.loss == "distill" else None
-        loss = self.objective(self.engine(**batch.model_inputs()).last_hidden_state, teacher, batch)
-        self.engine.backward(loss)
-        self.loss_sum += loss.detach()
+    def _forward_backward(self, batch: Batch) -> None:
+        with self.rounding.exact_inputs():
+            teacher = self._hidden_with(self._teacher, batch) if self.recipe.loss == "distill" else None
+        hidden = (self.engine or self.decoder)(**batch.inputs()).last_hidden_state
+        loss, gradient = self.loss(hidden, teacher, batch.labels, self._token_weight)
+        self.loss_sum += loss
+        # DeepSpeed starts from a scalar, and this one has the loss's gradient.
+        (self.engine.backward if self.engine else torch.autograd.backward)((hidden * gradient).sum())
 
     @torch.no_grad()
-    def _hidden_with(self, weights: dict[str, Tensor], batch: MicroBatch) -> Tensor:
-        output = torch.func.functional_call(self.decoder, weights, (), batch.model_inputs())
-        hidden: Tensor = output.last_hidden_state
-        return hidden
+    def _hidden_with(self, weights: dict[str, Tensor], batch: Batch) -> Any:
+        return torch.func.functional_call(self.decoder, weights, (), batch.inputs()).last_hidden_state
 
-    def _split(self, batch: Batch) -> list[MicroBatch]:
-        """This worker's micro-batches, on the device. A ragged end is filled with rows that do not count."""
-        data, size = self.ranks.data, self.plan.micro_batch
-        windows = len(batch.input_ids)
+    def _micro_batches(self, batch: Batch) -> list[Batch]:
+        """This worker's part of `batch`, on the device. A ragged end is filled with unscored rows."""
+        data, size, windows = self.ranks.data, self.plan.micro_batch, len(batch.input_ids)
+        # Gradients are averaged over data-parallel workers, so the tokens' weights add up to their number.
+        self._token_weight.fill_(data.size / max(int((batch.labels[:, 1:] != IGNORED).sum()), 1))
         rows = torch.arange(windows + -windows % (size * data.size)).view(-1, data.size, size)[:, data.rank]
-        # Gradients are averaged over data-parallel workers, so together their shares add up to their number.
-        mine = MicroBatch.of(batch, total=data.size).map(lambda tensor: tensor[rows % windows])
-        mine.shares[rows >= windows] = 0
+        mine = {name: field[rows % windows] for name, field in vars(batch).items() if field is not None}
+        mine["labels"][rows >= windows] = IGNORED
         if self.device.type == "cuda":
-            mine = mine.map(lambda tensor: tensor.pin_memory().to(self.device, non_blocking=True))
-        return [mine.map(lambda tensor, i=i: tensor[i]) for i in range(len(rows))]  # type: ignore[misc]
+            mine = {name: f.pin_memory().to(self.device, non_blocking=True) for name, f in mine.items()}
+        return [Batch(**{name: field[i] for name, field in mine.items()}) for i in range(len(rows))]
 
-    def _start_engine(self, model: Any, layers: Sequence[Layer], host: Group | None) -> Engine:
-        model.eval().requires_grad_(False)
-        weights = [PrunedWeight.whole(layer, self.pattern) for layer in layers]
-        for weight in weights:
-            weight.parameter.requires_grad_()
-        if host is None:
-            return LocalEngine(self.decoder, self._make_optimizer(weights, Ranks()))
-        return start_deepspeed(
-            self.decoder,
-            weights,
-            self.pattern,
-            self._make_optimizer,
-            host=host,
-            tensor_parallel=self.plan.tensor_parallel,
-            device=self.device,
-            dtype=self.plan.dtype,
+    def _own(self, weights: Sequence[ModelWeight], ranks: Ranks) -> FlatOptimizer:
+        """Move the weights into flat buffers, and make the optimizer. DeepSpeed has sharded them by now."""
+        self.ranks, options = ranks, self.options
+        self.flat = flat = FlatWeights(weights, self.pattern, ranks, self.device, self.plan.dtype)
+        baseline = {"sr-ste": SrSteOptimizer, "fixed": FixedMaskOptimizer}.get(self.recipe.name)
+        rate = self.recipe.weight_learning_rate if options.update_weights else 0
+        self.optimizer: FlatOptimizer = (
+            baseline(flat, self.recipe)
+            if baseline
+            else MaskOptimizer(flat, self.recipe, rate, options.seed, self.plan.rounds)
         )
+        return self.optimizer
 
-    def _make_optimizer(self, weights: Sequence[PrunedWeight], ranks: Ranks) -> SparseOptimizer:
-        flat, options = FlatWeights(weights, self.pattern, ranks, self.device, self.plan.dtype), self.options
-        if self.recipe.name == "sr-ste":
-            return SrSteOptimizer(flat, self.recipe, update_weights=True)
-        if self.recipe.name == "fixed":
-            return FixedMaskOptimizer(flat, self.recipe)
-        return MaskOptimizer(flat, self.recipe, options.update_weights, options.seed, self.plan.rounds)
+    def _prepare_teacher(self, head: Head) -> Loss:
+        """The teacher is the same modules on the `frozen` buffers, which training never touches."""
+        names = {id(parameter): name for name, parameter in self.decoder.named_parameters()}
+        self._teacher, self._student = {}, {}
+        originals: dict[int, Any] = {id(parameter): parameter for parameter in head.parameters()}
+        for flat in (optimizer.flat for optimizer in self.optimizers):
+            views = zip(flat.weights, flat.views(flat.frozen), flat.views(flat.masked), strict=True)
+            for weight, frozen, current in views:
+                originals[id(weight.parameter)] = torch.nn.Parameter(frozen, requires_grad=False)
+                if name := names.get(id(weight.parameter)):
+                    self._teacher[name], self._student[name] = frozen, current
+        teacher_head = copy.deepcopy(head, originals)  # copies the modules, and none of these tensors
+        return Loss(head, teacher_head, self.ranks.tensor, self.plan.compiled)
+
+    def _speed_up(self, blocks: list[Any], example: Batch, undo: ExitStack) -> Callable[[Batch], None]:
+        """`_forward_backward`, compiled and recorded as a CUDA graph as far as the plan asks for it."""
+        plan, decoder = self.plan, self.decoder
+        maskless = self.device.type == "cuda" and speedups.skip_mask_building(decoder, blocks, example, undo)
+        speedups.wrap_blocks(decoder, blocks, plan.compiled, plan.recompute, undo)
+        if plan.compiled:  # now, so that it does not count as training time
+            if self.ranks.host.rank == 0:
+                log.info("Compiling the model's blocks and the loss. --no-compile skips this.")
+            self._forward_backward(example)
+        if plan.cuda_graph and maskless:
+            return speedups.as_cuda_graph(self._forward_backward, example)
+        return self._forward_backward

@@ -1,4 +1,4 @@
-"""One way in for a mask, whatever holds it."""
+"""Loading a mask from a file of any format, a run, a hub repository or a sparse model."""
 
 import re
 import zipfile
@@ -7,21 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from maskllm.config.common import ModelOptions
 from maskllm.errors import UserError
-from maskllm.layers import prunable_layers
-from maskllm.manifest import Manifest
-from maskllm.masks.compare import infer_pattern
-from maskllm.masks.foreign import nonzero_if_pruned, reading
-from maskllm.masks.mask import LayerMask, Mask
-from maskllm.masks.megatron import is_megatron, read_megatron
-from maskllm.masks.native import read_native
-from maskllm.masks.npz import NPZ_FILE, read_npz
-from maskllm.masks.pickled import read_pt
-from maskllm.storage import Location, is_url
+from maskllm.io.export_manifest import ExportManifest
+from maskllm.io.storage import Location
+from maskllm.masks.formats.assembler import nonzero_if_pruned
+from maskllm.masks.formats.megatron_checkpoint import is_megatron, read_megatron
+from maskllm.masks.formats.npz import NPZ_FILE, read_npz
+from maskllm.masks.formats.torch_save import read_pt
+from maskllm.masks.layer_mask import LayerMask, infer_pattern
+from maskllm.masks.mask import Mask
+from maskllm.masks.mask_file import read_mask_file, reading
+from maskllm.model.layers import bare_name, prunable_layers
 
-MASK_FILE = "mask.safetensors"
+MASK_FILE, WEIGHTS_FILE = "mask.safetensors", "weights.safetensors"
 # What a folder or a hub repository may hold, best first. The last is the name of the published masks.
 FILE_NAMES = (MASK_FILE, NPZ_FILE, "mask_compressed.npz")
 MODEL_FILES = ("config.json", "adapter_config.json")
@@ -41,7 +42,8 @@ def load_mask(source: str | Path, model: torch.nn.Module | None = None) -> Mask:
     with path.open("rb") as file:
         start = file.read(9)
     if start[8:] == b"{" and not start.startswith(b"PK\x03\x04"):
-        return read_native(path)
+        mask = Mask(**read_mask_file(path))
+        return mask if model is None else mask.named_for(model)
     if start.startswith(b"PK"):
         with reading(path), zipfile.ZipFile(path) as archive:
             pickled = any(name.endswith("/data.pkl") for name in archive.namelist())
@@ -56,8 +58,8 @@ def load_mask(source: str | Path, model: torch.nn.Module | None = None) -> Mask:
 
 def find_mask(source: str) -> Path | None:
     """The local file or Megatron folder that `source` names. None where it names a model instead."""
-    if is_url(source) and (Location(source) / MASK_FILE).exists():
-        return (Location(source) / MASK_FILE).fetch()  # and not the run's checkpoints too
+    if run := _mask_folder(Location(source)):
+        return (run / MASK_FILE).fetch()  # and not a remote run's checkpoints too
     path = Location(source).fetch()
     if not path.exists():
         if HUB_NAME.fullmatch(source) and not Path(source.partition("/")[0]).is_dir():
@@ -68,10 +70,20 @@ def find_mask(source: str) -> Path | None:
     found = next((path / name for name in FILE_NAMES if (path / name).is_file()), None)
     if found is None and not any((path / name).is_file() for name in MODEL_FILES):
         raise UserError(
-            f"{source} holds no {MASK_FILE}, model or Megatron checkpoint. If it is a run, let it finish; "
+            f"{source} holds no {MASK_FILE}, model or Megatron checkpoint. If it is a run, let it go on; "
             "otherwise name the mask file itself."
         )
     return found
+
+
+def _mask_folder(run: Location) -> Location | None:
+    """The folder of a run's final mask or, until it has one, of its best mask so far."""
+    if (run / MASK_FILE).exists():
+        return run
+    best = [
+        x for x in (run / "checkpoints").children() if x.name.startswith("best-") and (x / MASK_FILE).exists()
+    ]
+    return max(best, key=str, default=None)
 
 
 def mask_of_model(model: torch.nn.Module, name: str) -> Mask:
@@ -85,7 +97,7 @@ def mask_of_model(model: torch.nn.Module, name: str) -> Mask:
 def zeros_of_model(model: torch.nn.Module, name: str) -> Mask:
     """As `mask_of_model`, but a dense model gives a mask with no layers."""
     mask = Mask(None, "taken from a sparse model", name)
-    if origin := Manifest.find(Path(getattr(model, "name_or_path", "") or name)):
+    if origin := ExportManifest.find(Path(getattr(model, "name_or_path", "") or name)):
         mask = Mask(None, origin.method, origin.model, origin.weights_changed)
     for layer in prunable_layers(model):
         keep = nonzero_if_pruned(layer.weight)
@@ -95,33 +107,49 @@ def zeros_of_model(model: torch.nn.Module, name: str) -> Mask:
     return mask
 
 
-def changed_weights(source: str, mask: Mask) -> dict[str, torch.Tensor]:
-    """The weights that came with `mask`, which was read from `source`. A mask file alone brings none."""
+def changed_weights(source: str, mask: Mask, model: Any = None) -> dict[str, torch.Tensor]:
+    """The weights of `source` that `mask` covers or that differ from `model`'s. A mask file has none."""
+    place = Location(source)
     if not mask.weights_changed:
         return {}
-    if (Location(source) / "model" / "config.json").exists():
-        source = str(Location(source) / "model")
+    if (place / "model" / "config.json").exists():
+        source = str(place / "model")
+    elif (run := _mask_folder(place)) and (run / WEIGHTS_FILE).exists():
+        return _differing(load_file((run / WEIGHTS_FILE).fetch()), mask, model)
     elif find_mask(source):
         return {}
-    sparse = _load_unpacked(source)
-    mask.require_applicable(sparse)
-    return {layer.name: layer.weight.data for layer in mask.layers(sparse)}
+    sparse = load_unpacked(ModelOptions(model=source))
+    mask.named_for(sparse).require_applicable(sparse)
+    return _differing({name: weight.data for name, weight in sparse.named_parameters()}, mask, model)
 
 
-def _load_unpacked(source: str) -> Any:
-    from maskllm.models import load_model  # transformers is slow to import, and mask files need none of it
-    from maskllm.packed import unpack_model
+def _differing(weights: dict[str, torch.Tensor], mask: Mask, model: Any) -> dict[str, torch.Tensor]:
+    theirs = {bare_name(name): weight for name, weight in weights.items()}
+    found = {name: theirs[bare_name(name)] for name in mask.names}
+    for name, own in [] if model is None else model.named_parameters():
+        weight = theirs.get(bare_name(name), own)
+        if name not in found and weight is not own and not torch.equal(weight.to(own), own):
+            found[name] = weight
+    return found
 
-    sparse = load_model(ModelOptions(model=source))
-    unpack_model(sparse)
-    return sparse
+
+def load_unpacked(options: ModelOptions) -> Any:
+    """A model with plain linear layers. A packed export is unpacked, and a quantized model is refused."""
+    from maskllm import packed  # transformers is slow to import, and mask files do not need it
+    from maskllm.model import loading
+
+    if not packed.is_packed(config := loading.load_config(options)):
+        loading.require_dense(config)
+    model = loading.load_model(options)
+    packed.unpack_model(model)
+    return model
 
 
 def _read_model(source: str, model: torch.nn.Module | None) -> Mask:
-    sparse = _load_unpacked(source)
-    mask = mask_of_model(sparse, source)
+    sparse = load_unpacked(ModelOptions(model=source))
+    mask = mask_of_model(sparse, source).named_for(model or sparse)
     # Our own exports say whether their weights were changed. For others, the weights must show it.
-    if model is not None and Manifest.find(Path(sparse.name_or_path or source)) is None:
+    if model is not None and ExportManifest.find(Path(sparse.name_or_path or source)) is None:
         mask.weights_changed = mask.first_foreign_layer(model) is not None
     return mask
 

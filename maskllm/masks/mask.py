@@ -1,66 +1,19 @@
-"""A mask: one bit for each weight of the pruned layers, and enough of its model to refuse another."""
-
-from __future__ import annotations
+"""A model's mask: which weights each layer keeps, and which model the mask was made for."""
 
 import hashlib
-import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Self
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
 from maskllm.errors import UserError
-from maskllm.layers import Layer, prunable_layers
-from maskllm.patterns import Pattern
-
-PROBE_SIZE = 128
-# Above what rounding to bfloat16 can do (2**-8), below what fine-tuning does.
-PROBE_TOLERANCE = 0.005
-
-
-@dataclass(frozen=True, eq=False)
-class LayerMask:
-    """The mask of one parameter."""
-
-    bits: npt.NDArray[np.uint8]  # row-major in the parameter's shape, first weight in the highest bit
-    shape: tuple[int, ...]  # flat when an .npz was read without its model
-    transposed: bool = False
-    probe: npt.NDArray[np.float32] | None = None  # the weights at `probe_places`, where they are known
-
-    @classmethod
-    def of(
-        cls, keep: torch.Tensor, transposed: bool = False, weight: torch.Tensor | None = None
-    ) -> LayerMask:
-        bits = np.packbits(keep.detach().bool().cpu().numpy(), axis=None)
-        # A tensor-parallel shard says nothing about the whole weight.
-        probe = _probe(weight) if weight is not None and weight.shape == keep.shape else None
-        return cls(bits, tuple(keep.shape), transposed, probe)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def keep(self) -> torch.Tensor:
-        return torch.from_numpy(np.unpackbits(self.bits, count=self.size).view(np.bool_)).view(self.shape)
-
-    def inputs_last(self) -> torch.Tensor:
-        return self.keep().mT if self.transposed else self.keep()
-
-    def kept(self) -> int:
-        return int(np.count_nonzero(np.unpackbits(self.bits, count=self.size)))
-
-    def belongs_to(self, weight: torch.Tensor) -> bool:
-        """Whether `weight` is the probed one, in any float type, before or after masking."""
-        found = _probe(weight)
-        if self.probe is None or found is None:
-            return True
-        places = probe_places(self.size)
-        kept = (self.bits[places // 8] >> (7 - places % 8)) & 1
-        known = (kept == 1) & (self.probe != 0)  # a zero may be the work of an earlier mask
-        error = np.linalg.norm((found - self.probe)[known])
-        return bool(error <= PROBE_TOLERANCE * np.linalg.norm(self.probe[known]) + 1e-6)
+from maskllm.masks.layer_mask import LayerMask, group_counts, probe_of
+from maskllm.masks.mask_file import write_mask_file
+from maskllm.model.layers import Layer, bare_name, prunable_layers
+from maskllm.model.patterns import Pattern
+from maskllm.model.placement import change_weight, goes_by_blocks
 
 
 @dataclass(eq=False)
@@ -97,6 +50,11 @@ class Mask:
     def names(self) -> list[str]:
         return list(self.entries)
 
+    def named_for(self, model: torch.nn.Module) -> Self:
+        """With `model`'s names. They differ between a vision-language model and the text model inside it."""
+        names = {bare_name(layer.name): layer.name for layer in prunable_layers(model)}
+        return replace(self, entries={names.get(bare_name(k), k): entry for k, entry in self.entries.items()})
+
     def layers(self, model: torch.nn.Module) -> list[Layer]:
         """The layers of `model` that this mask covers. A mask of another model is refused."""
         layers = self._layers_by_shape(model)
@@ -115,26 +73,31 @@ class Mask:
         return next((x.name for x in layers if not self.entries[x.name].belongs_to(x.weight)), None)
 
     def require_applicable(self, model: torch.nn.Module) -> None:
-        """Refuse `model` unless masking it gives the very model that this mask was made as."""
+        """Refuse `model` unless it has the weights that this mask was made with."""
         self.layers(model)
         if self.weights_changed and self.first_foreign_layer(model):
             raise UserError(
                 f"This mask ({self.method}) was made together with changed weights, which this model does "
-                "not have, and it does not stand alone. Use the pruned model that it came with (a run's "
+                "not have, so it does not stand alone. Use the pruned model that it came with (a run's "
                 "model/ folder) as --model."
             )
 
     @torch.no_grad()
     def apply(self, model: torch.nn.Module) -> None:
         """Zero the pruned weights of `model` in place. Kept weights keep every bit."""
-        self.require_applicable(model)
-        for layer in self._layers_by_shape(model):
-            layer.weight.masked_fill_(~self[layer.name].to(layer.weight.device), 0)
+        mask = self.named_for(model)
+        if not goes_by_blocks(model):  # whose changed weights exist only while they are used
+            mask.require_applicable(model)
+        for layer in mask._layers_by_shape(model):
+            change_weight(layer.weight, partial(mask._zero_pruned, layer.name))
 
-    def bound_to(self, model: torch.nn.Module, weights_changed: bool = False) -> Mask:
+    def _zero_pruned(self, name: str, weight: torch.Tensor) -> None:
+        weight.masked_fill_(~self[name].to(weight.device), 0)
+
+    def bound_to(self, model: torch.nn.Module, weights_changed: bool = False) -> Self:
         """The same bits, tied to the weights that `model` holds now. Only names and shapes must fit."""
         entries = {
-            x.name: replace(self.entries[x.name], transposed=x.transposed, probe=_probe(x.weight))
+            x.name: replace(self.entries[x.name], transposed=x.transposed, probe=probe_of(x.weight))
             for x in self._layers_by_shape(model)
         }
         return replace(self, weights_changed=weights_changed, entries=entries)
@@ -150,9 +113,8 @@ class Mask:
 
     def save(self, path: str | Path) -> None:
         """Write `mask.safetensors`, atomically."""
-        from maskllm.masks.native import write_native  # that module builds masks, so it imports this one
-
-        write_native(self, Path(path))
+        facts = {"method": self.method, "model": self.model, "weights_changed": self.weights_changed}
+        write_mask_file(Path(path), self.entries, self.pattern, facts)
 
     def _layers_by_shape(self, model: torch.nn.Module) -> list[Layer]:
         layers = {layer.name: layer for layer in prunable_layers(model)}
@@ -175,13 +137,27 @@ class Mask:
         )
 
 
-def probe_places(size: int) -> npt.NDArray[np.int64]:
-    """Flat positions spread over a tensor. The file format depends on them: never change them."""
-    return np.arange(1, PROBE_SIZE + 1, dtype=np.int64) * 2_654_435_761 % size
+def compared_group(a: Mask, b: Mask) -> int:
+    """The size of the groups in which two masks are compared: single weights unless both share one."""
+    return a.pattern.group if a.pattern and b.pattern and a.pattern.group == b.pattern.group else 1
 
 
-def _probe(weight: torch.Tensor) -> npt.NDArray[np.float32] | None:
-    if weight.is_meta:
-        return None
-    places = torch.from_numpy(probe_places(weight.numel())).to(weight.device)
-    return weight.detach().take(places).float().cpu().numpy()
+def difference(a: Mask, b: Mask) -> dict[str, float]:
+    """For each layer, the share of groups that differ. A layer that a mask lacks counts as all ones."""
+    if not set(a.names) & set(b.names):
+        raise UserError("The two masks have no layer in common. Compare masks of the same model.")
+    group, shares = compared_group(a, b), {}
+    for name in dict.fromkeys(a.names + b.names):
+        # An .npz that was read without its model is flat, and takes the other mask's shape.
+        first, *other = sorted((m.entries[name] for m in (a, b) if name in m), key=lambda e: -len(e.shape))
+        bits = ~first.bits
+        for second in other:
+            if second.bits.size != first.bits.size or second.shape not in (first.shape, (second.size,)):
+                raise UserError(
+                    f"{name} is {list(first.shape)} in one mask and {list(second.shape)} in the other. "
+                    "Compare masks of the same model."
+                )
+            bits = first.bits ^ second.bits
+        counts = group_counts(LayerMask(bits, first.shape, first.transposed).inputs_last(), group)
+        shares[name] = int(counts.count_nonzero()) / counts.numel()
+    return shares

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from maskllm.config.prune import PruneOptions
 from maskllm.errors import UserError
-from maskllm.layers import Layer
-from maskllm.oneshot.replay import Workspace
-from maskllm.oneshot.scores import Target, magnitude, wanda
+from maskllm.model.layers import Layer
+from maskllm.model.patterns import Pattern, Target, parse_pattern, top_share
+from maskllm.model.replay import Workspace
 from maskllm.oneshot.sparsegpt import factorize, sparsegpt
 from maskllm.oneshot.statistics import Key, Moments
-from maskllm.patterns import parse_pattern
 
 DEFAULT_SPARSITY = 0.5
 
@@ -80,11 +79,15 @@ def _solve_matrices(
     for solution, expert in matrices:
         stored = solution.matrices(solution.weight)[expert]
         weight = stored.float().contiguous()
-        if factor:
-            keep = sparsegpt(weight, factor, target)
-        else:
-            keep = wanda(weight, seen.diagonal(), target) if seen else magnitude(weight, target)
+        keep = sparsegpt(weight, factor, target) if factor else _largest(weight, seen, target)
         stored.copy_(weight.masked_fill(~keep, 0))
         solution.matrices(solution.keep)[expert].copy_(keep)
         if remark:
             solution.remarks[remark].append(expert)
+
+
+def _largest(weight: Tensor, seen: Moments | None, target: Target) -> Tensor:
+    """Wanda (Sun et al., 2023) ranks each row by |weight| x input norm. Magnitude ranks the whole matrix."""
+    # The floor lets a weight on a silent input still beat a weight that is zero.
+    scores = weight.abs() * seen.diagonal().sqrt().clamp(min=1e-12) if seen else weight.abs().flatten()
+    return (target.top(scores) if isinstance(target, Pattern) else top_share(scores, target)).view_as(weight)

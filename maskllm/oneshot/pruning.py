@@ -1,31 +1,24 @@
 """The walk over a model's blocks that all one-shot methods share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from maskllm.config.prune import PruneOptions
+from maskllm.data import Samples
 from maskllm.errors import UserError
-from maskllm.layers import Layer, Selection, decoder_blocks, select_layers
+from maskllm.io.progress import progress_bar
 from maskllm.masks import Mask
+from maskllm.model.layers import Layer, Selection, decoder_blocks, select_layers
+from maskllm.model.patterns import parse_pattern
+from maskllm.model.replay import Replay, Workspace
 from maskllm.oneshot.block import Solution, solve_block
-from maskllm.oneshot.replay import Replay, Workspace
 from maskllm.oneshot.statistics import collect
-from maskllm.patterns import parse_pattern
-from maskllm.progress import progress_bar
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-    from maskllm.data import Samples
-
-GPU_BATCH_TOKENS = 8192
-CPU_BATCH_TOKENS = 1024
+BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 
 
 @dataclass(frozen=True)
@@ -39,7 +32,7 @@ def needs_data(method: str) -> bool:
 
 
 def check(model: PreTrainedModel, options: PruneOptions) -> Selection:
-    """The refusals that need no weights, so that a model on the meta device will do."""
+    """Check the options and select the layers. It reads no weights, so a meta model will do."""
     if options.update_weights and options.method != "sparsegpt":
         raise UserError(f"{options.method} cannot update weights. Drop --update-weights, or use sparsegpt.")
     return select_layers(model, parse_pattern(options.pattern), options.keep_dense, options.prune_only)
@@ -82,13 +75,9 @@ def solve(
     mask = Mask(pattern, options.method, str(model.name_or_path), weights_changed=options.update_weights)
     notes = selection.notes()
     if not (pattern and pattern.accelerated):
-        notes.append(
-            f"No kernel speeds up {pattern or 'unstructured'} sparsity: the model runs as a dense one."
-        )
+        notes.append(f"No kernel speeds up {pattern or 'unstructured'} sparsity: it runs at dense speed.")
     if samples is not None and needs_data(options.method) and len(samples) < options.calibration_samples:
-        notes.append(
-            f"The text gave only {len(samples)} of {options.calibration_samples} calibration windows."
-        )
+        notes.append(f"The text gave {len(samples)} of {options.calibration_samples} calibration windows.")
     for solution in solve_layers(model, selection.pruned, samples, options, device, dtype):
         mask.add(solution.layer, solution.keep, keep(solution))
         notes += solution.notes()
@@ -110,7 +99,14 @@ def solve_layers(
     A block is calibrated on what the pruned blocks before it put out or, unless `cumulative`, the dense ones.
     """
     workspace = Workspace.of(layers[0].weight.dtype, device, dtype)
-    replay = _start_replay(model.eval(), samples, options, workspace) if needs_data(options.method) else None
+    replay = None
+    if needs_data(options.method):
+        if samples is None:
+            raise UserError(f"{options.method} calibrates on text. Give --data, or use magnitude pruning.")
+        count = min(options.calibration_samples, len(samples))
+        size = max(1, BATCH_TOKENS[device.type] // samples.seq_len)
+        starts = progress_bar(range(0, count, size), desc="embedding", unit="batch")
+        replay = Replay(model.eval(), (samples.batch(i, min(size, count - i)) for i in starts), workspace)
     blocks = decoder_blocks(model)[: layers[-1].block + 1]
     for index, block in enumerate(progress_bar(blocks, desc=options.method, unit="block")):
         own = [layer for layer in layers if layer.block == index]
@@ -123,16 +119,3 @@ def solve_layers(
                     solution.layer.weight.copy_(solution.weight)
                 replay.advance(index)
         yield from solutions
-
-
-def _start_replay(
-    model: PreTrainedModel, samples: Samples | None, options: PruneOptions, workspace: Workspace
-) -> Replay:
-    if samples is None:
-        raise UserError(f"{options.method} calibrates on text. Give --data, or use magnitude pruning.")
-    count = min(options.calibration_samples, len(samples))
-    size = max(
-        1, (GPU_BATCH_TOKENS if workspace.device.type == "cuda" else CPU_BATCH_TOKENS) // samples.seq_len
-    )
-    starts = progress_bar(range(0, count, size), desc="embedding", unit="batch")
-    return Replay(model, (samples.batch(start, min(size, count - start)) for start in starts), workspace)

@@ -1,14 +1,12 @@
 """SparseGPT (Frantar and Alistarh, 2023): prune column by column, and let later columns absorb the error."""
 
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from maskllm.oneshot.scores import Target, top_share
-from maskllm.patterns import Pattern
+from maskllm.model.patterns import Pattern, Target, top_share
 
 COLUMNS = 128  # a block of columns; its errors reach the columns after it in one matrix product
 DAMPING_STEPS = (0.01, 0.1, 1.0, 10.0)
@@ -64,7 +62,7 @@ def sparsegpt(weight: Tensor, factor: Factor, target: Target, sweep: Sweep | Non
 def sweep_columns(
     weight: Tensor, keep: Tensor, spread: Tensor, importance: Tensor, pattern: Pattern | None
 ) -> None:
-    """One block of columns, left to right, in place: the PyTorch twin of the kernel.
+    """One block of columns, left to right, in place: the PyTorch reference of the kernel.
 
     With a pattern, `keep` is chosen group by group on the way; without, it is given. A pruned weight is left
     at the value that it had when its turn came, which is its error.
@@ -84,7 +82,7 @@ def sweep_columns(
 
 
 def _fastest_sweep(device: torch.device) -> Sweep:
-    if device.type != "cuda" or importlib.util.find_spec("triton") is None:
+    if device.type != "cuda":
         return sweep_columns
     from maskllm.oneshot import sweep_kernel
 

@@ -1,6 +1,6 @@
 """Second moments of what a block's layers take as input: all that Wanda and SparseGPT need of the text."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -8,12 +8,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from maskllm.layers import Layer
-from maskllm.oneshot.replay import Replay, StopForward
+from maskllm.data import Samples
+from maskllm.model.layers import Layer, StopForward, decoder_blocks
+from maskllm.model.replay import NotAChain, Replay, Workspace
 
 Key = tuple[str, int]  # a layer's name, and an expert's number (0 for a plain matrix)
 STRIPS = 8
+WINDOWS = 16  # for `input_sizes`: a norm needs far less text than a Hessian
 
 
 class Moments:
@@ -47,6 +50,31 @@ class Moments:
         return self.sums.triu().add_(self.sums.triu(1).T)
 
 
+@torch.no_grad()
+def input_sizes(
+    model: Any, layers: Sequence[Layer], samples: Samples, device: torch.device, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """By weight name, norms [in] or [experts, in] on the CPU; none if the blocks cannot be run one by one."""
+    workspace, sizes = Workspace.of(layers[0].weight.dtype, device, dtype), {}
+    batches = (samples.batch(index, 1) for index in range(min(WINDOWS, len(samples))))
+    try:
+        replay = Replay(model.eval(), batches, workspace)
+    except NotAChain:
+        return {}
+    for index, block in enumerate(decoder_blocks(model)[: layers[-1].block + 1]):
+        own = [layer for layer in layers if layer.block == index]
+        with workspace.scratch_copy(block):
+            moments = collect(replay, index, own, full=False) if own else {}
+            replay.advance(index)
+        for layer in own:
+            norms = torch.ones(*layer.weight.shape[:-2], layer.inputs)  # for an expert that saw no token
+            for expert, row in enumerate(norms.view(-1, layer.inputs)):
+                if seen := moments.get((layer.name, expert)):
+                    row.copy_(seen.sums.sqrt())
+            sizes[layer.name] = norms
+    return sizes
+
+
 def collect(replay: Replay, block: int, layers: list[Layer], full: bool) -> dict[Key, Moments]:
     """Run the block on every batch. Layers with one input (q, k and v, say) share one `Moments`.
 
@@ -56,8 +84,10 @@ def collect(replay: Replay, block: int, layers: list[Layer], full: bool) -> dict
     borrowers: set[Key] = set()
     latest: tuple[Tensor, int, Moments] | None = None
     names: dict[nn.Module, dict[str, str]] = {}
+    unhooked = [x for x in layers if x.weight.ndim == 3 and not hasattr(x.module, "is_transposed")]
     for layer in layers:
-        names.setdefault(layer.module, {})[layer.attribute] = layer.name
+        if layer not in unhooked:
+            names.setdefault(layer.module, {})[layer.attribute] = layer.name
     waiting: set[nn.Module] = set()
 
     def observe(key: Key, x: Tensor) -> None:
@@ -76,17 +106,35 @@ def collect(replay: Replay, block: int, layers: list[Layer], full: bool) -> dict
             if attribute in names[module]:
                 observe((names[module][attribute], expert), x)
         waiting.discard(module)
-        if not waiting:
+        if not waiting and not unhooked:
             raise StopForward  # the last projection's own product is of no use here
 
     with ExitStack() as hooks:
         for module in names:
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        if unhooked:
+            hooks.enter_context(_ExpertProducts(unhooked, observe))
         for batch in range(len(replay.hidden)):
             waiting.update(names)
             with suppress(StopForward):
                 replay.run(block, batch)
     return moments
+
+
+class _ExpertProducts(TorchFunctionMode):
+    """Sees the inputs of stacked experts outside transformers' common interface, such as Llama 4's."""
+
+    def __init__(self, layers: list[Layer], observe: Callable[[Key, Tensor], None]) -> None:
+        self.layers, self.observe = {x.weight.untyped_storage().data_ptr(): x for x in layers}, observe
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        products = (torch.bmm, torch.matmul, Tensor.matmul, F.linear)
+        if function in products and (layer := self.layers.get(args[1].untyped_storage().data_ptr())):
+            x, weight = args[:2]
+            first = weight.storage_offset() // layer.weight[0].numel()
+            for expert, rows in enumerate(x if weight.ndim == 3 else [x], first):
+                self.observe((layer.name, expert), rows)
+        return function(*args, **(kwargs or {}))
 
 
 def _inputs(module: Any, arguments: list[Any]) -> Iterator[tuple[str, int, Tensor]]:

@@ -1,7 +1,7 @@
 """SparseGPT's column loop as one Triton kernel, where PyTorch needs several launches for each column.
 
 Rows do not depend on each other, so a warp holds a row's 128 columns in registers and walks along them.
-The twin, which says what is computed, is `sparsegpt.sweep_columns`.
+The reference, which says what is computed, is `sparsegpt.sweep_columns`.
 """
 
 from contextlib import nullcontext
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from maskllm.patterns import Pattern
+from maskllm.model.patterns import Pattern
 
 ROWS = 4  # of a program: one for each of its warps
 

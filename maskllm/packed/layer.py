@@ -1,16 +1,15 @@
 """The module that stands in for a linear layer in a packed transformers model."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from maskllm.kernels import arrange, sparse_linear, stored
-from maskllm.kernels.linear import compute_dtype
-from maskllm.kernels.packing import COLUMNS_PER_BYTE, unpack
+from maskllm.kernels.sparse_linear import arrange, sparse_linear, stored
+from maskllm.kernels.sparse_linear.packing import Layout, PackedWeight, stored_tensors, unpack
+from maskllm.model.weight_format import PACKED, WeightFormat
 
 
 def packable(module: nn.Module) -> bool:
@@ -23,37 +22,41 @@ class SparseLinear(nn.Module):
     """A 2:4 linear layer. It holds one copy of its weight, and its state dict is always the stored form."""
 
     values: Tensor
-    meta: Tensor
+    meta: Tensor | None
     scale: Tensor | None
 
-    def __init__(self, dense: nn.Module, fp8: bool = False) -> None:
-        """Take the shape and the bias of an `nn.Linear` or `Conv1D`; `load` then gives the weight."""
+    def __init__(self, dense: nn.Module, format: WeightFormat = PACKED, sparse: bool = True) -> None:
+        """Take the shape and the bias of an `nn.Linear` or `Conv1D`; `load` then gives the weight.
+
+        The FP8 output head is not `sparse`: it keeps every weight.
+        """
         super().__init__()
         weight = dense.get_parameter("weight")
-        self.transposed = isinstance(dense, Conv1D)
-        rows, columns = weight.T.shape if self.transposed else weight.shape
-        self.out_features, self.in_features = rows, columns
-        empty = partial(torch.empty, rows, device="meta")
-        self.register_buffer("values", empty(columns // 2, dtype=torch.uint8 if fp8 else weight.dtype))
-        self.register_buffer("meta", empty(columns // COLUMNS_PER_BYTE, dtype=torch.uint8))
-        self.register_buffer("scale", empty(dtype=weight.dtype) if fp8 else None)
+        self.transposed, self.format = isinstance(dense, Conv1D), format
+        self.out_features, self.in_features = weight.T.shape if self.transposed else weight.shape
+        self.layout: Layout = "stored"
+        parts = stored_tensors(format, self.out_features, self.in_features, weight.dtype, sparse)
+        empty = {part: torch.empty(size, dtype=dtype, device="meta") for part, (size, dtype) in parts.items()}
+        for part in "values", "meta", "scale":
+            self.register_buffer(part, empty.get(part))
         self.register_parameter("bias", dense._parameters.get("bias"))
-        self.arranged = False
         self.train(dense.training)
 
-    def load(self, values: Tensor, meta: Tensor, scale: Tensor | None) -> None:
-        self.values, self.meta, self.scale, self.arranged = values, meta, scale, False
-        # On the CPU this waits for the first call: most models are only passing through, to a GPU or a file.
-        if values.is_cuda:
-            self._arrange()
+    @property
+    def packed(self) -> PackedWeight:
+        sizes = self.out_features, self.in_features
+        return PackedWeight(self.values, self.meta, self.scale, self.format, *sizes, self.layout)
 
-    def stored(self) -> tuple[Tensor, Tensor]:
-        return stored(self.values, self.meta, self.out_features, self.in_features, self.scale)
+    def load(self, weight: PackedWeight) -> None:
+        # On the CPU, arranging waits for the first call: most models are on their way to a GPU or a file.
+        self._hold(weight)
+        if weight.values.is_cuda:
+            self._arrange()
 
     @property
     def weight(self) -> Tensor:
         """A dense copy, for the model code that reads a layer's weight instead of calling the layer."""
-        dense = unpack(*self.stored(), self.scale)
+        dense = unpack(stored(self.packed))
         return dense.T if self.transposed else dense
 
     def to_dense(self) -> nn.Module:
@@ -65,37 +68,50 @@ class SparseLinear(nn.Module):
         return dense.train(self.training)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.arranged and not torch.compiler.is_compiling():
+        if self.layout == "stored" and not torch.compiler.is_compiling():
             self._arrange()
-        return sparse_linear(
-            x, self.values, self.meta, self._parameters["bias"], self.out_features, self.scale
-        )
+        return sparse_linear(x, self.packed, self._parameters["bias"])
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"in_features={self.in_features}, out_features={self.out_features}, format={self.format.name}"
+
+    def _hold(self, weight: PackedWeight) -> None:
+        self.values, self.meta, self.scale, self.layout = (
+            weight.values,
+            weight.meta,
+            weight.scale,
+            weight.layout,
+        )
 
     def _arrange(self) -> None:
         with torch.inference_mode(False):  # the result outlives the caller's inference mode
-            self.values, self.meta = arrange(*self.stored(), self.scale)
-        self.arranged = True
+            self._hold(arrange(self.packed))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serve `.to()` and its kin: another device or dtype may need another layout."""
-        before = self.values.new_empty(0, dtype=compute_dtype(self.values, self.scale))
+        before = self.values.new_empty(0, dtype=self.packed.dtype)
         after = fn(before)
         moves = (after.device, after.dtype) != (before.device, before.dtype)
         if moves:
-            self.values, self.meta = self.stored()
+            self._hold(stored(self.packed))
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if moves:
-            self.load(self.values, self.meta, self.scale)
+            self.load(self.packed)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "values"], destination[prefix + "meta"] = self.stored()
+        parts = stored(self.packed)._asdict()
+        destination.update({prefix + name: part for name, part in parts.items() if isinstance(part, Tensor)})
+        # Without maskllm, transformers would fill a missing weight with random numbers. It refuses one of the
+        # wrong shape. A layer that is still to be loaded asks for none.
+        if not self.values.is_meta:
+            destination[prefix + "weight"] = self.values.new_zeros(1, dtype=torch.uint8)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.values, self.meta = self.stored()
-        super()._load_from_state_dict(*args, **kwargs)
-        self.load(self.values, self.meta, self.scale)
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        self._hold(stored(self.packed))
+        state_dict.pop(prefix + "weight", None)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self.load(self.packed)

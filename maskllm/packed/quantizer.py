@@ -1,5 +1,6 @@
 """Importing this module lets `from_pretrained` open a packed export."""
 
+import re
 from typing import Any
 
 import torch
@@ -8,16 +9,22 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from maskllm.errors import UserError
-from maskllm.kernels.packing import check_packed
+from maskllm.kernels.sparse_linear.packing import check_packed
+from maskllm.model.weight_format import FP8, WEIGHT_FORMATS
 from maskllm.packed.layer import SparseLinear, packable
-from maskllm.packed.spec import METHOD, read_entry
+from maskllm.packed.spec import METHOD, VERSION, is_packed, read_entry, unwrapped
 
 
 @register_quantization_config(METHOD)
 class PackedConfig(QuantizationConfigMixin):
     def __init__(self, **entry: Any) -> None:
-        self.modules, self.fp8 = read_entry(entry)
-        self.version = entry["version"]
+        spec = read_entry(entry)
+        self.version, self.format, self.modules, self.head = (
+            VERSION,
+            spec.format.name,
+            spec.modules,
+            spec.head,
+        )
         self.quant_method = METHOD  # type: ignore[assignment]
 
 
@@ -27,19 +34,26 @@ class PackedQuantizer(HfQuantizer):
     quantization_config: PackedConfig
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        modules = dict(model.named_modules())
+        config, modules = self.quantization_config, dict(model.named_modules())
+        names = {unwrapped(name): name for name in modules}
         self.dtypes: dict[str, torch.dtype] = {}
-        for saved in self.quantization_config.modules:
+        head = [config.head] if config.head and unwrapped(config.head) in names else []
+        for saved in *config.modules, *head:
             # A model class without the output head has no base prefix in its names.
-            name = saved if saved in modules else saved.removeprefix(f"{model.base_model_prefix}.")
+            short = saved.removeprefix(f"{model.base_model_prefix}.")
+            name = saved if saved in modules else names.get(unwrapped(saved), short)
             if name not in modules or not packable(modules[name]):
                 raise UserError(
                     f"config.json says that {saved} is packed, but the model has no such linear layer. "
                     "Export the model again."
                 )
-            layer = SparseLinear(modules[name], self.quantization_config.fp8)
-            model.set_submodule(name, layer)
+            format = FP8 if saved in head else WEIGHT_FORMATS[config.format]
+            model.set_submodule(name, SparseLinear(modules[name], format, sparse=saved not in head))
             self.dtypes[name] = modules[name].weight.dtype
+        # The files hold a placeholder as each packed layer's weight.
+        leaves = "|".join(sorted({re.escape(name.rpartition(".")[2]) for name in self.dtypes}))
+        ignored = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*ignored, rf"(^|\.)({leaves})\.weight$"}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         for name, dtype in self.dtypes.items():
@@ -49,13 +63,10 @@ class PackedQuantizer(HfQuantizer):
             # transformers marks what it read from the file; accelerate's hooks drop that mark.
             if not hasattr(layer.values, "_is_hf_initialized") and not hasattr(layer, "_hf_hook"):
                 raise UserError(f"The packed layer {name} has no values, so it is damaged. Export it again.")
-            values, meta, scale = layer.values, layer.meta, layer.scale
-            check_packed(name, values, meta, layer.out_features, layer.in_features, scale)
+            check_packed(name, layer.packed)
             # transformers leaves a quantized model's renamed tensors in the file's dtype.
-            if scale is None:
-                layer.load(values.to(dtype), meta, None)
-            else:
-                layer.load(values, meta, scale.to(dtype))
+            part = "values" if layer.scale is None else "scale"
+            layer.load(layer.packed._replace(**{part: getattr(layer, part).to(dtype)}))
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for name, module in list(model.named_modules()):
@@ -73,3 +84,10 @@ class PackedQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def unpack_model(model: Any) -> None:
+    """Make a packed model an ordinary one with zeros in place. Any other model is left as it is."""
+    if is_packed(model.config):
+        quantizer: Any = PackedQuantizer(model.config.quantization_config)
+        quantizer.dequantize(model)

@@ -1,13 +1,14 @@
 """The `quantization_config` entry that marks a packed model, as transformers and vLLM both read it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from maskllm.errors import UserError
-from maskllm.files import check_version
+from maskllm.io.files import check_version
+from maskllm.model.weight_format import FP8, PACKED, WEIGHT_FORMATS, WeightFormat
 
 METHOD = "maskllm"
-VERSION = 1
+VERSION = 2
 
 # Sibling layers that engines join into one matrix, so each set is packed whole or not at all.
 FUSED_SETS = {
@@ -33,14 +34,33 @@ def is_packed(hf_config: Any) -> bool:
     return entry is not None and dict(entry).get("quant_method") == METHOD
 
 
-def is_fp8(hf_config: Any) -> bool:
-    return is_packed(hf_config) and read_entry(dict(hf_config.quantization_config))[1]
+def format_name(hf_config: Any) -> str:
+    """The `--format` of the export that a Hugging Face config belongs to."""
+    return read_entry(dict(hf_config.quantization_config)).format.name if is_packed(hf_config) else "hf"
 
 
-def read_entry(entry: Mapping[str, Any]) -> tuple[list[str], bool]:
-    """Check a `quantization_config`. Return the names of the packed modules, and whether they hold fp8."""
+class PackedSpec(NamedTuple):
+    format: WeightFormat
+    modules: list[str]
+    head: str | None  # the name of the output head, if that is stored in FP8
+
+
+def read_entry(entry: Mapping[str, Any]) -> PackedSpec:
+    """Check a `quantization_config`, of any version so far."""
     check_version("The packed model", entry.get("version"), VERSION)
-    modules = entry.get("modules")
-    if not isinstance(modules, list) or not all(isinstance(name, str) for name in modules):
+    modules, name, head = entry.get("modules"), entry.get("format"), entry.get("head")
+    if not isinstance(modules, list) or not all(isinstance(module, str) for module in modules):
         raise UserError("The quantization_config in config.json lists no modules. Export the model again.")
-    return modules, entry.get("fp8") is True
+    if entry["version"] == 1:
+        name = FP8.name if entry.get("fp8") is True else PACKED.name
+    if str(name) not in WEIGHT_FORMATS:
+        raise UserError(
+            f"config.json names the format {name!r}, which this version of maskllm does not know. "
+            "Upgrade maskllm, or export the model again."
+        )
+    return PackedSpec(WEIGHT_FORMATS[str(name)], modules, str(head) if head else None)
+
+
+def unwrapped(name: str) -> str:
+    """A module's name without the levels that differ between a text model and a wrapper around it."""
+    return ".".join(part for part in name.split(".") if part not in ("model", "language_model"))

@@ -1,7 +1,7 @@
 """What a run leaves for people to read: report.json, report.html and the model card."""
 
 from maskllm.report.card import model_card
-from maskllm.report.generations import PROMPTS, sample_generations
+from maskllm.report.page import add_speedups, save_report
 from maskllm.report.run import RunReport
 
-__all__ = ["PROMPTS", "RunReport", "model_card", "sample_generations"]
+__all__ = ["RunReport", "add_speedups", "model_card", "save_report"]

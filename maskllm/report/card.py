@@ -1,46 +1,66 @@
-"""The model card: the README.md of an export."""
+"""The model card: the README.md of an export. It is made to be published, so it names no local path."""
 
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub import hf_hub_download
 
+from maskllm.errors import UserError
+from maskllm.io.export_manifest import MANIFEST
+from maskllm.io.storage import Location
 from maskllm.report.run import RunReport
 
 logger = logging.getLogger(__name__)
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_DATA = re.compile(r"\w[\w.-]*/[\w-]+(:[\w.-]*){0,2}")
+HUB_CACHE = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+/?")
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 LICENCE_KEYS = ("license", "license_name", "license_link")
+EVAL_START, EVAL_END = "<!-- maskllm eval -->", "<!-- /maskllm eval -->"
+LOADING_TITLE = "## How to load it"
+NOT_MEASURED = "Not measured for this export. `maskllm eval` scores it on your text."
 
-LOADING = {
-    "hf": """\
+INSTALL_MASKLLM = "pip install ./maskllm  # a clone of maskllm; its git URL or a wheel works too"
+LOAD_PLAIN = """\
 The pruned weights are stored as zeros in place, so stock transformers and vLLM load this folder.
 It is no smaller or faster than the base model until it is packed (`maskllm export --format packed`).
 
+```sh
+pip install torch transformers
+```
+
 ```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
-""",
-    "packed": """\
-The weights are packed (kept values and their places), and need the `maskllm` package.
-With it installed, `maskllm serve --model PATH` and `vllm serve PATH` load this folder, and so does:
+"""
+LOAD_PACKED = f"""\
+The weights are packed (only the kept values and their positions are stored) and need the `maskllm` package.
+
+```sh
+{INSTALL_MASKLLM}
+maskllm serve --model PATH  # or `vllm serve PATH`
+```
 
 ```python
 import maskllm  # registers the packed format with transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
-""",
-}
-FROM_PRETRAINED = """
-model = AutoModelForCausalLM.from_pretrained(PATH)
+"""
+FROM_PRETRAINED = """\
+from transformers import {loader}, AutoTokenizer
+
+model = {loader}.from_pretrained(PATH)
 tokenizer = AutoTokenizer.from_pretrained(PATH)
-```"""
-APPLY_MASK = """\
+```
+
+`PATH` is this folder, or its name on the hub."""
+APPLY_MASK = f"""\
 This folder holds a mask and no weights. To apply it to the base model:
 
 ```sh
+{INSTALL_MASKLLM}
 maskllm export --model BASE_MODEL --mask mask.npz --out pruned --format hf
 ```"""
 
@@ -54,6 +74,7 @@ def model_card(
     format: str = "hf",
     data: Sequence[str] = (),
     report: RunReport | None = None,
+    loader: str = "AutoModelForCausalLM",
 ) -> str:
     """Markdown for an export of the base `model`. A `pattern` of None is unstructured sparsity.
 
@@ -63,43 +84,93 @@ def model_card(
     licence = _base_licence(model)
     sparsity = pattern or "unstructured"
     metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["maskllm", "sparse"], **licence}
-    if _is_hub_name(model):
-        metadata["base_model"] = model
+    if _is_hub_name(model) or HUB_CACHE.fullmatch(model):
+        metadata["base_model"] = _public(model)
     licence_name = licence.get("license_name") or licence.get("license")
     terms = _code(licence_name) if licence_name else "not found; see the base model's own files"
-    sources = report.data if report else data
+    # A relative file name can look like a model on the hub, but not like a data set there.
+    sources = [x if HUB_DATA.fullmatch(x) else Path(x).name for x in (report.data if report else data)]
+    unnamed = "text that the base model wrote" if report else "none recorded"
     facts = {
-        "Base model": _code(model),
+        "Base model": _code(_public(model)),
         "Licence of the base model, whose terms apply to this one": terms,
         "Sparsity": f"{sparsity}, in the linear layers of the decoder blocks",
         "Method": _code(method),
         "Kept weights": "updated" if weights_changed else "equal to the base model's",
-        "Data": ", ".join(map(_code, sources)) or "none recorded",
+        "Data": ", ".join(_code(_public(source)) for source in sources) or unnamed,
     }
+    loading = (LOAD_PLAIN if format == "hf" else LOAD_PACKED) + FROM_PRETRAINED.format(loader=loader)
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
-        f"# {_code(Path(model).name or model)}, {sparsity} sparse",
+        f"# {_code(Path(_public(model)).name)}, {sparsity} sparse",
         "\n".join(f"- {name}: {value}" for name, value in facts.items()),
         "## Quality",
-        _figures(report)
-        if report
-        else "Not measured for this export. `maskllm eval` scores it on your text.",
-        "## How to load it",
-        APPLY_MASK if format == "npz" else LOADING[format] + FROM_PRETRAINED,
+        _figures(report, format) if report else NOT_MEASURED,
+        LOADING_TITLE,
+        APPLY_MASK if format == "npz" else loading,
     ]
     return "\n\n".join(sections) + "\n"
 
 
-def _figures(report: RunReport) -> str:
-    rows = "\n".join(
-        f"| {_code(label).replace('|', chr(92) + '|')} | {value:.2f} |" for label, value in report.quality()
-    )
+def card_to_update(model: str, mask: str) -> Location:
+    """The card that `eval --update-card` will write to. It is checked before anything is scored."""
+    card = Location(model) / "README.md"
+    if mask or not ((Location(model) / MANIFEST).exists() and card.exists()):
+        raise UserError(
+            "--update-card writes into the README.md of one of maskllm's exports. Give that folder as "
+            "--model, with no --mask."
+        )
+    return card
+
+
+def add_evaluation(card: Location, results: str) -> None:
+    """Put `results` in place of the last ones, and keep all else that the card's owner has written."""
+    text = card.read_bytes().decode(errors="surrogateescape")
+    block = f"{EVAL_START}\n\n{results}\n\n{EVAL_END}"
+    start, end = text.find(EVAL_START), text.rfind(EVAL_END)
+    if 0 <= start < end:
+        text = text[:start] + block + text[end + len(EVAL_END) :]
+    elif NOT_MEASURED in text:
+        text = text.replace(NOT_MEASURED, block, 1)
+    else:
+        before, title, after = text.partition(LOADING_TITLE)
+        text = f"{before.rstrip()}\n\n{block}\n\n{title}{after}"
+    card.write_bytes(text.encode(errors="surrogateescape"))
+
+
+def public_name(name: str) -> str:
+    """A model, mask or data set as Markdown that is safe in a table, without the folders above it."""
+    return _cell(_public(name))
+
+
+def _figures(report: RunReport, format: str) -> str:
+    own = ("hf", "packed") if format in ("hf", "npz") else (format,)
+    if any(choice.format in own for choice in report.choices):
+        shown = [choice for choice in report.choices if choice.format in own or not choice.is_sparse]
+        rows = [("This model" if x.is_sparse else f"{x.label} ({x.method})", x.perplexity) for x in shown]
+    elif "packed" in own:
+        rows = replace(report, prior=_public(report.prior)).quality()
+    else:
+        return NOT_MEASURED  # the run scored no model with these rounded weights
+    lines = "\n".join(f"| {_cell(label)} | {value:.2f} |" for label, value in rows)
     return (
-        f"| Model | Perplexity |\n|---|---:|\n{rows}\n\n"
+        f"| Model | Perplexity |\n|---|---:|\n{lines}\n\n"
         f"Measured on {report.test_tokens:,} tokens of the run's test split, in windows of "
         f"{report.seq_len:,}. It was made with the {_code(report.recipe)} recipe in "
-        f"{report.steps:,} steps on {report.tokens:,} tokens. Other text can lose more: test your own task."
+        f"{report.steps:,} steps on {report.tokens:,} tokens. The gap can be larger on other text."
     )
+
+
+def _public(name: str) -> str:
+    if cached := HUB_CACHE.fullmatch(name):
+        return f"{cached[1]}/{cached[2]}"
+    is_local = Path(name.partition("/")[0]).exists()
+    on_hub = _is_hub_name(name) or (HUB_DATA.fullmatch(name) and not is_local)
+    return name if on_hub else Path(name).name or Path(name).absolute().name
+
+
+def _cell(text: str) -> str:
+    return _code(text).replace("|", "\\|")
 
 
 def _code(text: str) -> str:
@@ -110,18 +181,13 @@ def _code(text: str) -> str:
 
 
 def _is_hub_name(model: str) -> bool:
-    return HUB_NAME.fullmatch(model) is not None and not Path(model).exists()
+    return HUB_NAME.fullmatch(model) is not None and not Path(model.partition("/")[0]).exists()
 
 
 def _base_licence(model: str) -> dict[str, str]:
     """The licence fields of the base model's own card; none where it has no readable card."""
     try:
-        if _is_hub_name(model):
-            from huggingface_hub import hf_hub_download
-
-            path = Path(hf_hub_download(model, "README.md"))
-        else:
-            path = Path(model) / "README.md"
+        path = Path(hf_hub_download(model, "README.md")) if _is_hub_name(model) else Path(model, "README.md")
         found = FRONT_MATTER.match(path.read_text(encoding="utf-8-sig"))
         metadata = yaml.safe_load(found[1]) if found else {}
         return {key: metadata[key] for key in LICENCE_KEYS if isinstance(metadata.get(key), str)}

@@ -1,26 +1,38 @@
-"""The geometry of the report's line charts and layer map; page.html draws them."""
+"""The geometry of the report's charts and layer map; page.html draws them."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 WIDTH, HEIGHT = 260, 150  # of the plotting area, in SVG units
+SCATTER_WIDTH, SCATTER_HEIGHT = 380, 170
+LINE, LETTER = 12, 6.4  # the room that a dot's name takes
 MAX_POINTS = 300
 BLOCK_AND_KIND = re.compile(r"(?:.*?\.)?(\d+)\.(.+?)(?:\.weight)?")
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     points: list[tuple[float, float]]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
 
-@dataclass(frozen=True)
-class LayerMap:
+class Dot(NamedTuple):
+    x: float
+    y: float
+    name_y: float
+    name_on_left: bool
+
+
+class Scatter(NamedTuple):
+    dots: dict[str, Dot]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+class LayerMap(NamedTuple):
     blocks: list[int]
     rows: dict[str, dict[int, float]]  # kind of layer -> block -> share of groups moved
     largest: float
@@ -52,6 +64,35 @@ def line_chart(history: Sequence[Mapping[str, Any]], key: str, *, percent: bool 
         x_ticks=[(x(step), f"{int(step):,}") for step in marks],
         y_ticks=[(y(level), f"{level:g}%" if percent else f"{level:g}") for level in levels],
     )
+
+
+def scatter(points: Mapping[str, tuple[float, float]], x_unit: str) -> Scatter:
+    """Named points, with each name moved up or down until it covers no other name or dot."""
+    xs, ys = zip(*points.values(), strict=True)
+    columns, levels = _round_ticks(min(xs), max(xs)), _round_ticks(min(ys), max(ys))
+
+    def x(value: float) -> float:
+        return round(SCATTER_WIDTH * (value - columns[0]) / (columns[-1] - columns[0]), 1)
+
+    def y(value: float) -> float:
+        return round(SCATTER_HEIGHT * (levels[-1] - value) / (levels[-1] - levels[0]), 1)
+
+    taken = [(x(a) - 4, x(a) + 4, y(b)) for a, b in points.values()]  # left, right, middle
+    dots = {}
+    for name, (a, b) in points.items():
+        width = LETTER * len(name)
+        places = [
+            (left, left + width, y(b) + lines * LINE)
+            for lines in (0, -1, 1, -2, 2, -3, 3, -4, 4)
+            for left in (x(a) + 8, x(a) - 8 - width)
+            if 0 <= left <= SCATTER_WIDTH + 20 - width and -8 <= y(b) + lines * LINE <= SCATTER_HEIGHT
+        ]
+        place = min(
+            places, key=lambda p: sum(p[0] < r and s < p[1] and abs(p[2] - m) < LINE for s, r, m in taken)
+        )
+        taken.append(place)
+        dots[name] = Dot(x(a), y(b), place[2], place[0] < x(a))
+    return Scatter(dots, [(x(n), f"{n:g}{x_unit}") for n in columns], [(y(n), f"{n:g}") for n in levels])
 
 
 def _round_ticks(low: float, high: float) -> list[float]:

@@ -1,13 +1,42 @@
 """report.html: one file, with no script and no outside asset."""
 
 import math
-from importlib import resources
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import jinja2
 from tqdm import tqdm
 
-from maskllm.report import charts
-from maskllm.report.run import LABELS, RunReport
+from maskllm.io import files
+from maskllm.report import charts, speeds
+from maskllm.report.run import FILE_NAME, RunReport
+from maskllm.report.verdict import with_more_tokens
+
+REPLY_FIGURES = {
+    "loop_rate": ("Replies that loop", "{:.0%}"),
+    "stop_rate": ("Replies that stop", "{:.0%}"),
+    "reply_length": ("Tokens in a reply", "{:,.0f}"),
+    "valid_json": ("Valid JSON", "{:.0%}"),
+    "valid_tool_calls": ("Valid tool calls", "{:.0%}"),
+    "exact_match": ("Exact match", "{:.0%}"),
+}
+
+
+def save_report(report: RunReport, folder: Path) -> None:
+    """Write report.html, then report.json, so that a folder with the second has both."""
+    with files.atomic_file(folder / "report.html") as temporary:
+        temporary.write_text(render_page(report), encoding="utf-8", errors="replace")
+    files.write_json(folder / FILE_NAME, report.to_dict())
+
+
+def add_speedups(folder: Path, format: str, speedups: Mapping[int, float]) -> None:
+    """Put speed-ups that were measured on a run's own model, by batch size, in place of the benchmark's."""
+    report = RunReport.load(folder)
+    measured = [speedups[batch] for batch in speeds.BATCHES]
+    choices = [replace(x, measured_speedups=measured) if x.format == format else x for x in report.choices]
+    save_report(replace(report, choices=choices), folder)
 
 
 def render_page(report: RunReport) -> str:
@@ -15,32 +44,67 @@ def render_page(report: RunReport) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(count="{:,}".format, short=_short, clock=tqdm.format_interval)
-    template = resources.files("maskllm.report").joinpath("page.html").read_text(encoding="utf-8")
+    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     training = [event for event in report.history if event["step"] > 0]  # step 0 only validates the prior
     return environment.from_string(template).render(
         run=report,
-        verdict=_verdict(report),
+        verdict=report.verdict,
+        learning=_learning(report),
+        plots=_plots(report),
+        speeds=speeds,
+        reply_figures=REPLY_FIGURES,
+        replies=report.replies or _stored_generations(report),
+        forecasts=_forecasts(report),
         bars=_bars(report),
         curves={
             "Training loss": charts.line_chart(training, "loss"),
-            "Validation loss of the hard mask": charts.line_chart(report.history, "validation_loss"),
+            "Validation loss": charts.line_chart(report.history, "validation_loss"),
             "Patterns changed from the prior": charts.line_chart(training, "changed", percent=True),
         },
-        width=charts.WIDTH,
-        height=charts.HEIGHT,
+        charts=charts,
         layers=charts.layer_map(report.moved),
-        columns={
-            label: report.generations[key] for key, label in LABELS.items() if key in report.generations
-        },
-        prompts=list(dict.fromkeys(prompt for texts in report.generations.values() for prompt in texts)),
     )
 
 
-def _verdict(report: RunReport) -> str:
+def _plots(report: RunReport) -> dict[str, charts.Scatter]:
+    """Perplexity against size, and against speed. Each dot is named by its format."""
+    if not (shown := [choice for choice in report.choices if choice.perplexity < 1e9]):
+        return {}
+    size = {each.format: (100 * each.bytes / report.choices[0].bytes, each.perplexity) for each in shown}
+    speed = {each.format: (each.speedups[-1], each.perplexity) for each in shown if each.speedups}
+    return {
+        "Perplexity against size: best at the bottom left": charts.scatter(size, "%"),
+        f"Against speed at batch {speeds.BATCHES[-1]}: best at the bottom right": charts.scatter(speed, "x"),
+    }
+
+
+def _forecasts(report: RunReport) -> dict[int, float]:
+    dense, learned = report.perplexity["dense"], report.perplexity["learned"]
+    if not (report.best_step and dense < learned < math.inf):
+        return {}
+    return {times: with_more_tokens(dense, learned, times) for times in (1, 4, 16)}
+
+
+def _stored_generations(report: RunReport) -> list[dict[str, Any]]:
+    """A version 1 report has sample text, and no judged replies."""
+    dense, learned = (report.generations.get(key, {}) for key in ("dense", "learned"))
+    return [
+        {
+            "prompt": prompt,
+            "reply": reply,
+            "faults": [],
+            "dense_reply": dense.get(prompt, ""),
+            "dense_faults": [],
+        }
+        for prompt, reply in learned.items()
+    ]
+
+
+def _learning(report: RunReport) -> str:
     dense, prior, learned = (report.perplexity[key] for key in ("dense", "prior", "learned"))
     subject = "The model with trained weights" if report.weights_changed else "The learned mask"
     if report.best_step == 0:
-        return "Learning did not improve on the prior, so the prior's mask was kept."
+        return "Learning did not improve on the prior (the starting mask), so the prior was kept."
     if not learned < prior:
         return f"{subject} beat its prior on the validation split, but not on the test split."
     if learned <= dense:

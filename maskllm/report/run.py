@@ -1,14 +1,16 @@
 """The record of one run, stored as report.json."""
 
+import json
 import math
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from maskllm import files
 from maskllm.errors import UserError
+from maskllm.io import files
+from maskllm.report.verdict import ServingChoice, Verdict, decide
 
-VERSION = 1
+VERSION = 2  # version 1 has none of the fields from `choices` on
 FILE_NAME = "report.json"
 LABELS = {
     "dense": "Dense",
@@ -50,6 +52,19 @@ class RunReport:
     generations: dict[str, dict[str, str]] = field(default_factory=dict)  # key of LABELS -> prompt -> text
     notes: list[str] = field(default_factory=list)
 
+    choices: list[ServingChoice] = field(default_factory=list)  # dense, quantised, and sparse in each format
+    sources: dict[str, dict[str, float]] = field(
+        default_factory=dict
+    )  # source of a blend -> format -> perplexity
+    reply_figures: dict[str, dict[str, float]] = field(default_factory=dict)  # for `dense` and `learned`
+    replies: list[dict[str, Any]] = field(default_factory=list)  # side by side, the worst first
+    reply_tokens: int = 0  # the most in one of them
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Whether to ship. None where the run had no dense model to quantise."""
+        return decide(self.choices, self.reply_figures)
+
     @property
     def gpu_hours(self) -> float:
         return self.gpus * self.seconds / 3600
@@ -62,13 +77,9 @@ class RunReport:
             labels["learned"] = f"{mask}, with trained weights"
         return [(label, self.perplexity[key]) for key, label in labels.items() if key in self.perplexity]
 
-    def save(self, folder: Path) -> None:
-        """Write report.html, then report.json, so that a folder with the second has both."""
-        from maskllm.report.page import render_page
-
-        with files.atomic_file(folder / "report.html") as temporary:
-            temporary.write_text(render_page(self), encoding="utf-8", errors="replace")
-        files.write_json(folder / FILE_NAME, {"version": VERSION, **_with_nulls(asdict(self))})
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of report.json. JSON has no NaN or infinity, so a ruined model's figures are null."""
+        return {"version": VERSION, **json.loads(json.dumps(asdict(self)), parse_constant=lambda _: None)}
 
     @classmethod
     def load(cls, folder: Path) -> "RunReport":
@@ -78,15 +89,7 @@ class RunReport:
         try:
             scores = stored["perplexity"].items()
             stored["perplexity"] = {key: math.inf if value is None else float(value) for key, value in scores}
+            stored["choices"] = [ServingChoice(**choice) for choice in stored.get("choices", ())]
             return cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is not a whole run report ({error}). Repeat the run.") from error
-
-
-def _with_nulls(value: Any) -> Any:
-    """JSON has no NaN or infinity, and a ruined model's figures must not cost a run its report."""
-    if isinstance(value, dict):
-        return {key: _with_nulls(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_nulls(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

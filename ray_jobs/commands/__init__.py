@@ -1,17 +1,27 @@
 """The commands. Each has a module of its name, with `main(config) -> Result`, imported only when it runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from maskllm.config.bench import BenchOptions
-from maskllm.config.cluster import ClusterOptions, JobOptions
+from maskllm.config.cluster import ClusterOptions, DoctorOptions, JobOptions
 from maskllm.config.common import ModelOptions, OutputOptions
 from maskllm.config.data import DataOptions, PrepareOptions, TextOptions, WindowOptions
 from maskllm.config.evaluate import EvalOptions
 from maskllm.config.export import ExportOptions
+from maskllm.config.generate import GenerateCommandOptions, GenerationOptions
 from maskllm.config.inspect import InspectOptions
-from maskllm.config.learn import LearnOptions, PlanOptions
+from maskllm.config.learn import LearnOptions
+from maskllm.config.plan import PlanOptions
 from maskllm.config.prune import PruneOptions, SensitivityOptions
+from maskllm.config.retrieval import (
+    EmbedCommandOptions,
+    IndexOptions,
+    IndexPathOptions,
+    SearchOptions,
+    SelectCommandOptions,
+)
+from maskllm.config.run import RunOptions
 from maskllm.config.schema import Option, Options, options_of
 from maskllm.config.serve import ChatOptions, ServeOptions
 
@@ -43,28 +53,55 @@ class Command:
         }
 
 
-_LEARN = (ModelOptions, DataOptions, OutputOptions, LearnOptions, JobOptions)
+_TRAINING_ONLY = ("cpus_per_worker", "max_restarts", "hang_minutes", "wandb_project")
 _PLAN = (
-    *("model", "trust_remote_code", "dtype", "gpus", "gpu_memory", "seq_len", "steps", "batch_size"),
+    *("model", "trust_remote_code", "dtype", "gpus", "gpu_memory", "gpu_price"),
+    *("seq_len", "steps", "batch_size", "keep_checkpoints"),
     *("recipe", "loss", "state", "momentum", "saliency", "fresh_noise", "update_weights"),
     *("pattern", "keep_dense", "prune_only"),
     *("tensor_parallel", "micro_batch", "recompute", "compile"),
 )
 
+_RUN = Command(
+    "Go from a model and text to an evaluated sparse model.",
+    "--model HuggingFaceTB/SmolLM2-135M --data c4.jsonl.gz --steps 500 --out runs/smol",
+    (RunOptions,),
+    required=("model", "out"),
+    without=("method",),
+)
+
 COMMANDS = {
-    "run": Command(
-        "Go from a model and text to an evaluated sparse model.",
-        "--model HuggingFaceTB/SmolLM2-135M --data c4.jsonl.gz --steps 500 --out runs/smol",
-        _LEARN,
-        required=("model", "data", "out"),
-        without=("method",),
+    "run": _RUN,
+    "generate": Command(
+        "Have the dense model write text to learn from.",
+        "--model HuggingFaceTB/SmolLM2-135M --max-tokens 16_000_000 --out text",
+        (GenerationOptions, OutputOptions, JobOptions, GenerateCommandOptions),
+        required=("model", "out", "max_tokens"),
+        without=("data", "text_field", "prompt_field", *_TRAINING_ONLY),
     ),
     "prepare": Command(
         "Tokenise text into a token store.",
         "--model HuggingFaceTB/SmolLM2-135M --data 'c4/*.json.gz' --out tokens",
         (ModelOptions, TextOptions, WindowOptions, OutputOptions, PrepareOptions, JobOptions),
         required=("model", "data", "out"),
-        without=("dtype", "device", "cpus_per_worker", "max_restarts", "wandb_project"),
+        without=("dtype", "device", *_TRAINING_ONLY),
+    ),
+    "index": Command(
+        "Embed a corpus in chunks, so that text can be selected from it.",
+        "--model HuggingFaceTB/SmolLM2-135M --data 'c4/*.json.gz' --out index",
+        (ModelOptions, TextOptions, OutputOptions, IndexOptions, JobOptions, EmbedCommandOptions),
+        required=("model", "data", "out"),
+        without=("dtype", *_TRAINING_ONLY),
+    ),
+    "select": Command(
+        "Pick the text of an indexed corpus that is most like a sample of your domain.",
+        "--index index --like sample.txt --out selected",
+        (
+            *(ModelOptions, TextOptions, OutputOptions, IndexPathOptions, SearchOptions),
+            *(JobOptions, SelectCommandOptions),
+        ),
+        required=("index", "like", "out"),
+        without=("model", "dtype", "data", *_TRAINING_ONLY),
     ),
     "prune": Command(
         "Make a mask in one shot.",
@@ -72,19 +109,13 @@ COMMANDS = {
         (ModelOptions, DataOptions, OutputOptions, PruneOptions, ClusterOptions),
         required=("model", "out"),
     ),
-    "learn": Command(
-        "Learn a mask.",
-        "--model HuggingFaceTB/SmolLM2-135M --data tokens --steps 500 --out runs/smol",
-        _LEARN,
-        required=("model", "data", "out"),
-        without=("method",),
-    ),
+    "learn": replace(_RUN, summary="As run, but with no SparseGPT pass that is only for comparison."),
     "export": Command(
         "Apply a mask, and write the model or the mask in another format.",
         "--model HuggingFaceTB/SmolLM2-135M --mask runs/smol/mask.safetensors --format packed --out packed",
-        (ModelOptions, OutputOptions, ExportOptions, ClusterOptions),
+        (ModelOptions, OutputOptions, ExportOptions, DataOptions, ClusterOptions),
         required=("model", "out"),
-        without=("dtype", "device"),
+        without=("dtype", "split", "validation_data", "test_data"),
     ),
     "eval": Command(
         "Score a model.",
@@ -126,5 +157,7 @@ COMMANDS = {
         required=("model",),
     ),
     "chat": Command("Talk to a server from the terminal.", "http://127.0.0.1:8000", (ChatOptions,), ("url",)),
-    "doctor": Command("Say what is installed, and what is missing.", "--json"),
+    "doctor": Command(
+        "Say what is installed, and what is missing, here or on a cluster.", "--json", (DoctorOptions,)
+    ),
 }

@@ -4,11 +4,11 @@ from typing import Any
 
 from maskllm.bench.compare import Timing, check_context, compare
 from maskllm.config import Config
-from maskllm.models import load_config, load_model, pick_device, require_dense
+from maskllm.io.tables import table
+from maskllm.model.loading import load_config, load_model, pick_device, require_dense
 from maskllm.packed import is_packed
-from maskllm.tables import table
+from ray_jobs.cluster.dispatch import dispatch
 from ray_jobs.commands import Result
-from ray_jobs.dispatch import dispatch
 
 _COLUMNS = {
     "batch": "Batch",

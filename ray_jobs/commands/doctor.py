@@ -1,4 +1,4 @@
-"""`maskllm doctor`: what this machine has, and what it lacks. It contacts nothing and starts no Ray."""
+"""`maskllm doctor`: what this machine has, and what it lacks. Only --address contacts anything."""
 
 import os
 import platform
@@ -10,7 +10,8 @@ from packaging.requirements import Requirement
 
 from maskllm import __version__
 from maskllm.config import Config
-from maskllm.tables import table
+from maskllm.io.tables import table
+from ray_jobs.cluster import connection
 from ray_jobs.commands import Result
 from serve.engines import choose_engine
 
@@ -29,9 +30,7 @@ def main(config: Config) -> Result:
         problems.append(f"torch or the kernels do not load ({error}). Install maskllm in a new environment.")
     notes = []
     if not gpus:
-        notes.append(
-            "With no GPU every command works, but slowly, and a packed model is no faster than dense."
-        )
+        notes.append("With no GPU, every command works, but slowly, and packing makes a model no faster.")
     if not versions["vllm"]:
         how = "`pip install '.[vllm]'`" if gpus else "`scripts/vllm-cpu.sh VENV`"
         notes.append(f"vLLM is not installed, so `serve` uses transformers. In a clone, {how} adds it.")
@@ -46,6 +45,13 @@ def main(config: Config) -> Result:
         *((f"{name.capitalize()} kernels", found) for name, found in kernels.items()),
         ("Serving engine", engine),
     ]
+    cluster = None
+    if config.address:
+        with connection.connect(config):
+            from ray_jobs.cluster_check import check_cluster
+
+            cluster = check_cluster(config.out)
+        problems += cluster.problems
     findings = [f"Missing: {problem}" for problem in problems] or ["Nothing that is required is missing."]
     return Result(
         data={
@@ -55,8 +61,17 @@ def main(config: Config) -> Result:
             "engine": engine,
             "missing": problems,
             "notes": notes,
+            **(cluster.data if cluster else {}),
         },
-        text="\n".join([table(("Part", "Found"), rows), "", *notes, *findings]),
+        text="\n".join(
+            [
+                table(("Part", "Found"), rows),
+                "",
+                *notes,
+                *(["", *cluster.lines] if cluster else []),
+                *findings,
+            ]
+        ),
         exit_code=1 if problems else 0,
     )
 
@@ -100,15 +115,13 @@ def _hardware() -> tuple[list[str], dict[str, str]]:
 
 
 def _gpu_problems(gpus: list[str], versions: dict[str, str | None]) -> list[str]:
-    if not gpus:
-        if os.path.exists("/dev/nvidiactl") and "CUDA_VISIBLE_DEVICES" not in os.environ:
-            return [
-                f"this machine has an NVIDIA driver, but torch {versions['torch']} sees no GPU. "
-                "Install a CUDA build of torch that the driver supports (see `nvidia-smi`)."
-            ]
-        return []
-    if not versions["triton"]:
+    if not gpus and os.path.exists("/dev/nvidiactl") and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return [
+            f"this machine has an NVIDIA driver, but torch {versions['torch']} sees no GPU. "
+            "Install a CUDA build of torch that the driver supports (see `nvidia-smi`)."
+        ]
+    if gpus and not versions["triton"]:
         return ["the fused learning kernels need Triton. Run `pip install triton`."]
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+    if gpus and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return ["Triton needs a C compiler. Install gcc."]
     return []

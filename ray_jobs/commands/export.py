@@ -6,14 +6,15 @@ from dataclasses import asdict, replace
 from maskllm.config import Config
 from maskllm.errors import UserError
 from maskllm.exports import export
-from maskllm.manifest import MANIFEST
-from maskllm.storage import Location
+from maskllm.io.export_manifest import MANIFEST
+from maskllm.io.storage import Location
+from maskllm.model.weight_format import weight_format
+from ray_jobs.cluster.dispatch import dispatch
 from ray_jobs.commands import Result
-from ray_jobs.dispatch import dispatch
 
 
 def main(config: Config) -> Result:
-    done = dispatch(export, replace(config, device="cpu"))
+    done = dispatch(export, config if config.data else replace(config, device="cpu"))
     if not (Location(done.out) / MANIFEST).exists():
         raise UserError(
             f"The export is in {done.out} on the worker alone: this node does not see it. Give an --out on "
@@ -24,10 +25,14 @@ def main(config: Config) -> Result:
         "hf": "Stock transformers and vLLM load it. Zeros in a dense file save no space and no time"
         + (": --format packed does." if done.pattern == "2:4" else f", and {done.pattern} cannot be packed."),
         "packed": f"Packed 16-bit layers take 9/16 of their dense bytes. Next: maskllm serve --model {out}",
-        "packed-fp8": "The kept weights are rounded to 8 bits, and take 5/16 of the dense 16-bit bytes. "
-        f"Score it before you serve it: maskllm eval --model {out} --data HELD_OUT_TEXT",
         "npz": "mask.npz holds bits only: it cannot tell its own model from another of the same shape.",
     }
+    if (format := weight_format(done.format)).rounds:
+        advice[done.format] = (
+            f"The kept weights are rounded to {format.bits} bits, so packed layers take "
+            f"{format.bits_per_weight:g} bits a weight instead of 16. "
+            f"Score it before you serve it: maskllm eval --model {out} --data HELD_OUT_TEXT"
+        )
     summary = (
         f"Wrote {done.out}: {done.format}, {done.layers} layers {done.pattern}, {done.bytes / 1e6:,.1f} MB."
     )

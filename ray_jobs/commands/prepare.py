@@ -1,25 +1,26 @@
 """`maskllm prepare`"""
 
 import shlex
-from contextlib import nullcontext
+from contextlib import closing
+from dataclasses import replace
 
 from maskllm.config import Config
 from maskllm.data import check_sources
-from maskllm.storage import Location
-from ray_jobs import cluster
+from maskllm.data.prepare import Preparation
+from maskllm.io.storage import Location
 from ray_jobs.commands import Result
-from ray_jobs.prepare import Preparation
+from ray_jobs.executor import OnRay
 
 
 def main(config: Config) -> Result:
     has_text = check_sources(config)
-    from maskllm import models  # slow to import, so only once the data has been found
+    from maskllm.model import loading  # slow to import, so only once the data has been found
 
     if config.seq_len:
-        models.window_length(models.load_config(config), config.seq_len)
-    preparation = Preparation(config, config.out, models.load_tokenizer(config))
-    with nullcontext() if preparation.finished else cluster.connect(config):
-        prepared = preparation.run(config.workers)
+        loading.window_length(loading.load_config(config), config.seq_len)
+    preparation = Preparation(config, config.out, loading.load_tokenizer(config))
+    with closing(OnRay(replace(config, device="cpu"))) as executor:
+        prepared = executor.tokenise(preparation, config.workers)
     data = [config.out] if has_text else list(config.data)
     where = f"are in {config.out}" if has_text else "are read where they are, so nothing was written"
     lines = [f"{prepared.tokens:,} tokens of {prepared.documents:,} documents {where}."]

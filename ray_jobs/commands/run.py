@@ -1,63 +1,63 @@
 """`maskllm run`, and what it shares with `maskllm learn`."""
 
+import logging
 import shlex
+import sys
+from contextlib import closing
 
 from maskllm.config import Config
+from maskllm.io.storage import Location
+from maskllm.io.tables import table
 from maskllm.report import RunReport
-from maskllm.tables import table
-from ray_jobs import pipeline
-from ray_jobs.commands import COMMANDS, Result
+from ray_jobs.cluster.dispatch import require_lasting
+from ray_jobs.commands import Result
+from ray_jobs.executor import OnRay
+
+log = logging.getLogger(__name__)
 
 _FILES = {"model": "model", "mask": "mask.safetensors", "report": "report.html"}
 _WEIGHTS_CHANGED = "The kept weights were changed too, so the mask file alone does not stand for this model."
 
 
-def main(config: Config) -> Result:
-    return summary(pipeline.run(config, command_line("run", config), with_sparsegpt=True), config.out)
+def main(config: Config, name: str = "run") -> Result:
+    require_lasting(config.out)
+    log.info("Loading the libraries, and checking the model and the text.")
+    with closing(OnRay(config)) as executor:
+        # The checks wait seconds for their imports, and so do the workers: both can wait together.
+        slow_checks = "transformers" not in sys.modules
+        if (
+            slow_checks
+            and executor.holds_model
+            and not config.share
+            and not (Location(config.out) / "report.json").exists()
+        ):
+            executor.start_workers()
+        from maskllm.pipeline import sequence, spec
 
-
-def command_line(name: str, config: Config) -> str:
-    """The command with each option that is not at its default, so that it needs no config file."""
-    words = ["maskllm", name]
-    for key, spec in COMMANDS[name].options.items():
-        value = getattr(config, key)
-        if value == spec.default or key == "address":
-            continue
-        if isinstance(value, bool):
-            words.append(spec.flag if value else spec.flag.replace("--", "--no-", 1))
-        else:
-            words += [spec.flag, *map(str, value if spec.many else [value])]
-    return shlex.join(words)
+        report = sequence.run(*spec.resolve(name, config, executor.holds_model), executor)
+    return summary(report, config.out)
 
 
 def summary(report: RunReport, out: str) -> Result:
     out = out.rstrip("/")
     paths = {name: f"{out}/{file}" for name, file in _FILES.items()}
-    pack = [
-        "--model",
-        paths["model"],
-        "--mask",
-        paths["mask"],
-        "--format",
-        "packed",
-        "--out",
-        f"{out}-packed",
-    ]
+    pack = f"--model {shlex.quote(paths['model'])} --format packed --out {shlex.quote(f'{out}-packed')}"
     lines = [
         table(["Model", "Test perplexity"], report.quality()),
         "",
-        f"Scored on {report.test_tokens:,} held-out tokens that chose nothing, in windows of "
-        f"{report.seq_len:,}. Lower is better.",
+        f"Scored on {report.test_tokens:,} tokens of a test split that was never used to pick the mask, in "
+        f"windows of {report.seq_len:,}. Lower is better.",
         *(f"Note: {note}" for note in report.notes),
         *[_WEIGHTS_CHANGED] * report.weights_changed,
         "",
+        *([f"Verdict: {verdict.headline}", *verdict.reasons, ""] if (verdict := report.verdict) else []),
         f"The {report.pattern} model is in {paths['model']}, and the report is {paths['report']}. Next:",
         f"  maskllm serve --model {shlex.quote(paths['model'])}",
     ]
     if report.pattern == "2:4":
         lines += [
             "Zeros alone make it no faster. For speed on a GPU, pack it first:",
-            f"  maskllm export {shlex.join(pack)}",
+            f"  maskllm export {pack}",
         ]
     data = {
         "perplexity": report.perplexity,
@@ -66,5 +66,6 @@ def summary(report: RunReport, out: str) -> Result:
         "best_step": report.best_step,
         "weights_changed": report.weights_changed,
         "notes": report.notes,
+        "verdict": verdict and verdict._asdict(),
     }
     return Result(data | paths, "\n".join(lines))

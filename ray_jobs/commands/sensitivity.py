@@ -3,15 +3,18 @@
 import shlex
 from dataclasses import asdict
 
-from maskllm import models, oneshot, sensitivity
+from maskllm import oneshot
 from maskllm.config import Config
-from maskllm.data import open_splits, require_segments
+from maskllm.data import open_splits
 from maskllm.errors import UserError
-from maskllm.patterns import parse_pattern
-from maskllm.storage import Location
-from maskllm.tables import table
+from maskllm.io.storage import Location
+from maskllm.io.tables import table
+from maskllm.model import loading
+from maskllm.model.checks import fit_splits
+from maskllm.model.patterns import parse_pattern
+from maskllm.oneshot import sensitivity
+from ray_jobs.cluster.dispatch import dispatch
 from ray_jobs.commands import Result
-from ray_jobs.dispatch import dispatch
 
 
 def main(config: Config) -> Result:
@@ -47,12 +50,11 @@ def main(config: Config) -> Result:
 
 
 def _measure(config: Config) -> sensitivity.Sensitivity:
-    device, hf_config = models.pick_device(config), models.load_config(config)
-    models.require_dense(hf_config)
-    seq_len = models.window_length(hf_config, config.seq_len)
-    oneshot.check(models.empty_model(hf_config, config.trust_remote_code), config)
+    device, hf_config = loading.pick_device(config), loading.load_config(config)
+    loading.require_dense(hf_config)
+    seq_len = loading.window_length(hf_config, config.seq_len)
+    oneshot.check(loading.empty_model(hf_config, config.trust_remote_code), config)
     enough = (config.calibration_samples + config.score_windows) * seq_len
-    splits = open_splits(config, models.load_tokenizer(config), seq_len, enough=enough)
-    model = models.load_model(config)
-    require_segments(model, splits.train)
-    return sensitivity.measure(model, splits, config, device)
+    splits = open_splits(config, loading.load_tokenizer(config), seq_len, enough=enough)
+    model = loading.load_model(config)
+    return sensitivity.measure(model, fit_splits(model, splits), config, device)

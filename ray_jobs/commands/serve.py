@@ -9,94 +9,87 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from maskllm.config import Config
 from maskllm.config.serve import API_KEY_VARIABLE
 from maskllm.errors import UserError
-from maskllm.storage import is_url
-from ray_jobs import cluster
+from maskllm.io.storage import is_url
+from ray_jobs.cluster import connection
 from ray_jobs.commands import Result
 
 log = logging.getLogger(__name__)
 
 APPLICATION = "maskllm"
-_NOTICE_SECONDS = 30
+_NOTICE_SECONDS = 8
 # By default Ray kills a proxy that takes over 15 s to start, as it does on a busy machine.
 _PATIENCE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30"}
 
 
 def main(config: Config) -> Result:
-    if not cluster.is_given(config):  # on a cluster, only the replicas' nodes can tell
-        _check_port(config)
+    url = f"http://{f'[{config.host}]' if ':' in config.host else config.host}:{config.port}"
+    log.info("Starting a server for %s.", config.model)
+    if not connection.is_given(config):  # on a cluster, only the replicas' nodes can tell
+        _check_port(config, url)
         if not is_url(config.model):
             from serve.model import check_model
 
             check_model(config)
-    with cluster.connect(config):
+    with connection.connect(config):
         from ray import serve
 
-        from serve.deployment import api_key, application
+        from serve.access import api_key
+        from serve.deployment import application
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         if not api_key() and not _is_loopback(config.host):
-            log.warning(
-                "Warning: listening on %s with no API key, so whoever reaches it can use it. Set %s.",
-                config.host,
-                API_KEY_VARIABLE,
-            )
-        app = application(_placed(config), attempts=1)
-        url = f"http://{f'[{config.host}]' if ':' in config.host else config.host}:{config.port}"
+            log.warning("Warning: %s is open to anyone, with no API key. Set %s.", url, API_KEY_VARIABLE)
+        target = serve.RunTarget(application(_placed(config), attempts=1), APPLICATION)
         data: dict[str, Any] = {"url": url}
-        with _stop_signal() as stop, _serve_instance(config):
-            log.info("Loading %s.", config.model)
-            (handle,) = serve.run_many(
-                [serve.RunTarget(app, APPLICATION)], wait_for_applications_running=False
-            )
+        stop = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        with _serve_instance(config):
+            log.info("Loading the model.")
+            (handle,) = serve.run_many([target], wait_for_applications_running=False)
             if _wait_until_ready(stop):
                 data |= handle.describe.remote().result()
                 log.info("Engine: %(engine)s, on %(device)s. Kernel: %(kernel)s.", data)
-                log.info("Serving at %s%s", url, " (on the cluster's head)" * cluster.is_given(config))
+                log.info("Serving at %s%s", url, " (on the cluster's head)" * connection.is_given(config))
                 stop.wait()
-            log.info("Stopping, once the running requests have finished.")
+            log.info("Stopping. Waiting for the running requests to finish.")
     return Result(data, "")
 
 
 def _is_loopback(host: str) -> bool:
-    try:
+    with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return host == "localhost"
 
 
-def _check_port(config: Config) -> None:
-    """Ray would share a taken port with another Ray, in silence."""
+def _check_port(config: Config, url: str) -> None:
+    """Ray would silently share a port that another Ray already listens on."""
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((config.host, config.port))
+        socket.create_server((config.host, config.port), family=family).close()
     except (OSError, TypeError) as error:
-        raise UserError(
-            f"Cannot listen on {config.host}:{config.port} ({error}). Choose another --host or --port."
-        ) from error
+        raise UserError(f"Cannot listen on {url} ({error}). Choose another --host or --port.") from error
 
 
 def _placed(config: Config) -> Config:
-    """The config with each replica's CPUs settled. Refuses replicas that have no room."""
-    from ray_jobs import resources
+    """The config with --replica-cpus filled in. Refuses more replicas than the nodes can hold."""
+    from ray_jobs.cluster import resources
     from serve.deployment import replica_resources
 
     # Nothing adds nodes to a private Ray, so its largest size must fit too.
-    count = (cluster.is_embedded() and config.max_replicas) or config.replicas
-    if cluster.is_embedded() and config.replica_cpus is None:
+    count = (connection.is_embedded() and config.max_replicas) or config.replicas
+    if connection.is_embedded() and config.replica_cpus is None:
         share = max(1, (int(resources.total("CPU")) - 1) // count)  # one CPU is left for HTTP
         config = dataclasses.replace(config, replica_cpus=share)
     need = {name: amount for name, amount in replica_resources(config).items() if amount}
-    room = sum(
-        int(min(node.get(name, 0) // need[name] for name in need)) for node in resources.nodes().values()
-    )
+    nodes = resources.nodes().values()
+    room = sum(int(min(node.get(name, 0) // need[name] for name in need)) for node in nodes)
     if room < count:
         each = " and ".join(f"{amount} {name}" for name, amount in need.items())
         raise UserError(
@@ -108,32 +101,19 @@ def _placed(config: Config) -> Config:
 
 
 @contextmanager
-def _stop_signal() -> Iterator[threading.Event]:
-    stop = threading.Event()
-    before = {
-        number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-@contextmanager
 def _serve_instance(config: Config) -> Iterator[None]:
     """Ray Serve, listening where asked. At the end our application drains, and others are left running."""
     from ray import serve
     from ray.serve.context import _get_global_client
 
-    from serve.proxy import PROXY_ENVIRONMENT
+    from serve.proxy import proxy_environment
 
     if running := _get_global_client(raise_if_no_controller_running=False):
         if APPLICATION in serve.status().applications:
             raise UserError(f"The cluster already runs an application named {APPLICATION}. Stop that first.")
         if (running.http_config.host, running.http_config.port) != (config.host, config.port):
             raise UserError(
-                "Ray Serve already runs on the cluster, and cannot move. "
+                "Ray Serve already runs on the cluster, and its address cannot be changed. "
                 f"Use --host {running.http_config.host} --port {running.http_config.port}."
             )
     else:
@@ -141,7 +121,7 @@ def _serve_instance(config: Config) -> Iterator[None]:
             proxy_location="HeadOnly",
             http_options={"host": config.host, "port": config.port},
             logging_config={"enable_access_log": False},
-            controller_options={"runtime_env": {"env_vars": PROXY_ENVIRONMENT | _PATIENCE}},
+            controller_options={"runtime_env": {"env_vars": proxy_environment() | _PATIENCE}},
         )
     try:
         yield
@@ -149,8 +129,16 @@ def _serve_instance(config: Config) -> Iterator[None]:
         serve.delete(APPLICATION, _blocking=False)  # its own wait ends sooner than a replica's
         while APPLICATION in (others := serve.status().applications):
             time.sleep(0.2)
-        if not (running or others or cluster.is_embedded()):  # a private Ray is about to end as a whole
+        if not (running or others or connection.is_embedded()):  # a private Ray is about to end as a whole
             serve.shutdown()
+
+
+def _cause(detail: str) -> str:
+    """Ray hands back only the text of the replica's traceback."""
+    if own := re.findall(r"UserError: (.+)", detail):
+        return str(own[-1])
+    raised = re.findall(r"^[\w.]+(?:Error|Exception): .+", detail, re.MULTILINE)
+    return f"The replica did not start. {raised[-1] if raised else detail.strip()}"
 
 
 def _wait_until_ready(stop: threading.Event) -> bool:
@@ -159,15 +147,11 @@ def _wait_until_ready(stop: threading.Event) -> bool:
     noticed = time.monotonic()
     while not stop.wait(0.2):
         application = serve.status().applications[APPLICATION]
-        detail = "\n".join(
-            [application.message, *(part.message for part in application.deployments.values())]
-        )
+        detail = "\n".join([application.message, *(one.message for one in application.deployments.values())])
         if application.status == "RUNNING":
             return True
         if application.status == "DEPLOY_FAILED":
-            # Ray hands back only the text of the replica's traceback.
-            own = re.findall(r"UserError: (.+)", detail)
-            raise UserError(own[-1] if own else f"The replica did not start. {detail.strip()}")
+            raise UserError(_cause(detail))
         if time.monotonic() - noticed > _NOTICE_SECONDS:
             noticed = time.monotonic()
             log.info("Still loading.%s", " Waiting for free CPUs or GPUs." * ("to be scheduled" in detail))

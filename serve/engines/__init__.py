@@ -16,6 +16,7 @@ def choose_engine(options: DeploymentOptions) -> str:
     for flag, given in (
         ("--tensor-parallel", options.tensor_parallel > 1),
         ("--tool-parser", options.tool_parser),
+        ("--reasoning-parser", options.reasoning_parser),
         ("--vllm-args", options.vllm_args),
     ):
         if given:

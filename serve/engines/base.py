@@ -2,22 +2,28 @@
 
 import math
 from collections.abc import AsyncGenerator, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
+
+from prometheus_client import Metric
 
 from serve.errors import not_finite
 
+MAX_SEED = 2**63 - 1
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for an impossible token: JSON has no infinity
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     max_tokens: int  # 0 only scores the prompt
+    min_tokens: int = 0  # before which nothing ends it
     stop_ids: frozenset[int] = frozenset()  # the only tokens that end a sequence
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
     seed: int | None = None
+    repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
@@ -27,6 +33,9 @@ class Sampling:
     top_p_decay: float = 0.0
     top_p_bound: float = 0.0
     banned_after: tuple[frozenset[int], frozenset[int]] | None = None  # after one of these, none of those
+
+    def seeded(self, seed: int | None, offset: int) -> "Sampling":
+        return replace(self, seed=None if seed is None else (seed + offset) & MAX_SEED)
 
 
 class Token(NamedTuple):
@@ -50,6 +59,7 @@ class Step(NamedTuple):
 
 class Engine(Protocol):
     name: str
+    max_running: int  # sequences that it decodes at once
     lacks: frozenset[str]  # the request fields that it cannot honour
 
     def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Step]:
@@ -57,6 +67,9 @@ class Engine(Protocol):
 
     def sequences(self) -> int:
         """How many sequences it holds, running or waiting."""
+
+    def metrics(self) -> list[Metric]:
+        """Its own Prometheus metrics."""
 
     def alive(self) -> bool: ...
 

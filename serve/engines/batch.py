@@ -1,5 +1,7 @@
 """A batch of sequences in one key-value cache. Sequences join and leave it between steps."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -19,39 +21,44 @@ def require_plain_cache(model: PreTrainedModel) -> None:
         )
 
 
-class Batch:
+def rope_switches(model: PreTrainedModel) -> set[int]:
+    """The lengths past which LongRoPE uses other frequencies. transformers picks them by the longest row."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]  # or one for each layer type
+    return {kind["original_max_position_embeddings"] for kind in kinds if kind.get("rope_type") == "longrope"}
+
+
+def prefill(model: PreTrainedModel, ids: list[int], all_logits: bool) -> tuple[DynamicCache, Tensor]:
+    """Read one sequence alone. Returns its cache, and the logits of its last position or of all."""
+    cache = DynamicCache()  # given no config, it keeps whole rows even for sliding-window layers
+    row = torch.tensor([ids], device=model.device)
+    output = model(row, past_key_values=cache, use_cache=True, logits_to_keep=int(not all_logits))
+    return cache, output.logits[0]
+
+
+def _stack(width: int, *states: Tensor) -> Tensor:
+    return torch.cat([pad(state, (0, 0, width - state.shape[2], 0)) for state in states])
+
+
+class CachedBatch:
     """Rows are padded on the left, so all end at the same column and sliding windows keep their meaning."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._lengths: list[int] = []
-        self._cache = DynamicCache()
+        self._cache: Any = DynamicCache()  # a layer's keys and values are [rows, heads, columns, head width]
 
-    def _states(self, cache: DynamicCache) -> list[list[Tensor]]:
-        """Keys and values by layer, each [rows, heads, columns, head width]."""
-        return [[state for state in layer[:2] if state is not None] for layer in cache]
-
-    def _replace(self, layer: int, states: list[Tensor]) -> None:
-        held = self._cache.layers[layer]
-        assert isinstance(held, DynamicLayer)
-        held.keys, held.values = states
-
-    def add(self, prompt: list[int], all_logits: bool) -> Tensor:
-        """Read a prompt into a new last row. Returns the logits of its last position, or of all."""
-        cache = DynamicCache()  # given no config, it keeps whole rows even for sliding-window layers
-        ids = torch.tensor([prompt], device=self._model.device)
-        output = self._model(ids, past_key_values=cache, use_cache=True, logits_to_keep=int(not all_logits))
+    def add(self, cache: Any) -> None:
+        """Take one sequence's cache as the new last row."""
+        length = cache.get_seq_length()
         if self._lengths:
-            width = max(len(prompt), *self._lengths)
-            for layer, new in enumerate(self._states(cache)):
-                pairs = zip(self._states(self._cache)[layer], new, strict=True)
-                padded = [[pad(t, (0, 0, width - t.shape[2], 0)) for t in pair] for pair in pairs]
-                self._replace(layer, [torch.cat(pair) for pair in padded])
+            width = max(length, *self._lengths)
+            for held, new in zip(self._cache.layers, cache.layers, strict=True):
+                held.keys = _stack(width, held.keys, new.keys)
+                held.values = _stack(width, held.values, new.values)
         else:
             self._cache = cache
-        self._lengths.append(len(prompt))
-        logits: Tensor = output.logits[0]
-        return logits
+        self._lengths.append(length)
 
     def step(self, ids: list[int]) -> Tensor:
         """Append one token to each row. Returns logits [rows, vocabulary]."""
@@ -75,7 +82,5 @@ class Batch:
         self._lengths = [self._lengths[row] for row in rows]
         if not rows:
             self._cache = DynamicCache()
-        for layer in range(len(self._cache.layers)):
-            self._replace(
-                layer, [t[rows, :, -max(self._lengths) :] for t in self._states(self._cache)[layer]]
-            )
+        for held in self._cache.layers:
+            held.keys, held.values = (t[rows, :, -max(self._lengths) :] for t in (held.keys, held.values))

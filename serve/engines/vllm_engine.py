@@ -11,23 +11,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from prometheus_client import REGISTRY, Metric
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
+from vllm.reasoning import ReasoningParserManager
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.tool_parsers import ToolParserManager
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from maskllm.config.file import suggestion
 from maskllm.config.serve import DeploymentOptions
 from maskllm.errors import UserError
-from maskllm.manifest import verify_packed
-from maskllm.models import model_source
+from maskllm.io.export_manifest import verify_packed
+from maskllm.model.loading import model_source
 from serve.engines.base import Sampling, Step, Token
 from serve.errors import ApiError, engine_down
 
 _CPU_CACHE_BYTES = 4 << 30  # unset, vLLM takes most of the machine's memory
-_LOGGED_ERROR = re.compile(r"ERROR .*?\] [\w.]*Error: (.+)")
+# The first unindented line of the traceback that follows "EngineCore (or WorkerProc) failed to start."
+_LOGGED_CAUSE = re.compile(r"failed to start\.$[\s\S]*?ERROR [^\]\n]*\] ([\w.]+(?:: .*)?)$", re.MULTILINE)
 
 
 def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -> Any:
@@ -35,11 +40,15 @@ def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -
     if Path(source).is_dir() and not (Path(source) / "config.json").exists():
         raise UserError(f"{options.model} is an adapter. Merge it first, or use --engine transformers.")
     verify_packed(Path(source))
+    for flag, parser, parsers in (
+        ("--tool-parser", options.tool_parser, ToolParserManager.list_registered()),
+        ("--reasoning-parser", options.reasoning_parser, ReasoningParserManager.list_registered()),
+    ):
+        if parser and parser not in parsers:
+            raise UserError(f"vLLM has no {flag} {parser}. Use one of {', '.join(parsers)}.")
     on_cpu = current_platform.is_cpu()
     if options.device != "auto" and on_cpu != (options.device == "cpu"):
-        raise UserError(
-            f"This build of vLLM cannot run on --device {options.device}. Use --engine transformers."
-        )
+        raise UserError(f"This vLLM build cannot use --device {options.device}. Use --engine transformers.")
     arguments = {
         "model": source,
         "trust_remote_code": options.trust_remote_code,
@@ -48,7 +57,10 @@ def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -
         "max_model_len": context,
         "max_num_seqs": options.max_running,
         "generation_config": "vllm",  # the API's sampling defaults, and not the model's
-        "disable_log_stats": True,
+        "served_model_name": [options.served_name or options.model],
+        "reasoning_parser": options.reasoning_parser or "",
+        "language_model_only": True,  # else a request could make the server fetch a URL
+        "renderer_num_workers": 2,
     }
     if options.tensor_parallel > 1:
         arguments["distributed_executor_backend"] = "mp"  # the replica already holds its GPUs
@@ -75,13 +87,13 @@ def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -
 def _worker_error() -> str | None:
     """vLLM's workers only print why they failed. Ray keeps what they print in this process's log files."""
     for log in (Path("/proc/self/fd/1"), Path("/proc/self/fd/2")):
-        if log.is_file() and (found := _LOGGED_ERROR.search(log.read_text(errors="replace"))):
+        if log.is_file() and (found := _LOGGED_CAUSE.search(log.read_text(errors="replace"))):
             return found[1]
     return None
 
 
 @contextmanager
-def api_errors() -> Iterator[None]:
+def _api_errors() -> Iterator[None]:
     """Turn vLLM's errors into replies. What fails while the engine lives was caused by the request."""
     try:
         yield
@@ -104,41 +116,44 @@ class VllmEngine:
 
     def __init__(self, options: DeploymentOptions, context: int, dtype: torch.dtype) -> None:
         try:
-            self.llm = AsyncLLM.from_engine_args(_engine_args(options, context, dtype))
-        except (RuntimeError, ValueError) as error:
-            cause = _worker_error() or " ".join(str(error).split())
+            self.arguments = _engine_args(options, context, dtype)
+            # Only as a server does vLLM choose its batch sizes by the GPU.
+            self.llm = AsyncLLM.from_engine_args(self.arguments, usage_context=UsageContext.OPENAI_API_SERVER)
+        except UserError:
+            raise
+        except Exception as error:  # vLLM raises many types, bare assertions among them
+            cause = _worker_error() or " ".join(f"{type(error).__name__}: {error}".split())
             raise UserError(
-                f"vLLM did not start: {cause.rstrip('.')}. Or use --engine transformers."
+                f"vLLM did not start. {cause.rstrip('.')}. Fix that, or use --engine transformers."
             ) from error
         self.device = torch.device(current_platform.device_type)
+        self.max_running: int = self.llm.vllm_config.scheduler_config.max_num_seqs
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Step]:
-        if sampling.max_tokens:
-            async with aclosing(self._run(prompt, sampling)) as steps:
-                async for step in steps:
-                    yield step
-        elif len(prompt) == 1:
-            yield Step([], [])
-        else:
-            # vLLM always generates, and so refuses a prompt that fills the context. Make it generate the
-            # prompt's own last token.
-            last = dataclasses.replace(sampling, max_tokens=1, temperature=0.0, json_schema=None)
-            steps_taken = [step async for step in self._run(prompt[:-1], last, only=[prompt[-1]])]
-            yield Step([], [token for step in steps_taken for token in step.prompt + step.tokens])
+    def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Step]:
+        return self._run(prompt, sampling) if sampling.max_tokens else self._score(prompt, sampling)
+
+    async def _score(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Step]:
+        """vLLM always generates, and so refuses a full context. Have it write the prompt's last token."""
+        last = dataclasses.replace(sampling, max_tokens=1, temperature=0.0, json_schema=None)
+        steps = [step async for step in self._run(prompt[:-1], last, only=prompt[-1:])] if prompt[:-1] else []
+        yield Step([], [token for step in steps for token in step.prompt + step.tokens])
 
     async def _run(
         self, prompt: list[int], sampling: Sampling, only: list[int] | None = None
     ) -> AsyncGenerator[Step]:
         schema, count = sampling.json_schema, sampling.logprobs
-        with api_errors():
+        with _api_errors():
             params = SamplingParams(
                 max_tokens=sampling.max_tokens,
+                min_tokens=sampling.min_tokens,
                 stop_token_ids=sorted(sampling.stop_ids),
                 ignore_eos=schema is None,  # a grammar ends by the model's own EOS
                 temperature=sampling.temperature,
                 top_p=sampling.top_p,
                 top_k=sampling.top_k,
+                min_p=sampling.min_p,
                 seed=sampling.seed,
+                repetition_penalty=sampling.repetition_penalty,
                 presence_penalty=sampling.presence_penalty,
                 frequency_penalty=sampling.frequency_penalty,
                 logit_bias=sampling.logit_bias or None,
@@ -166,6 +181,9 @@ class VllmEngine:
 
     def sequences(self) -> int:
         return int(self.llm.get_num_unfinished_requests())
+
+    def metrics(self) -> list[Metric]:
+        return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]
 
     def alive(self) -> bool:
         return not self.llm.errored

@@ -3,28 +3,22 @@
 import itertools
 from typing import Annotated, Self
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from pydantic import Field, model_validator
 
 from serve.engines.base import Token
 from serve.errors import ApiError
-from serve.generation import Chunk
-from serve.routes.common import CurrentCall, Json, must_be
+from serve.generation import TextDelta
+from serve.routes.common import CurrentCall, Items, Json, must_be
 from serve.routes.openai import MAX_LOGPROBS, SamplingBody, reply
 from serve.text import Vocabulary
 
-router = APIRouter()
-
 _DEFAULT_TOKENS = 16
-_Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
 class CompletionBody(SamplingBody):
     prompt: Annotated[
-        str
-        | Annotated[list[str], Field(fail_fast=True)]
-        | _Ids
-        | Annotated[list[_Ids], Field(fail_fast=True)],
+        str | Items[str] | Items[int] | Items[Items[int]],
         must_be("a string, a list of token ids, or a list of either"),
     ] = Field(examples=["Once upon a time"])
     max_tokens: int | None = Field(None, ge=0, description="Default: 16, or as many as fit.")
@@ -57,7 +51,7 @@ class _Choice:
         self._vocabulary, self._body, self._given, self._ids = vocabulary, body, given, ids
         self._echo, self._offset = body.echo, 0
 
-    def render(self, chunk: Chunk) -> Json:
+    def render(self, chunk: TextDelta) -> Json:
         text, tokens, pieces = chunk.text, chunk.tokens, chunk.pieces
         echo, self._echo = self._echo, False
         if echo:
@@ -84,14 +78,13 @@ class _Choice:
         return found
 
 
-@router.post("/v1/completions")
 async def completions(body: CompletionBody, call: CurrentCall) -> Response:
     model, given = call.model, body.prompts
     body.check(model)
-    model.check_texts(len(given) * body.n, "prompt")
+    model.check_limits("prompt", texts=len(given) * body.n)
     if not all(given):
         raise ApiError("`prompt` is empty. Give each prompt some text or token ids.", param="prompt")
-    prompts = await model.encode(given, "prompt")
+    prompts = await model.encode_prompts(given, "prompt")
     fitting = max(1, min(_DEFAULT_TOKENS, model.context - max(map(len, prompts))))
     max_tokens = fitting if body.max_tokens is None else body.max_tokens
     model.check_room(prompts, max_tokens, body.n, "prompt")
@@ -101,6 +94,4 @@ async def completions(body: CompletionBody, call: CurrentCall) -> Response:
         for text, ids in zip(given, prompts, strict=True)
         for _ in range(body.n)
     ]
-    return await reply(
-        call, body, prompts, sampling, "text_completion", lambda i, new: choices[i].render(new)
-    )
+    return await reply(call, body, prompts, sampling, "text_completion", lambda i, t: choices[i].render(t))

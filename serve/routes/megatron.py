@@ -1,23 +1,18 @@
 """PUT /api: the text generation protocol of Megatron-LM."""
 
-import asyncio
-import dataclasses
 from typing import Self
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from fastapi.responses import JSONResponse
 from pydantic import Field, model_validator
 
 from serve.beam import beam_search
-from serve.engines.base import Sampling
-from serve.errors import MEGATRON_PATH, ApiError
+from serve.engines.base import MAX_SEED, Sampling
+from serve.errors import ApiError
 from serve.generation import Call, collect
 from serve.model import ServedModel
-from serve.routes.common import Body, CurrentCall, Json
-from serve.routes.openai import MAX_LOGPROBS, MAX_SEED
-from serve.text import Decoder
-
-router = APIRouter()
+from serve.routes.common import Body, CurrentCall, Items, Json
+from serve.routes.openai import MAX_LOGPROBS
 
 _BEAM_FIELDS = {"stop_token", "length_penalty"}
 _COMMON_FIELDS = {"prompts", "tokens_to_generate", "add_BOS", "no_log", "beam_width"}
@@ -25,7 +20,7 @@ _RETIRED = {"max_len": "tokens_to_generate", "sentences": "prompts"}
 
 
 class MegatronBody(Body):
-    prompts: list[str] = Field(min_length=1, fail_fast=True, examples=[["Once upon a time"]])
+    prompts: Items[str] = Field(min_length=1, examples=[["Once upon a time"]])
     tokens_to_generate: int = Field(64, ge=0)
     temperature: float = Field(1.0, gt=0, le=100)
     top_k: int = Field(0, ge=0, le=1000)
@@ -53,9 +48,8 @@ class MegatronBody(Body):
     @model_validator(mode="after")
     def _check(self) -> Self:
         used = set(self.model_dump(exclude_defaults=True)) - _COMMON_FIELDS
-        idle = ", ".join(
-            f"`{n}`" for n in sorted(used - _BEAM_FIELDS if self.beam_width else used & _BEAM_FIELDS)
-        )
+        unused = used - _BEAM_FIELDS if self.beam_width else used & _BEAM_FIELDS
+        idle = ", ".join(f"`{name}`" for name in sorted(unused))
         for broken, message in (
             (idle, f"{idle} would have no effect {'with' if self.beam_width else 'without'} `beam_width`"),
             (self.beam_width and len(self.prompts) > 1, "`beam_width` takes one prompt"),
@@ -83,13 +77,9 @@ async def _beams(call: Call, body: MegatronBody, prompt: list[int], width: int) 
     model.check_ids(stop_ids, "stop_token")
     # Every step sends each beam whole.
     steps = body.tokens_to_generate
-    model.check_tokens(width * steps * (len(prompt) + steps // 2), "beam_width")
+    model.check_limits("beam_width", tokens=width * steps * (len(prompt) + steps // 2))
     beams = await beam_search(call, prompt, width, steps, stop_ids, body.length_penalty)
-    segments = []
-    for _, ids in beams:
-        decoder = Decoder(vocabulary, prompt)
-        segments.append(["" if id in vocabulary.special else decoder.add(id) for id in ids])
-        segments[-1][-1] += decoder.flush()
+    segments = [vocabulary.pieces(ids, after=prompt) for _, ids in beams]
     return {
         "text": [body.prompts[0] + "".join(pieces) for pieces in segments],
         "segments": [vocabulary.pieces(prompt) + pieces for pieces in segments],
@@ -99,6 +89,9 @@ async def _beams(call: Call, body: MegatronBody, prompt: list[int], width: int) 
 
 async def _samples(call: Call, body: MegatronBody, prompts: list[list[int]]) -> Json:
     model, vocabulary = call.model, call.model.vocabulary
+    banned = None
+    if body.prevent_newline_after_colon:
+        banned = await model.in_thread(0, lambda: vocabulary.colons_and_newlines)
     sampling = Sampling(
         max_tokens=body.tokens_to_generate,
         stop_ids=model.end_tokens,
@@ -109,17 +102,12 @@ async def _samples(call: Call, body: MegatronBody, prompts: list[list[int]]) -> 
         top_p_bound=body.top_p_bound,
         logprobs=0 if body.logprobs else None,
         score_prompt=body.logprobs,
+        banned_after=banned,
     )
-    if body.prevent_newline_after_colon:
-        banned = await asyncio.to_thread(lambda: vocabulary.colons_and_newlines)
-        sampling = dataclasses.replace(sampling, banned_after=banned)
     stops = ["\n"] * body.stop_on_eol + ["\n\n"] * body.stop_on_double_eol
-    streams = []
-    for index, ids in enumerate(prompts):
-        seed = None if body.random_seed is None else (body.random_seed + index) & MAX_SEED
-        streams.append(call.chunks(ids, dataclasses.replace(sampling, seed=seed), stops))
+    streams = [call.chunks(ids, sampling.seeded(body.random_seed, i), stops) for i, ids in enumerate(prompts)]
     wholes = await collect(streams)
-    before = await asyncio.to_thread(lambda: [vocabulary.pieces(ids) for ids in prompts])
+    before = await model.pieces(prompts)
     return {
         "text": [text + "".join(whole.pieces) for text, whole in zip(body.prompts, wholes, strict=True)],
         "segments": [pieces + whole.pieces for pieces, whole in zip(before, wholes, strict=True)],
@@ -127,12 +115,11 @@ async def _samples(call: Call, body: MegatronBody, prompts: list[list[int]]) -> 
     }
 
 
-@router.put(MEGATRON_PATH)
 async def generate(body: MegatronBody, call: CurrentCall) -> Response:
     model = call.model
     model.check_fields(**body.model_dump())
-    model.check_texts(len(body.prompts), "prompts")
-    prompts = await model.encode(body.prompts, "prompts")
+    model.check_limits("prompts", texts=len(body.prompts))
+    prompts = await model.encode_prompts(body.prompts, "prompts")
     if body.add_BOS:
         prompts = _with_bos(model, prompts)
     model.check_room(prompts, body.tokens_to_generate, 1, "prompts")

@@ -1,7 +1,5 @@
 """What OpenAI's completions and chat completions have in common: sampling fields and the reply's envelope."""
 
-import asyncio
-import dataclasses
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
@@ -12,19 +10,21 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 from pydantic import Field, StringConstraints, model_validator
 
-from serve.engines.base import Sampling
-from serve.generation import Call, Chunk, collect, interleave
+from serve.engines.base import MAX_SEED, Sampling
+from serve.errors import ApiError
+from serve.generation import Call, TextDelta, collect, interleave
 from serve.model import ServedModel
-from serve.routes.common import Body, EventStream, Json, must_be
+from serve.routes.common import DONE, Body, EventStream, Json, event, must_be
 
 MAX_LOGPROBS = 20
-MAX_SEED = 2**63 - 1
+ReplyKind = Literal["text_completion", "chat.completion", "chat.completion.chunk"]
 _Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 _TokenId = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
 
 
 class StreamOptions(Body):
     include_usage: bool = False
+    include_obfuscation: bool = False  # padding against eavesdroppers, which no client reads
 
 
 class JsonSchema(Body):
@@ -45,7 +45,19 @@ class ResponseFormat(Body):
         return self
 
 
-class SamplingBody(Body):
+class WithoutEffect(Body):
+    """OpenAI's fields for its own billing, storage and routing. They do not change a reply."""
+
+    user: str | None = None
+    metadata: dict[str, str] | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+    service_tier: str | None = None
+    store: bool | None = None
+
+
+class SamplingBody(WithoutEffect):
     model: str | None = None
     n: int = Field(1, ge=1)
     temperature: float = Field(1.0, ge=0, le=2)
@@ -58,14 +70,15 @@ class SamplingBody(Body):
     ] = Field(default_factory=list)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, gt=0, le=100)
+    min_p: float = Field(0.0, ge=0, le=1)
+    min_tokens: int = Field(0, ge=0)
+    stop_token_ids: list[int] = Field([], max_length=300)
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=300)
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    user: str | None = Field(
-        None, description="The caller's own label. It has no effect, as in OpenAI's API."
-    )
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -87,16 +100,22 @@ class SamplingBody(Body):
 
     def check(self, model: ServedModel) -> None:
         model.check_name(self.model)
-        model.check_texts(self.n, "n")
+        model.check_limits("n", texts=self.n)
         model.check_fields(response_format=self._schema() is not None)
         model.check_ids(map(int, self.logit_bias), "logit_bias")
+        model.check_ids(self.stop_token_ids, "stop_token_ids")
 
     def sampling(
         self, model: ServedModel, max_tokens: int, logprobs: int | None, score_prompt: bool = False
     ) -> Sampling:
+        if self.min_tokens > max_tokens:
+            raise ApiError(f"`min_tokens` is over the {max_tokens} of `max_tokens`.", param="min_tokens")
         return Sampling(
             max_tokens=max_tokens,
-            stop_ids=frozenset() if self.ignore_eos else model.end_tokens,
+            min_tokens=self.min_tokens,
+            stop_ids=frozenset(self.stop_token_ids).union(() if self.ignore_eos else model.end_tokens),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
             temperature=self.temperature if self.top_p else 0.0,
             top_p=self.top_p or 1.0,
             top_k=min(max(self.top_k, 0), model.vocabulary_size),
@@ -114,17 +133,13 @@ async def reply(
     body: SamplingBody,
     prompts: list[list[int]],
     sampling: Sampling,
-    kind: Literal["text_completion", "chat.completion", "chat.completion.chunk"],
-    render: Callable[[int, Chunk], Json],
+    kind: ReplyKind,
+    render: Callable[[int, TextDelta], Json],
 ) -> Response:
     """Generate `n` choices for each prompt. `render` gives a choice's fields from its index and a chunk."""
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
-    seeds = [None if body.seed is None else (body.seed + copy) & MAX_SEED for copy in range(body.n)]
-    streams = [
-        call.chunks(prompt, dataclasses.replace(sampling, seed=seed), stops)
-        for prompt in prompts
-        for seed in seeds
-    ]
+    copies = [sampling.seeded(body.seed, copy) for copy in range(body.n)]
+    streams = [call.chunks(prompt, copy, stops) for prompt in prompts for copy in copies]
     head = {
         "id": f"{'cmpl' if kind == 'text_completion' else 'chatcmpl'}-{uuid.uuid4().hex}",
         "object": kind,
@@ -132,27 +147,30 @@ async def reply(
         "model": call.model.name,
     }
 
-    def choice(index: int, chunk: Chunk) -> Json:
+    def choice(index: int, chunk: TextDelta) -> Json:
         return {"index": index, **render(index, chunk), "finish_reason": chunk.finish_reason}
 
     def usage(generated: int) -> Json:
         read = sum(map(len, prompts))
         return {"prompt_tokens": read, "completion_tokens": generated, "total_tokens": read + generated}
 
-    async def events() -> AsyncGenerator[Json]:
+    async def events() -> AsyncGenerator[str]:
         generated = 0
         async with aclosing(interleave(streams)) as chunks:
             async for index, chunk in chunks:
                 generated += len(chunk.tokens)
-                yield head | {"choices": [choice(index, chunk)]}
+                yield event(head | {"choices": [choice(index, chunk)]})
         if body.wants_usage:
-            yield head | {"choices": [], "usage": usage(generated)}
+            yield event(head | {"choices": [], "usage": usage(generated)})
+        yield DONE
 
-    def response(wholes: list[Chunk]) -> Response:
+    def response(wholes: list[TextDelta]) -> Response:
         choices = [choice(index, whole) for index, whole in enumerate(wholes)]
         return JSONResponse(head | {"choices": choices, "usage": usage(sum(len(w.tokens) for w in wholes))})
 
     if body.stream:
-        return EventStream(events())
+        return await EventStream.begin(events())
+    wholes = await collect(streams)
     # Echoing many long prompts token by token takes seconds.
-    return await asyncio.to_thread(response, await collect(streams))
+    size = body.n * sum(map(len, prompts)) + sum(len(whole.tokens) for whole in wholes)
+    return await call.model.in_thread(size, lambda: response(wholes))

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 from maskllm.report import RunReport
 from support.kubernetes import cluster_specs, ray_pods, render
-from support.ray import ROOT, free_port, loopback_cluster, wait_until
+from support.ray import ROOT, free_port, loopback_cluster
+from support.serving import wait_slowly
 
 KEY = "the-secret-key"
 
@@ -57,7 +58,7 @@ def test_the_job_makes_a_model_and_the_service_answers_with_it(tiny_llama, tmp_p
             with suppress(httpx.TransportError):
                 return state["status"] == "RUNNING" and httpx.get(f"{url}/health").is_success
 
-        wait_until(ready, "the service", seconds=900)
+        wait_slowly(ready, "the service")
         request = {"model": "maskllm", "prompt": "A class is", "max_tokens": 4, "temperature": 0}
         assert httpx.post(f"{url}/v1/completions", json=request, timeout=300).status_code == 401
         key = {"Authorization": f"Bearer {KEY}"}

@@ -59,6 +59,7 @@ def test_every_ray_pod_has_the_storage_and_only_the_service_has_its_key(resource
             assert mounts["/dev/shm"]["emptyDir"]["medium"] == "Memory"
             assert "memory" in container["resources"]["limits"]
             values = {variable["name"]: variable.get("value") for variable in container["env"]}
+            assert values["XDG_CACHE_HOME"].startswith("/data/")
             drain = int(values["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
             assert 120 <= drain < pod["spec"]["terminationGracePeriodSeconds"]
             secrets = {
@@ -67,6 +68,14 @@ def test_every_ray_pod_has_the_storage_and_only_the_service_has_its_key(resource
             required = {name for name, secret in secrets.items() if not secret.get("optional")}
             assert "HF_TOKEN" in secrets
             assert required == ({"MASKLLM_API_KEY"} if kind == "RayService" else set())
+
+
+def test_the_head_sees_no_gpu_and_the_workers_see_theirs(resources):
+    for spec in cluster_specs(resources).values():
+        head, worker = (pod["spec"]["containers"][0]["env"] for pod in ray_pods(spec))
+        assert spec["headGroupSpec"]["rayStartParams"]["num-gpus"] == "0"
+        assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in head
+        assert "NVIDIA_VISIBLE_DEVICES" not in {variable["name"] for variable in worker}
 
 
 def test_only_the_model_api_is_open_to_other_pods(resources):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ray_jobs.cli import RECIPES, parse
+from maskllm.config.file import RECIPES
+from ray_jobs.cli import parse
 from ray_jobs.commands import COMMANDS
 from support.cli import run_cli
 

@@ -4,11 +4,12 @@ import shutil
 import pytest
 
 from maskllm.config import Config
-from maskllm.data import describe_store, open_samples, open_splits, writer
-from maskllm.models import load_tokenizer
-from maskllm.storage import Location
-from ray_jobs import cluster
-from ray_jobs.prepare import prepare
+from maskllm.data import describe_store, open_samples, open_splits
+from maskllm.data import prepare as stage
+from maskllm.data.tokens import writer
+from maskllm.io.storage import Location
+from maskllm.model.loading import load_tokenizer
+from ray_jobs.cluster import connection
 from support.cli import run_cli, run_json
 from support.data import contents, jsonl, options, write_store
 from support.models import english
@@ -26,19 +27,30 @@ def s3():
 
 
 @pytest.fixture(scope="module")
-def ray(request):
+def cluster(request):
     if shutil.which("weed"):
         request.getfixturevalue("s3")  # Ray's workers take its address from the environment as they start
-    with cluster.connect(Config()):
+    with connection.connect(Config()):
         yield
 
 
+@pytest.fixture
+def ray(cluster, monkeypatch):
+    """Sends even the smallest input through Ray Data."""
+    monkeypatch.setattr(stage, "SMALL", 0)
+
+
+@pytest.fixture
+def no_ray(monkeypatch):
+    monkeypatch.delattr(connection, "connect")
+
+
 def test_any_number_of_workers_gives_the_same_bytes(ray, tmp_path, tiny_llama, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_TOKENS", 500_000)
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 200_000)
     (tmp_path / "text").mkdir()
-    lines = jsonl(tmp_path / "lines", PARAGRAPHS * 25).read_bytes()
+    lines = jsonl(tmp_path / "lines", PARAGRAPHS * 15).read_bytes()
     (tmp_path / "text" / "c4-train.00000-of-00002.json.gz").write_bytes(gzip.compress(lines, 1))
-    (tmp_path / "text" / "long.txt").write_text(english() * 12)
+    (tmp_path / "text" / "long.txt").write_text(english() * 6)
     config = Config(model=str(tiny_llama), data=str(tmp_path / "text"))
     expected = contents(write_store(tmp_path / "alone", config, load_tokenizer(config)))
     assert len(expected) > 3
@@ -46,10 +58,12 @@ def test_any_number_of_workers_gives_the_same_bytes(ray, tmp_path, tiny_llama, m
         flags = ("--data", *config.data, "--workers", workers, "--out", tmp_path / str(workers))
         result = run_json("prepare", "--model", tiny_llama, *flags)
         assert contents(tmp_path / str(workers)) == expected
-    assert result["documents"] == 25 * len(PARAGRAPHS) + 1
+    assert result["documents"] == 15 * len(PARAGRAPHS) + 1
 
 
-def test_the_command_names_a_broken_record_skips_it_if_asked_and_reuses_the_store(ray, tmp_path, tiny_llama):
+def test_the_command_names_a_broken_record_skips_it_if_asked_and_reuses_the_store(
+    no_ray, tmp_path, tiny_llama
+):
     path = jsonl(tmp_path / "a.jsonl", [*PARAGRAPHS[:9], {"url": "only"}, *PARAGRAPHS[9:20]])
     command = ("prepare", "--model", tiny_llama, "--data", path, "--out", tmp_path / "out")
     code, out, err = run_cli(*command)
@@ -62,19 +76,26 @@ def test_the_command_names_a_broken_record_skips_it_if_asked_and_reuses_the_stor
 
 
 def test_a_blend_with_held_out_data_is_the_same_after_preparing(
-    ray, tmp_path, tiny_llama, text_file, tokenizer
+    no_ray, tmp_path, tiny_llama, text_file, tokenizer
 ):
     ready = write_store(tmp_path / "ready", options(text_file), tokenizer)
     data = ("3", str(jsonl(tmp_path / "a.jsonl", PARAGRAPHS)), "1", str(ready))
     held_out = str(jsonl(tmp_path / "b.jsonl", PARAGRAPHS[:30]))
     config = Config(model=str(tiny_llama), data=data, validation_data=held_out, max_tokens=8000)
-    after = prepare(config, str(tmp_path / "out")).apply(config)
+    after = stage.Preparation(config, str(tmp_path / "out"), tokenizer).run().apply(config)
     assert describe_store(tmp_path / "out")["sources"][0]["tokens"] == 6000
     direct = open_splits(config, tokenizer, 32)
     folder = options(tmp_path / "out", validation_data=after.validation_data, max_tokens=8000)
     for prepared in (open_splits(after, tokenizer, 32), open_splits(folder, tokenizer, 32)):
         assert prepared.train.batch(0, 50).input_ids.equal(direct.train.batch(0, 50).input_ids)
         assert prepared.test.fingerprint == direct.test.fingerprint
+
+
+def test_an_input_is_small_by_its_size_or_by_max_tokens(tmp_path, tokenizer):
+    path = jsonl(tmp_path / "a.jsonl", ["many words " * 100] * 20_000)
+    for limit, small in ((None, False), (10**9, False), (10**6, True)):
+        preparation = stage.Preparation(options(path, max_tokens=limit), str(tmp_path / "out"), tokenizer)
+        assert preparation.is_small == small
 
 
 def test_from_an_object_store_to_an_object_store(s3, ray, tmp_path, tiny_llama, tokenizer, monkeypatch):
@@ -103,9 +124,8 @@ def test_from_an_object_store_to_an_object_store(s3, ray, tmp_path, tiny_llama, 
         (["--data", "fine.txt", "--seq-len", "9999"], "beyond the model's"),
     ],
 )
-def test_bad_input_is_refused_before_ray_starts(tmp_path, tiny_llama, monkeypatch, flags, message):
+def test_bad_input_is_refused_before_ray_starts(no_ray, tmp_path, tiny_llama, monkeypatch, flags, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delattr(cluster, "connect")
     (tmp_path / "empty.txt").touch()
     (tmp_path / "fine.txt").write_text("Some text.")
     code, _, err = run_cli("prepare", "--model", tiny_llama, "--out", "out", *flags)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_jobs.resources import Request, shortfall
+from ray_jobs.cluster.resources import Request, shortfall
 
 GPU_NODE = {"CPU": 32, "GPU": 3}
 

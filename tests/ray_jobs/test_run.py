@@ -16,11 +16,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM
 
 from maskllm import load_mask, prune
+from maskllm import run as run_here
 from ray_jobs.cli import parse
 from support.cli import run_cli, run_json
 from support.models import save_tiny_model, tiny_tokenizer
 from support.ray import wait_until
-from support.runs import STEPS, TINY, losses, maskllm
+from support.runs import STEPS, TINY, losses, maskllm, one_thread
 
 
 @pytest.fixture(scope="module")
@@ -112,12 +113,26 @@ def test_a_second_call_writes_nothing_whichever_way_it_is_given(undisturbed, mon
     assert {path: path.stat().st_mtime_ns for path in out.rglob("*")} == before
 
 
+def test_the_python_function_leaves_the_same_mask_and_folder(tiny_llama, tmp_path):
+    flags = ["--model", tiny_llama, "--seq-len", "32", "--steps", "30", "--device", "cpu"]
+    flags += ["--calibration-samples", "8", "--eval-windows", "8", "--loss", "next-token"]
+    there, here = tmp_path / "command", tmp_path / "function"
+    with maskllm("run", *flags, "--out", there) as command, one_thread():
+        command.until((there / "config.yaml").exists, "the run's config")
+        report = run_here(config=there / "config.yaml", out=here)
+        command.wait()
+    assert report.best_step == 30
+    assert load_mask(here).fingerprint() == load_mask(there).fingerprint()
+    assert report.perplexity == pytest.approx(json.loads((there / "report.json").read_text())["perplexity"])
+    assert {path.name for path in here.iterdir()} == {path.name for path in there.iterdir()}
+
+
 def test_a_changed_model_text_or_recipe_is_refused_by_name(undisturbed, tiny_llama, text_file, tmp_path):
     (tmp_path / "other.txt").write_text(text_file.read_text().replace("Python", "Nohtyp"))
     changes = {
         "the model.": ["--model", save_tiny_model(tmp_path / "model", seed=1)],
         "the data.": ["--data", tmp_path / "other.txt"],
-        "--noise was not set, now 0.5.": ["--noise", "0.5"],
+        "--noise was 0.3, now 0.5.": ["--noise", "0.5"],
     }
     for words, change in changes.items():
         config = undisturbed.out / "config.yaml"
@@ -130,10 +145,10 @@ def test_a_model_that_was_pruned_elsewhere_recovers_under_its_own_mask(tiny_llam
     text = {"data": text_file, "seq_len": 32, "calibration_samples": 8, "score_windows": 2}
     pruned = prune(model, tiny_tokenizer(), update_weights=True, sparsity=0.4, **text)
     model.save_pretrained(tmp_path / "pruned")
-    flags = ["--model", tiny_llama, "--data", text_file, "--seq-len", "32", "--eval-windows", "8"]
-    flags += ["--mask", tmp_path / "pruned", "--update-weights", "--loss", "next-token", "--steps", "20"]
-    with maskllm("learn", *flags, "--device", "cpu", "--out", tmp_path / "run") as run:
-        assert "The kept weights were changed too" in run.wait().stdout
+    options = {"mask": tmp_path / "pruned", "update_weights": True, "loss": "next-token", "steps": 20}
+    options["embedding_learning_rate"] = 0
+    run_here(model=tiny_llama, data=text_file, seq_len=32, eval_windows=8, out=tmp_path / "run", **options)
+    assert "The kept weights were changed too" in run_cli("run", "--config", tmp_path / "run/config.yaml")[1]
 
     scores = json.loads((tmp_path / "run/report.json").read_text())["perplexity"]
     assert scores["learned"] < scores["prior"]

@@ -11,10 +11,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from maskllm.io.storage import Location
 from maskllm.masks import load_mask
-from maskllm.storage import Location
-from support.ray import ROOT, kill_tree, loopback_cluster
-from support.runs import STEPS, TINY, losses, maskllm, started
+from maskllm.retrieval.embedding import BLOCK
+from support.cli import run_json
+from support.data import contents
+from support.models import save_tiny_embedder
+from support.ray import ROOT, kill_tree, loopback_cluster, started_by
+from support.runs import STEPS, TINY, losses, maskllm, one_thread, started
 from support.s3 import s3_server
 
 
@@ -48,7 +52,7 @@ import functools, logging, os, sys
 import ray
 from maskllm.config.cluster import ClusterOptions
 from maskllm.errors import UserError
-from ray_jobs import cluster, resources
+from ray_jobs.cluster import connection, resources, tasks
 
 def work(marker):
     if not os.path.exists(marker):
@@ -64,11 +68,11 @@ sys.stdout = sys.stderr  # as in the command line: Ray prints a worker's death t
 def refuse():
     raise UserError("Just this.")
 
-with cluster.connect(ClusterOptions()):
-    say(len(cluster.run_on_gpu(work, sys.argv[1])), "GPU")
+with connection.connect(ClusterOptions()):
+    say(len(tasks.run(work, sys.argv[1])), "GPU")
     say(len(set(resources.place(resources.Request(4, 0.5, False, together=2), 0))), "nodes")
     for call in (
-        lambda: cluster.run_on_gpu(refuse, gpu=False),
+        lambda: tasks.run(refuse, gpu=False),
         lambda: resources.place(resources.Request(1, 2, False), 0),
         lambda: resources.place(resources.Request(2, 1, False, together=2), 0),
     ):
@@ -86,6 +90,38 @@ def test_tasks_get_a_gpu_and_survive_a_death_and_groups_share_a_node(cluster, tm
     assert (gpu, nodes, refusal) == ("1 GPU", "2 nodes", "Just this.")
     assert wide_worker.startswith("Asked for 1 worker with 2 CPUs") and "1 node with 1 CPU" in wide_worker
     assert "in groups of 2 on one node" in wide_group
+
+
+def test_prune_runs_as_a_task_with_the_users_relative_paths(cluster, tmp_path, tiny_llama):
+    (tmp_path / "dense").symlink_to(tiny_llama)
+    (tmp_path / "keep.txt").write_text("down_proj\n")
+    flags = ["--model", "dense", "--method", "magnitude", "--keep-dense", "keep.txt", "--device", "cpu"]
+    env = {name: value for name, value in cluster.env.items() if name != "RAY_ADDRESS"}
+    with maskllm(
+        "prune", *flags, "--out", "out", "--address", cluster.address, "--json", env=env, cwd=tmp_path
+    ) as run:
+        assert json.loads(run.wait().stdout)["layers"] == len(load_mask(tmp_path / "out").names) == 12
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no NVIDIA driver")
+def test_doctor_tries_every_node_and_names_each_fault(cluster, tmp_path):
+    flags = ["--address", cluster.address, "--out", "/proc/self/cwd/out", "--json"]
+    with maskllm("doctor", *flags, env=cluster.env, cwd=tmp_path) as run:
+        found = json.loads(run.wait(1).stdout)
+    assert sorted(node["gpus"] for node in found["nodes"]) == [0, 1]
+    assert all(node["versions"]["torch"] == torch.__version__ for node in found["nodes"])
+    assert found["all_reduce_bytes_per_second"]["gloo"] > 0
+    driver, *storage = found["missing"]
+    assert "has no NVIDIA driver" in driver and ["needs shared storage" in x for x in storage] == [True] * 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_two_nodes_generate_the_text_that_one_process_does(cluster, tiny_llama, tmp_path):
+    flags = ["generate", "--model", tiny_llama, "--max-tokens", 900, "--seq-len", 16, "--device", "cpu"]
+    with maskllm(*flags, "--out", tmp_path / "ray", env=cluster.env) as job, one_thread():
+        run_json(*flags, "--out", tmp_path / "here")
+        job.wait()
+    assert contents(tmp_path / "ray") == contents(tmp_path / "here")
 
 
 def readme_line():
@@ -146,3 +182,44 @@ def test_the_readme_job_outlives_two_nodes_and_leaves_a_model_in_s3(cluster, fla
     for name in mask.names:
         assert torch.equal(sparse[name] != 0, mask[name]) and (mask[name].view(-1, 4).sum(1) == 2).all()
         assert not torch.equal(sparse[name], dense[name] * mask[name])
+
+
+def test_three_workers_index_the_bytes_that_one_process_does(cluster, tiny_llama, text_file, tmp_path):
+    pytest.importorskip("faiss")
+    flags = ["index", "--model", tiny_llama, "--data", text_file, "--chunk-tokens", 12, "--device", "cpu"]
+    flags += ["--embedder", save_tiny_embedder(tmp_path / "embedder"), "--index-type", "IVF8_HNSW4,PQ4x4"]
+    cluster.add_node(cpus=1)  # the third
+    with maskllm(*flags, "--workers", 3, "--out", tmp_path / "ray", env=cluster.env) as job:
+        job.until(lambda: len(started_by(os.getpid(), "ray::MapWorker")) == 3, "three workers")
+        assert run_json(*flags, "--out", tmp_path / "here")["chunks"] > 3 * BLOCK
+        job.wait()
+    assert (tmp_path / "ray/index.faiss").read_bytes() == (tmp_path / "here/index.faiss").read_bytes()
+
+
+UNTIL_ASKED_TO_STOP = """
+import pathlib, time
+from maskllm.config.cluster import JobOptions
+from ray_jobs.cluster import connection, resources
+from ray_jobs.train.supervisor import supervise
+
+folder = pathlib.Path.cwd()
+
+def work(relay):
+    (folder / "started").touch()
+    while not relay.should_stop():
+        time.sleep(0.1)
+    (folder / "asked").touch()
+
+with connection.connect(JobOptions()):
+    supervise(work, resources.Request(1, 1, gpu=False), JobOptions(), print)
+"""
+
+
+def test_evicting_the_head_asks_the_workers_for_a_checkpoint(cluster, tmp_path):
+    """This ends the cluster."""
+    with started([sys.executable, "-c", UNTIL_ASKED_TO_STOP], env=cluster.env, cwd=tmp_path) as run:
+        run.until((tmp_path / "started").exists, "the worker")
+        assert not (tmp_path / "asked").exists()
+        cluster.nodes[0].send_signal(signal.SIGTERM)
+        run.until((tmp_path / "asked").exists, "the request to stop")
+        assert "A node is leaving: writing a checkpoint" in run.stderr

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from maskllm.config.cluster import ClusterOptions
-from ray_jobs import cluster
+from ray_jobs.cluster import connection
 from support.cli import run_cli
 from support.masks import make_mask
 from support.models import tiny_model
@@ -77,7 +77,7 @@ def test_a_cluster_that_is_not_there(refusal):
 
 def test_more_than_the_machine_has(refusal):
     many = 2 * os.cpu_count()
-    with cluster.connect(ClusterOptions()):  # one Ray for all of these
+    with connection.connect(ClusterOptions()):  # one Ray for all of these
         workers = ("--workers", many, "--batch-size", many)
         assert f"Asked for {many} workers with 1 CPU and no GPU each, but the cluster has" in refusal(
             *workers
@@ -85,3 +85,9 @@ def test_more_than_the_machine_has(refusal):
         assert "Gave up after 1 s" in refusal(*workers, "--wait-for-resources", "1")
         assert "GB are free" in refusal("--keep-checkpoints", 10**10)
         assert torch.cuda.is_available() or "no GPU. Use --device cpu" in refusal("--device", "cuda")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine where torch has no GPU")
+def test_a_gpu_that_torch_cannot_use_does_not_lead_to_learning_on_cpus(refusal, monkeypatch):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
+    assert "driver 580 or later" in refusal("--device", "auto")

@@ -33,7 +33,7 @@ def engine(request):
 
 
 @pytest.fixture(scope="session")
-def started(engine, packed):
+def started_server(engine, packed):
     """Gives the engine's shared server, and starts one only if none is running."""
     flags = ["--engine", engine, "--device", "cpu", "--max-body-bytes", 200_000, *LIMITS]
     flags += ["--tool-parser", "hermes", "--vllm-args", SMALL_CACHE] * (engine == "vllm")
@@ -50,5 +50,5 @@ def started(engine, packed):
 
 
 @pytest.fixture
-def server(started):
-    return started()
+def server(started_server):
+    return started_server()

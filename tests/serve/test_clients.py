@@ -112,18 +112,33 @@ def test_schemathesis_finds_no_5xx(server, tmp_path):
     assert server.healthy()
 
 
-def test_the_page_streams_and_colours_and_keeps_markup_as_text(server, tmp_path):
+def test_the_page_chats_streams_and_colours_and_keeps_markup_as_text(server, tmp_path):
     prompt = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'> The for statement"
     expected = server.post("/v1/completions", prompt=prompt, temperature=0, max_tokens=20)["choices"][0][
         "text"
     ]
     scored = server.post("/v1/perplexity", text=prompt)
+    messages = []
+    for question in (prompt, "And then?"):
+        messages.append({"role": "user", "content": question})
+        reply = server.post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=20)
+        messages.append(reply["choices"][0]["message"])
     with open_page(server.url) as page:
         page.set_default_timeout(120_000)
         page.fill("#key", KEY)
-        page.fill("#text", prompt)
         page.fill("#tokens", "20")
         page.fill("#temperature", "0")
+        page.wait_for_selector("#generate:has-text('Send')")
+        for turn in (0, 2):
+            page.fill("#text", messages[turn]["content"])
+            page.press("#text", "Enter")
+            page.wait_for_selector("#status:has-text('tokens/s')")
+        assert page.locator(".user, .assistant").all_text_contents() == [m["content"] for m in messages]
+        page.screenshot(path=tmp_path / "chat.png")
+        page.click("#clear")
+        assert page.text_content("#output") == ""
+        page.uncheck("#chat")
+        page.fill("#text", prompt)
         page.click("#generate")
         page.wait_for_selector("#status:has-text('20 tokens')")
         assert page.text_content("#output") == prompt + expected
@@ -145,7 +160,7 @@ def test_the_page_streams_and_colours_and_keeps_markup_as_text(server, tmp_path)
         assert all(url.startswith(server.url) for url in page.requested)
 
 
-def test_the_chat_command(server, monkeypatch):
+def test_the_chat_command(server, tokenizer, monkeypatch):
     def chat(lines, *flags):
         monkeypatch.setattr("sys.stdin", io.StringIO(lines))
         return run_cli("chat", server.url.removeprefix("http://"), "--new-tokens", 3, *flags)
@@ -155,7 +170,16 @@ def test_the_chat_command(server, monkeypatch):
     assert code == 2
     assert "MASKLLM_API_KEY" in err
     monkeypatch.setenv("MASKLLM_API_KEY", KEY)
-    code, out, err = chat("\ufeffA list\r\n\n" + "far too long " * 2000 + "\nA set", "--json")
+    code, out, err = chat("\ufeffA list\r\n\n" + "far too long " * 2000 + "\nA set", "--raw", "--json")
     first, second = json.loads(out)["text"]
     assert (code, first[:6], second[:5]) == (1, "A list", "A set")
     assert "--max-context" in err
+
+    before = server.metric("prompt_tokens_total")
+    code, out, err = chat("Hello\n" + "far too long " * 2000 + "\nAnd then?\n/new\nBye\n", "--json")
+    first, _, _ = json.loads(out)["text"]
+    # The refused message is left out of the history, and /new empties it.
+    chats = ["user: Hello", f"user: Hello\nassistant: {first}\nuser: And then?", "user: Bye"]
+    read = sum(len(tokenizer.encode(f"<s>{text}\nassistant:")) for text in chats)
+    assert server.metric("prompt_tokens_total") - before == read
+    assert (code, err.count("tokens/s"), err.count("--max-context")) == (1, 3, 1)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,6 +11,7 @@ import torch
 
 from support.cli import run_json
 from support.models import english
+from support.ray import wait_until
 from support.serving import KEY, NAME, POSITIONS
 
 COMPLETIONS, CHAT, PERPLEXITY = "/v1/completions", "/v1/chat/completions", "/v1/perplexity"
@@ -30,6 +32,11 @@ def own_logprobs(stock, ids):
     return logprobs(stock, ids)[range(len(ids) - 1), ids[1:]].tolist()
 
 
+def whole(text):
+    """vLLM leaves out a character that the end of the reply cuts in two."""
+    return text.rstrip("\ufffd")
+
+
 def complete(server, **body):
     return server.post(COMPLETIONS, **{"prompt": PROMPT, "temperature": 0} | body)["choices"][0]
 
@@ -38,6 +45,7 @@ def test_names_its_engine_and_kernel(server, engine):
     (card,) = server.http.get("/v1/models").json()["data"]
     assert (card["id"], card["engine"], card["max_model_len"]) == (NAME, engine, POSITIONS)
     assert "PyTorch" in card["kernel"]
+    wait_until(lambda: "Serving at" in server.log(), "the announcement")
     assert f"Engine: {engine}, on cpu. Kernel: {card['kernel']}" in server.log()
 
 
@@ -50,8 +58,10 @@ def test_greedy_text_equals_stock_transformers_in_any_company(server, stock, tok
     for (prompt, count), reply in zip(jobs, replies, strict=True):
         ids = tokenizer.encode(prompt)
         expected = greedy(stock, ids, count)
-        assert reply["choices"][0]["text"] == tokenizer.decode(expected, skip_special_tokens=True)
-        assert reply["usage"] == {
+        assert whole(reply["choices"][0]["text"]) == whole(
+            tokenizer.decode(expected, skip_special_tokens=True)
+        )
+        assert {name: count for name, count in reply["usage"].items() if count is not None} == {
             "prompt_tokens": len(ids),
             "completion_tokens": len(expected),
             "total_tokens": len(ids) + len(expected),
@@ -60,19 +70,19 @@ def test_greedy_text_equals_stock_transformers_in_any_company(server, stock, tok
 
 def test_prompts_as_text_or_ids_one_or_many(server, tokenizer):
     prompts = [PROMPT, "A class definition"]
-    expected = [complete(server, prompt=prompt)["text"] for prompt in prompts]
-    assert complete(server, prompt=tokenizer.encode(PROMPT))["text"] == expected[0]
+    expected = [whole(complete(server, prompt=prompt)["text"]) for prompt in prompts]
+    assert whole(complete(server, prompt=tokenizer.encode(PROMPT))["text"]) == expected[0]
     for given in (prompts, [tokenizer.encode(prompt) for prompt in prompts]):
         choices = server.post(COMPLETIONS, prompt=given, temperature=0, n=2, suffix=None)["choices"]
-        assert [(c["index"], c["text"]) for c in choices] == [(i, expected[i // 2]) for i in range(4)]
+        assert [(c["index"], whole(c["text"])) for c in choices] == [(i, expected[i // 2]) for i in range(4)]
 
 
 def test_a_stream_adds_up_to_the_whole_reply(server):
     body = {"prompt": PROMPT, "max_tokens": 30, "seed": 5, "n": 2, "echo": True, "logprobs": 1}
-    whole = server.post(COMPLETIONS, **body)
+    reply = server.post(COMPLETIONS, **body)
     *events, last = server.events(COMPLETIONS, **body, stream_options={"include_usage": True})
-    assert (last["choices"], last["usage"]) == ([], whole["usage"])
-    for choice in whole["choices"]:
+    assert (last["choices"], last["usage"]) == ([], reply["usage"])
+    for choice in reply["choices"]:
         parts = [part for event in events for part in event["choices"] if part["index"] == choice["index"]]
         assert "".join(part["text"] for part in parts) == choice["text"]
         assert [part["finish_reason"] for part in parts] == [None] * (len(parts) - 1) + [
@@ -114,7 +124,7 @@ def test_sampling_follows_temperature_and_top_p(server, stock, tokenizer):
         drawn += [
             c["logprobs"]["tokens"][0] for c in server.post(COMPLETIONS, prompt=PROMPT, **body)["choices"]
         ]
-    assert set(drawn) == {tokenizer.decode([id]) for id in ids[:kept]}
+    assert set(map(whole, drawn)) == {whole(tokenizer.decode([id])) for id in ids[:kept]}
     share = drawn.count(tokenizer.decode(ids[:1])) / len(drawn)
     assert share == pytest.approx(float(chances[0] / chances[:kept].sum()), abs=0.12)  # over 3 deviations
 
@@ -127,6 +137,47 @@ def test_penalties_follow_openais_formula(server, stock, tokenizer):
     assert new != greedy(stock, ids, 20)
     choice = complete(server, max_tokens=20, frequency_penalty=-1.5, presence_penalty=-2, logprobs=0)
     assert choice["logprobs"]["tokens"] == [tokenizer.decode([id]) for id in new]
+
+
+def test_vllms_sampling_fields_do_what_they_do_in_stock_transformers(server, stock, tokenizer):
+    ids = torch.tensor([tokenizer.encode(PROMPT)])
+    plain = greedy(stock, ids[0].tolist(), 30)
+    expected = stock.generate(ids, max_new_tokens=30, repetition_penalty=3.0)[0, ids.shape[1] :].tolist()
+    assert expected != plain
+    for body, wanted in (({"repetition_penalty": 3}, expected), ({"temperature": 2, "min_p": 1}, plain)):
+        text = complete(server, max_tokens=30, **body)["text"]
+        assert whole(text) == whole(tokenizer.decode(wanted, skip_special_tokens=True))
+    for body, count in (
+        ({"stop_token_ids": [plain[4]]}, plain.index(plain[4]) + 1),
+        ({"logit_bias": {EOS: 100}, "min_tokens": 5}, 6),
+    ):
+        reply = server.post(COMPLETIONS, prompt=PROMPT, temperature=0, **body)
+        assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("stop", count)
+
+
+def test_what_sdks_add_is_accepted_and_changes_nothing(server):
+    reply = {"role": "assistant", "content": "Hi"}
+    body = {"temperature": 0, "max_tokens": 6}
+    expected = server.post(CHAT, messages=[*HELLO, reply, *HELLO], **body)["choices"]
+    reply |= {"annotations": [], "parsed": None, "refusal": None, "tool_calls": []}
+    body |= {"store": False, "metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "a"}
+    assert server.post(CHAT, messages=[*HELLO, reply, *HELLO], **body)["choices"] == expected
+
+
+def test_tokenising_and_the_models_own_card(server, tokenizer):
+    ids = tokenizer.encode(PROMPT)
+    assert server.post("/tokenize", prompt=PROMPT)["tokens"] == ids
+    assert server.post("/detokenize", tokens=ids) == {"prompt": PROMPT}
+    assert server.post("/tokenize", messages=HELLO)["tokens"] == tokenizer.encode(
+        "<s>user: Hello\nassistant:"
+    )
+    assert server.http.get(f"/v1/models/{NAME}").json() == server.http.get("/v1/models").json()["data"][0]
+    assert server.http.get("/v1/models/other").status_code == 404
+
+
+def test_a_prompt_may_nearly_fill_the_context(server):
+    reply = server.post(COMPLETIONS, prompt=[5] * (POSITIONS - 2), ignore_eos=True)
+    assert reply["usage"]["total_tokens"] == POSITIONS
 
 
 @pytest.mark.parametrize("count", [0, 3])
@@ -152,7 +203,8 @@ def test_chat_uses_the_models_template(server, stock, tokenizer):
     body = {"messages": messages, "temperature": 0, "max_completion_tokens": 12}
     reply = server.post(CHAT, **body, logprobs=True, top_logprobs=2)
     (choice,) = reply["choices"]
-    assert choice["message"] == {"role": "assistant", "content": tokenizer.decode(expected)}
+    message = {"role": "assistant", "content": tokenizer.decode(expected), "refusal": None}
+    assert choice["message"].items() >= message.items()
     assert reply["usage"]["prompt_tokens"] == len(ids)
     entries = choice["logprobs"]["content"]
     assert [e["logprob"] for e in entries] == pytest.approx(
@@ -162,6 +214,21 @@ def test_chat_uses_the_models_template(server, stock, tokenizer):
     deltas = [event["choices"][0]["delta"] for event in server.events(CHAT, **body)]
     assert [delta.get("role") for delta in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
     assert "".join(delta["content"] for delta in deltas) == choice["message"]["content"]
+
+
+def test_an_empty_reply_has_content(server):
+    body = {"messages": HELLO, "logit_bias": {EOS: 100}}
+    assert server.post(CHAT, **body)["choices"][0]["message"]["content"] == ""
+    assert {event["choices"][0]["delta"]["content"] for event in server.events(CHAT, **body)} == {""}
+
+
+def test_template_switches_reach_the_template(server, engine, tokenizer):
+    body = {"messages": HELLO, "max_tokens": 1, "chat_template_kwargs": {"enable_thinking": False}}
+    text = "user: Hello\nassistant: <think></think>"
+    assert server.post(CHAT, **body)["usage"]["prompt_tokens"] == len(tokenizer.encode(f"<s>{text}"))
+    if engine == "vllm":
+        usage = server.post(CHAT, **body, tools=[{"type": "function", "function": {"name": "f"}}])["usage"]
+        assert usage["prompt_tokens"] == len(tokenizer.encode(f"<s>Tool: f\n{text}"))
 
 
 def test_tools_and_response_format_work_or_are_refused_by_name(server, engine):
@@ -291,15 +358,19 @@ BAD = [
     (COMPLETIONS, {"prompt": ["a", 1]}, 400, "`prompt` must be"),
     (COMPLETIONS, {"prompt": [1, 512]}, 400, "token id 512"),
     (COMPLETIONS, {"prompt": "a", "logit_bias": {"512": 1}}, 400, "token id 512"),
-    (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "`suffix` is not supported"),
+    (COMPLETIONS, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
     (COMPLETIONS, {"prompt": "a", "best_of": 2}, 400, "best_of"),
     (COMPLETIONS, {"prompt": "a", "model": "other"}, 404, NAME),
-    (COMPLETIONS, {"prompt": "a", "max_tokens": POSITIONS, "stream": True}, 400, "--max-context"),
+    (COMPLETIONS, {"prompt": [5] * POSITIONS, "max_tokens": 1, "stream": True}, 400, "--max-context"),
     (COMPLETIONS, {"prompt": ["a"] * 9, "n": 2}, 400, "--max-texts"),
     (COMPLETIONS, {"prompt": "a", "n": 16, "max_tokens": 4000}, 400, "--max-request-tokens"),
     (COMPLETIONS, {"prompt": "a" * 200_000}, 413, "--max-body-bytes"),
+    (COMPLETIONS, {"prompt": "a " * 90_000}, 400, "180000 characters"),
+    (CHAT, {"messages": [{"role": "user", "content": "a " * 90_000}]}, 400, "characters"),
+    ("/api", {"prompts": ["a " * 90_000]}, 400, "180000 characters"),
+    (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "a"}}, 400, "cannot set"),
+    (CHAT, {"messages": HELLO, "chat_template_kwargs": {"messages": []}}, 400, "chat template"),
     (CHAT, {"messages": []}, 400, "messages"),
-    (CHAT, {"messages": [{"role": "user", "content": ""}]}, 400, "empty"),
     (CHAT, {"messages": [{"role": "assistant", "content": "a"}]}, 400, "The user speaks first"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "text parts"),
     (PERPLEXITY, {"text": ["two words", "a"]}, 400, "Text 1 has 1 token"),
@@ -311,6 +382,9 @@ BAD = [
     ("/api", {"prompts": ["a"], "top_k": 2, "top_p": 0.5}, 400, "both"),
     ("/api", {"prompts": ["a"], "beam_width": 2, "temperature": 2}, 400, "temperature"),
     ("/api", {"prompts": ["a"], "tokens_to_generate": POSITIONS}, 400, "--max-context"),
+    (COMPLETIONS, {"prompt": "a", "temprature": 0}, 400, "`temprature` is not supported"),
+    (COMPLETIONS, {"prompt": "a", "min_tokens": 9, "max_tokens": 8}, 400, "`min_tokens`"),
+    ("/tokenize", {}, 400, "`prompt`"),
     ("/nowhere", {}, 404, "Not Found"),
     ("/v1/models", {}, 405, "Not Allowed"),
 ]
@@ -344,13 +418,19 @@ def test_all_but_health_and_the_page_need_the_key(server):
         {b"Authorization": b"\xff"},
     ):
         with httpx.Client(base_url=server.url, headers=headers, timeout=60) as http:
-            assert [http.get(path).status_code for path in ("/", "/health")] == [200, 200]
+            assert [http.get(path).status_code for path in ("/", "/health", "/-/healthz")] == [200] * 3
+            assert http.get("/-/routes").status_code == 401
             for path in ("/v1/models", "/metrics", "/openapi.json", COMPLETIONS, CHAT, PERPLEXITY, "/api"):
                 assert http.get(path).status_code == 401
             assert http.post(COMPLETIONS, json={"prompt": "a"}).status_code == 401
 
 
-def test_metrics_count_requests_and_tokens(server):
+@pytest.mark.parametrize("name", [b"X-Request-Id", b"X-Request-Timeout-Seconds", b"X-Session-Id"])
+def test_a_header_that_is_not_utf8_does_no_harm(server, name):
+    assert server.http.get("/v1/models", headers={name: b"caf\xe9"}).status_code == 200
+
+
+def test_metrics_count_requests_and_tokens(server, engine):
     def counts():
         names = ("prompt_tokens_total", "generated_tokens_total", "time_to_first_token_seconds_count")
         return [*map(server.metric, names), server.metric("requests_total", route=COMPLETIONS, status="200")]
@@ -359,3 +439,5 @@ def test_metrics_count_requests_and_tokens(server):
     complete(server, prompt=[5, 6, 7], max_tokens=9, ignore_eos=True)
     assert [now - then for now, then in zip(counts(), before, strict=True)] == [3, 9, 1, 1]
     assert server.metric("requests_waiting") == server.metric("requests_running") == 0
+    pattern = rf'^vllm:generation_tokens_total{{.*model_name="{NAME}".*replica=".+"}} [1-9]'
+    assert bool(re.search(pattern, server.http.get("/metrics").text, re.MULTILINE)) == (engine == "vllm")

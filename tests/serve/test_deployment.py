@@ -1,21 +1,24 @@
 """Starting the server: refusals, a running cluster and autoscaling."""
 
+import importlib.util
 import io
-import json
+import os
+import re
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from http.client import HTTPConnection
 
 import psutil
 import pytest
 
 from maskllm.errors import UserError
+from ray_jobs.cluster.connection import LOOPBACK_ENVIRONMENT
 from support.cli import run_cli
 from support.ray import ROOT, free_port, loopback_cluster, wait_until
 from support.s3 import s3_server
-from support.serving import ended, serving
+from support.serving import ended, serving, wait_slowly
 
 
 @pytest.mark.parametrize(
@@ -60,11 +63,26 @@ def test_chat_names_a_wrong_address(url, cause, monkeypatch):
     assert cause in err
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+def test_a_failure_in_vllms_own_process_is_reported_with_its_cause(plain, tmp_path):
+    start = (
+        "import sys; from maskllm.config.serve import DeploymentOptions\n"
+        "from serve.model import ServedModel\n"
+        "print('ERROR [x.py:1] ImportError: an earlier message that is not the cause', flush=True)\n"
+        "ServedModel(DeploymentOptions(model=sys.argv[1], engine='vllm', vllm_args=sys.argv[2]))"
+    )
+    command = [sys.executable, "-c", start, plain, '{"kv_cache_memory_bytes": 65536}']
+    with (tmp_path / "log").open("w") as log:  # a file, as in a Ray worker
+        subprocess.run(command, env=os.environ | LOOPBACK_ENVIRONMENT, cwd=ROOT, stdout=log, stderr=log)
+    (message,) = re.findall(r"UserError: (.+)", (tmp_path / "log").read_text())
+    assert message.startswith("vLLM did not start. ValueError: ") and "cache" in message
+
+
 def test_on_a_cluster_from_an_object_store_with_autoscaling(packed):
     flags = ["--engine", "transformers", "--max-running", 2]
     with s3_server() as store, loopback_cluster(jobs=False, env=store) as cluster:
         upload = (
-            "import pathlib, sys; from maskllm.storage import Location\n"
+            "import pathlib, sys; from maskllm.io.storage import Location\n"
             "for file in pathlib.Path(sys.argv[1]).iterdir():\n"
             "    (Location('s3://my-bucket/model') / file.name).write_bytes(file.read_bytes())"
         )
@@ -86,13 +104,13 @@ def test_on_a_cluster_from_an_object_store_with_autoscaling(packed):
         with serving("s3://my-bucket/model", *flags, "--max-replicas", 2, env=cluster.env) as server:
             assert "already runs an application" in refusal("--model", packed)
             with ExitStack() as clients:
-                body = json.dumps({"prompt": "A", "max_tokens": 4000, "n": 128, "ignore_eos": True})
-                for _ in range(4):
-                    client = clients.enter_context(
-                        closing(HTTPConnection(server.url.removeprefix("http://")))
+                for _ in range(4):  # uploads that never finish: load for the autoscaler, but no work
+                    client = HTTPConnection(server.url.removeprefix("http://"))
+                    clients.callback(client.close)
+                    client.request(
+                        "POST", "/v1/completions", "{", {**server.http.headers, "Content-Length": 9}
                     )
-                    client.request("POST", "/v1/completions", body, dict(server.http.headers))
-                wait_until(lambda: len(server.samples("requests_running")) == 2, "a second replica", 900)
+                wait_slowly(lambda: len(server.samples("requests_running")) == 2, "a second replica")
             before = server.metric("requests_total", status="200", route="/v1/perplexity")
             scores = {server.post("/v1/perplexity", text="A text")["perplexity"] for _ in range(10)}
             assert len(scores) == 1

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from support.ray import wait_until
-from support.serving import KEY, ended
+from support.serving import KEY, ended, wait_slowly
 
 COMPLETIONS = "/v1/completions"
 SECRET = "a prompt that no log may hold"
@@ -82,7 +82,12 @@ def test_a_killed_replica_or_engine_is_replaced(server, engine):
         wait_until(lambda: server.metric("requests_running"), "the request to run")
         victim.kill()
     assert (caught.result().status_code, caught.result().headers["Retry-After"]) == (503, "2")
-    wait_until(server.healthy, "a new replica", seconds=900)
+    # Ray alone would hold each of these until the new replica is up, and /health would then say 200.
+    wait_until(lambda: ended([replica]), "the old replica to end")
+    assert server.http.get("/health").status_code == 503
+    assert httpx.post(server.url + COMPLETIONS, json=LONG, timeout=300).status_code == 401
+    assert server.http.get("/health").status_code == 503
+    wait_slowly(server.healthy, "a new replica")
     assert server.post(COMPLETIONS, prompt="A", temperature=0)["choices"] == expected
     wait_until(lambda: ended(old), "the old replica's processes to end", seconds=60)
 

@@ -4,6 +4,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from maskllm.evaluation import encode
 from serve.text import Decoder, StopFilter, Vocabulary
 from support.models import tiny_tokenizer
 
@@ -23,7 +24,11 @@ def sentencepiece_like():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
 
 
-@pytest.fixture(scope="module", params=[tiny_tokenizer, sentencepiece_like])
+def written_in_python():
+    return transformers.ByT5Tokenizer()
+
+
+@pytest.fixture(scope="module", params=[tiny_tokenizer, sentencepiece_like, written_in_python])
 def vocabulary(request):
     return Vocabulary(request.param())
 
@@ -34,7 +39,7 @@ TEXT = st.text("ab é☕語🙂\n.", max_size=30)
 @given(TEXT, TEXT)
 def test_tokens_one_by_one_give_back_the_text(vocabulary, prompt, rest):
     prompt, rest = f"a{prompt}", f"\n{rest}"
-    before, ids = vocabulary.tokenizer.encode(prompt), vocabulary.tokenizer.encode(prompt + rest)
+    before, ids = encode(vocabulary.tokenizer, prompt), encode(vocabulary.tokenizer, prompt + rest)
     assert "".join(vocabulary.pieces(ids)) == prompt + rest
     if ids[: len(before)] == before:
         decoder = Decoder(vocabulary, before)
@@ -42,8 +47,18 @@ def test_tokens_one_by_one_give_back_the_text(vocabulary, prompt, rest):
 
 
 def test_a_reply_and_a_label_keep_their_leading_space(vocabulary):
-    *before, last = vocabulary.tokenizer.encode("b a")
-    assert Decoder(vocabulary, before).add(last) == vocabulary.label(last) == " a"
+    before, ids = encode(vocabulary.tokenizer, "b"), encode(vocabulary.tokenizer, "b a")
+    assert "".join(map(Decoder(vocabulary, before).add, ids[len(before) :])) == " a"
+    assert "".join(map(vocabulary.label, ids[len(before) :])) == " a"
+
+
+@pytest.mark.parametrize("count", [1, 100])
+def test_invalid_bytes_spoil_no_other_text_and_hold_no_stream_back(count):
+    vocabulary = Vocabulary(sentencepiece_like())
+    names = ["<0xC3>", "<0xA9>", *["<0xFF>"] * count, "▁a", "▁b"]
+    pieces = vocabulary.pieces(vocabulary.tokenizer.convert_tokens_to_ids(names))
+    assert "".join(pieces) == "é" + "\ufffd" * count + " a b"
+    assert max(map(len, pieces)) <= 32
 
 
 @given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4), max_size=3))

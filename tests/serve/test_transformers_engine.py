@@ -41,6 +41,38 @@ def test_sequences_that_join_and_leave_a_batch_equal_those_run_alone(family):
         assert [token.logprob for token in reply] == pytest.approx(expected.tolist(), abs=1e-5)
 
 
+def test_under_longrope_a_long_neighbour_changes_nothing_and_growing_long_reads_all_again():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    sizes = {"original_max_position_embeddings": 32}
+    model = tiny_model("phi3", initializer_range=0.2, rope_parameters=rope | sizes, **sizes)
+    jobs = [(list(range(5, 5 + length)), 12) for length in (8, 60, 26, 32, 33)]
+    with closing(TransformersEngine(model, max_running=8)) as engine:
+        replies = run(engine, jobs)
+    for (ids, _), reply in zip(jobs, replies, strict=True):
+        assert len(reply) == 12
+        for token in reply:
+            expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1).max()
+            assert token.logprob == pytest.approx(float(expected), abs=1e-4)
+            ids.append(token.id)
+
+
+def test_a_prompt_that_runs_out_of_memory_fails_alone():
+    def small_memory(_, args):
+        if args[0].shape[1] > 50:
+            raise torch.OutOfMemoryError
+
+    async def together():
+        return await asyncio.gather(
+            tokens(engine, [5], 30), tokens(engine, [5] * 60, 1), return_exceptions=True
+        )
+
+    model = tiny_model()
+    model.register_forward_pre_hook(small_memory)
+    with closing(TransformersEngine(model, 2)) as engine:
+        short, long = asyncio.run(together())
+    assert (len(short), long.status) == (30, 503)
+
+
 def test_a_model_without_a_key_value_cache_is_refused():
     config = transformers.MambaConfig(vocab_size=32, hidden_size=8, num_hidden_layers=1)
     with pytest.raises(UserError, match="cannot batch mamba"):
@@ -67,7 +99,7 @@ def test_an_impossible_token_has_a_finite_log_probability():
 
 def draws(count, previous=0, **settings):
     sampler = Sampler(Sampling(max_tokens=count, seed=0, **settings), torch.device("cpu"))
-    return [sampler.pick(torch.tensor([0.4, 0.3, 0.2, 0.1]).log(), previous).id for _ in range(count)]
+    return [sampler.pick(torch.tensor([0.4, 0.3, 0.2, 0.1]).log(), [previous]).id for _ in range(count)]
 
 
 def test_top_p_decays_to_its_bound():

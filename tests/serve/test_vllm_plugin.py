@@ -1,57 +1,74 @@
-"""Stock `vllm serve` on packed exports."""
+"""Both engines on the rounded formats. test_contract.py has the 16-bit one, in both engines."""
 
+import asyncio
+import copy
 import importlib.util
-import sys
-from pathlib import Path
+from contextlib import closing
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
+from maskllm.config.serve import DeploymentOptions
 from maskllm.exports import export_model
-from maskllm.packed import unpack_model
+from maskllm.model.weight_format import FP8, round_activations, weight_format
+from serve.engines.base import Sampling
+from serve.model import ServedModel
 from support.models import tiny_model
-from support.ray import free_port
-from support.serving import launch
+from support.serving import stock_vllm
 from support.sparse import random_mask
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
 
 
-def stock_vllm(model):
-    """With tensor parallelism, unless there is just one GPU."""
-    port, shards = free_port(), 1 if torch.cuda.device_count() == 1 else 2
-    command = [Path(sys.executable).parent / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port]
-    command += ["--tensor-parallel-size", shards, "--dtype", "float32", "--enforce-eager"]
-    command += ["--max-model-len", 256, "--kv-cache-memory-bytes", 1 << 25]
-    return launch(command, port, {"VLLM_CPU_OMP_THREADS_BIND": "nobind"})
-
-
-def test_vllm_writes_what_transformers_writes_on_the_plain_export(packed, stock, tokenizer):
-    ids = tokenizer.encode("The assert statement is a convenient way")
-    expected = stock.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0]
-    with stock_vllm(packed) as server:
-        body = {"prompt": ids, "max_tokens": 12, "temperature": 0, "echo": True, "logprobs": 0}
-        (choice,) = server.post("/v1/completions", **body, return_token_ids=True)["choices"]
-        assert "maskllm packed layers run on" in server.log()
-    assert ids + choice["token_ids"] == expected.tolist()
-    logprobs = stock(expected[None]).logits[0].log_softmax(-1)[range(len(expected) - 1), expected[1:]]
-    assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(logprobs.tolist(), abs=1e-3)
-
-
-def test_vllm_fuses_and_shards_fp8_values_with_their_scales(tokenizer, tmp_path):
-    model = tiny_model("qwen2", hidden_size=128, initializer_range=0.15)
+@pytest.fixture(scope="module", params=["packed-fp8-dynamic", "packed-int4"])
+def exported(request, tokenizer, tmp_path_factory):
+    """A folder, a prompt, and the log-probabilities that a plain model with rounded weights gives it."""
+    # vLLM pads this vocabulary, and cuts the MLP into two shards of two int4 groups.
+    model = tiny_model(
+        "qwen2", hidden_size=128, intermediate_size=256, vocab_size=520, initializer_range=0.15
+    )
     for name, parameter in model.named_parameters():
-        if name.endswith("_proj.weight"):  # so that neighbouring rows have different scales
+        if name.endswith(("_proj.weight", "lm_head.weight")):  # so that neighbouring rows have other scales
             parameter.mul_(2.0 ** -torch.randint(4, (len(parameter), 1)))
         elif name.endswith(".bias"):
             parameter.normal_()
-    export_model(model, tokenizer, random_mask(model), tmp_path, "packed-fp8")
-    unpack_model(plain := AutoModelForCausalLM.from_pretrained(tmp_path))
+    format, mask, plain = weight_format(request.param), random_mask(model), copy.deepcopy(model)
+    export_model(
+        model, tokenizer, mask, folder := tmp_path_factory.mktemp("export"), format.name, fp8_head=True
+    )
+    for layer in mask.layers(plain):
+        layer.weight.copy_(format.round(layer.weight * mask[layer.name]))
+        if format.rounds_activations:
+            layer.module.register_forward_pre_hook(lambda _, inputs: round_activations(inputs[0]))
+    plain.lm_head.weight.copy_(FP8.round(plain.lm_head.weight))
     ids = torch.tensor(tokenizer.encode("The assert statement is a convenient way"))
-    expected = plain(ids[None]).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    return (
+        folder,
+        ids.tolist(),
+        plain(ids[None]).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist(),
+    )
 
-    with stock_vllm(tmp_path) as server:
-        reply = server.post("/v1/completions", prompt=ids.tolist(), max_tokens=1, echo=True, logprobs=0)
-    found = reply["choices"][0]["logprobs"]["token_logprobs"][1:-1]
-    assert found == pytest.approx(expected.tolist(), abs=1e-3)
+
+def logprobs(server, ids):
+    reply = server.post("/v1/completions", prompt=ids, max_tokens=1, echo=True, logprobs=0)
+    return reply["choices"][0]["logprobs"]["token_logprobs"][1:-1]
+
+
+def test_stock_vllm_fuses_and_shards_a_rounded_export(exported):
+    folder, ids, expected = exported
+    shards = 1 if torch.cuda.device_count() == 1 else 2
+    with stock_vllm(folder, "--tensor-parallel-size", shards, "--max-model-len", 256) as server:
+        assert logprobs(server, ids) == pytest.approx(expected, abs=1e-3)
+        assert "maskllm packed layers run on" in server.log()
+
+
+def test_the_transformers_engine_answers_from_a_rounded_export(exported):
+    folder, ids, expected = exported
+    engine = ServedModel(DeploymentOptions(model=str(folder), engine="transformers", device="cpu")).engine
+
+    async def scores():
+        steps = engine.generate(ids, Sampling(max_tokens=1, logprobs=0, score_prompt=True))
+        return [token.logprob async for step in steps for token in step.prompt]
+
+    with closing(engine):
+        assert asyncio.run(scores()) == pytest.approx(expected, abs=1e-3)

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from maskllm.config.data import DataOptions
-from maskllm.data.chunks import encode_chunk
-from maskllm.data.sources import find_sources
-from maskllm.data.writer import StoreWriter
-from maskllm.storage import Location
+from maskllm.data.text.sources import find_sources
+from maskllm.data.tokens.writer import StoreWriter, in_place
+from maskllm.io.storage import Location
 
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content | trim }}</s>\n{% endfor %}"
@@ -34,15 +33,11 @@ def store_writer(out, settings, tokenizer):
     return StoreWriter(source, settings, tokenizer, Location(out), settings.max_tokens)
 
 
-def chunks_of(writer):
-    return (encode_chunk(chunk, writer.encoder) for chunk in writer.reading().chunks())
-
-
 def write_store(out, settings, tokenizer):
     """What `prepare` does, in this process."""
     writer = store_writer(out, settings, tokenizer)
     if not writer.finished:
-        writer.write(chunks_of(writer))
+        writer.write(in_place(writer))
     return out
 
 

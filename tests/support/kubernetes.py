@@ -10,7 +10,8 @@ import subprocess
 import pytest
 import yaml
 
-from support.ray import ROOT, free_port, wait_until
+from support.ray import ROOT, free_port
+from support.serving import wait_slowly
 
 OVERLAYS = sorted(path.name for path in (ROOT / "k8s" / "overlays").iterdir())
 
@@ -93,7 +94,7 @@ def api_server(folder, crds):
             assert process.poll() is None, log.read_text()
             return kubectl("get", "--raw", "/readyz").returncode == 0
 
-        wait_until(ready, "the API server")
+        wait_slowly(ready, "the API server")
         for path in crds:  # too large for a plain apply
             text = gzip.decompress(path.read_bytes()).decode()
             kubectl("apply", "--server-side", "-f", "-", text=text).check_returncode()

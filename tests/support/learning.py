@@ -2,22 +2,25 @@
 
 import copy
 from contextlib import ExitStack
+from functools import cache
 
 import torch
+from safetensors.torch import load_file
 
 from maskllm.config.learn import LearnOptions
 from maskllm.data import Splits, token_samples
-from maskllm.layers import select_layers
+from maskllm.io.storage import Location
 from maskllm.learning import Prior, learn
+from maskllm.learning.optim.initial_logits import StartingPoint
 from maskllm.learning.plan import learnable, make_plan
-from maskllm.learning.start import Start
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import Mask
-from maskllm.patterns import Pattern
-from maskllm.storage import Location
+from maskllm.model.layers import select_layers
+from maskllm.model.patterns import Pattern
 from support.models import english, tiny_model, tiny_tokenizer
 
 
+@cache
 def english_splits(seq_len=32, seed=0):
     ids = torch.tensor(tiny_tokenizer()(english()[:30_000]).input_ids)
     held = 8 * seq_len
@@ -27,6 +30,11 @@ def english_splits(seq_len=32, seed=0):
 
 def trained_model(steps=120):
     """A tiny Llama that knows a little English, so that a mask has something to ruin."""
+    return copy.deepcopy(_trained_model(steps))
+
+
+@cache
+def _trained_model(steps):
     model, train = tiny_model().requires_grad_(), english_splits().train
     adam = torch.optim.Adam(model.parameters(), 3e-3)
     for step in range(steps):
@@ -68,8 +76,17 @@ def start_trainer(model, splits, device="cpu", **settings):
     plan = make_plan(model, layers, options, splits.train.seq_len, 1e12 if device == "cuda" else None)
     example = splits.train.batch(0, options.batch_size)
     trainer = Trainer(model, layers, options, plan, torch.device(device), example, ExitStack())
-    trainer.optimizer.start_from(Start(trainer.flat.choices_of(prior), {}, firm=False))
+    trainer.optimizer.start_from(StartingPoint(trainer.flat.choices_of(prior), {}, firm=False))
     return trainer
+
+
+def stop_after(steps):
+    calls = iter(range(1, 10**6))
+    return lambda: next(calls) == steps
+
+
+def state_of(folder, step):
+    return load_file(folder / f"step-{step:08}" / "rank-00000-of-00001.safetensors")
 
 
 def run_steps(trainer, splits, steps):

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from maskllm.layers import select_layers
 from maskllm.masks import Mask
-from maskllm.patterns import parse_pattern
+from maskllm.model.layers import select_layers
+from maskllm.model.patterns import parse_pattern
 
 
 def make_mask(model, pattern="2:4", seed=0, keep_dense=()):

@@ -70,3 +70,20 @@ def download(name):
         return model, transformers.AutoTokenizer.from_pretrained(name)
     except OSError:
         pytest.skip(f"needs {name} from the hub")
+
+
+def with_sentinels(count=20):
+    """The tiny tokenizer, with T5's sentinels in T5's order: the last id is <extra_id_0>."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([f"<extra_id_{n}>" for n in reversed(range(count))], special_tokens=True)
+    return tokenizer
+
+
+def save_tiny_embedder(folder, seed=0):
+    config = transformers.BertConfig(
+        vocab_size=VOCABULARY, intermediate_size=64, initializer_range=0.2, **_SIZES
+    )
+    torch.manual_seed(seed)
+    transformers.BertModel(config).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
@@ -14,21 +15,22 @@ from pathlib import Path
 
 import psutil
 
-from ray_jobs.cluster import LOOPBACK_ENVIRONMENT, private_home, short_temporary_folder
+from ray_jobs.cluster.connection import LOOPBACK_ENVIRONMENT, private_home
 
 ROOT = Path(__file__).parents[2]
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 # `ray start --address` is for nodes that others can reach. This is how Ray's cluster_utils adds a local one.
-# As under `ray start --block`, SIGTERM drains the node.
+# As under `ray start --block`, SIGTERM drains the node. Each node unpacks a job's files into a folder of its
+# own: in a shared one, it would first delete the copy that the job is running from.
 _WORKER_NODE = """
-import signal, sys
+import os, signal, sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 address, cpus, gpus = sys.argv[1:]
 settings = RayParams(
     gcs_address=address, node_ip_address="127.0.0.1", num_cpus=int(cpus), num_gpus=int(gpus),
     object_store_memory=200_000_000, min_worker_port=0, max_worker_port=0, node_manager_port=0,
-    dashboard_agent_listen_port=0, include_log_monitor=False,
+    dashboard_agent_listen_port=0, include_log_monitor=False, runtime_env_dir_name=f"resources-{os.getpid()}",
 )
 node = Node(settings, head=False, shutdown_at_exit=True, spawn_reaper=True)
 print("Ray runtime started.")
@@ -49,10 +51,12 @@ def free_port():
 
 def wait_until(condition, what, seconds=300):
     """Return the first true value of `condition()`."""
-    deadline = time.monotonic() + seconds
+    deadline, spent = time.monotonic() + seconds, time.thread_time()
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        # A costly condition must not take the cores from what it waits for.
+        time.sleep(min(max(0.05, 30 * (time.thread_time() - spent)), 0.5))
+        spent = time.thread_time()
     return value
 
 
@@ -63,6 +67,15 @@ def kill_tree(pid):
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+def started_by(pid, title):
+    """The descendants of a process that have `title` in their command line."""
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [process] * (title in " ".join(process.cmdline()))
+    return found
 
 
 class Cluster:
@@ -81,6 +94,9 @@ class Cluster:
             "RAY_API_SERVER_ADDRESS": self.jobs_url,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # a job's `python`
             "OMP_NUM_THREADS": "1",
+            # On busy cores the dashboard starts slowly, and if it gives up, the whole head ends.
+            "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "240",
+            "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "240",
             "AWS_EC2_METADATA_DISABLED": "true",
             **env,
         }
@@ -119,6 +135,9 @@ class Cluster:
 
         wait_until(answers, "the jobs API")
 
+    def _logs(self):
+        return "\n".join(f"{log.name}: {log.read_text()[:3000]}" for log in self.folder.glob("node-*.log"))
+
     def _start(self, *command):
         log = self.folder / f"node-{len(self.nodes)}.log"
         # The nodes' HOME is private, so they are told where the user's downloaded models are.
@@ -128,15 +147,16 @@ class Cluster:
         with log.open("w") as output:
             node = subprocess.Popen(command, env=env, cwd=self.folder, stdout=output, stderr=output)
         self.nodes.append(node)
-        wait_until(lambda: node.poll() is not None or "runtime started" in log.read_text(), "a Ray node")
-        assert node.poll() is None, log.read_text()
+        with suppress(AssertionError):  # the log says more
+            wait_until(lambda: node.poll() is not None or "runtime started" in log.read_text(), "a Ray node")
+        assert node.poll() is None and "runtime started" in log.read_text(), self._logs()
         return node
 
 
 @contextmanager
 def loopback_cluster(head_cpus=0, worker_cpus=(2,), jobs=True, env=None):
     """A head, with the jobs API unless `jobs` is false, and a worker node for each entry of `worker_cpus`."""
-    cluster = Cluster(short_temporary_folder(), env or {})
+    cluster = Cluster(Path(tempfile.mkdtemp(prefix="maskllm-", dir="/tmp")), env or {})
     try:
         cluster.start_head(head_cpus, jobs)
         for cpus in worker_cpus:

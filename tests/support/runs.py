@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
+import torch
 
-from ray_jobs.cluster import short_temporary_folder
-from support.ray import ROOT, kill_tree, wait_until
+from support.ray import ROOT, kill_tree, started_by, wait_until
 
 STEPS = 120
 # With noise and stochastic rounding, which a resumed run must draw again. Only the last mask is validated.
@@ -48,16 +50,14 @@ class Command:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def workers(self):
-        found = []
-        for process in self.descendants():
-            with suppress(psutil.NoSuchProcess):
-                found += [process] if "ray::RayTrainWorker" in " ".join(process.cmdline()) else []
-        return found
+        return started_by(self.process.pid, "ray::RayTrainWorker")
 
 
 @contextmanager
 def started(command, env=None, cwd=ROOT):
-    folder = short_temporary_folder()  # also for what a killed run leaves in TMPDIR
+    folder = Path(
+        tempfile.mkdtemp(prefix="maskllm-", dir="/tmp")
+    )  # also for what a killed run leaves in TMPDIR
     env = {**(env or os.environ), "TMPDIR": str(folder), "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     with (folder / "stdout").open("w") as out, (folder / "stderr").open("w") as err:
         process = subprocess.Popen([str(word) for word in command], env=env, cwd=cwd, stdout=out, stderr=err)
@@ -72,6 +72,17 @@ def started(command, env=None, cwd=ROOT):
 
 def maskllm(*arguments, **settings):
     return started([sys.executable, "-m", "ray_jobs", *arguments], **settings)
+
+
+@contextmanager
+def one_thread():
+    """As the commands that `started` runs. The number of threads decides the order of a sum."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def losses(metrics):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from maskllm.exports import export_model
-from ray_jobs.cluster import LOOPBACK_ENVIRONMENT
+from ray_jobs.cluster.connection import LOOPBACK_ENVIRONMENT
 from support.models import tiny_model, tiny_tokenizer
 from support.ray import ROOT, free_port, kill_tree, wait_until
 from support.sparse import random_mask
@@ -27,6 +28,7 @@ TEMPLATE = (
     "<s>{% for tool in tools or [] %}Tool: {{ tool.function.name }}\n{% endfor %}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
+    "{% if enable_thinking is false %} <think></think>{% endif %}"
 )
 
 
@@ -52,7 +54,9 @@ class Server:
     def healthy(self):
         assert self.process.poll() is None, self.log()
         with suppress(httpx.TransportError):
-            return self.http.get("/health", timeout=5).status_code == 200
+            status = self.http.get("/health", timeout=5).status_code
+            assert status != 500, "waiting will not mend that"
+            return status == 200
 
     def post(self, path, **body):
         response = self.http.request("PUT" if path == "/api" else "POST", path, json=body)
@@ -84,6 +88,11 @@ class Server:
         return found
 
 
+def wait_slowly(condition, what):
+    """For a condition that costs the server a request: asked too often, it delays what it waits for."""
+    return wait_until(lambda: condition() or time.sleep(0.5), what, seconds=900)
+
+
 def ended(processes):
     def gone(process):
         try:
@@ -103,7 +112,7 @@ def launch(command, port, env=None):
         process = subprocess.Popen(list(map(str, command)), cwd=ROOT, env=env, stdout=log, stderr=log)
         server = Server(process, port, Path(log.name))
         try:
-            wait_until(server.healthy, "the server", seconds=900)
+            wait_slowly(server.healthy, "the server")
             yield server
         finally:
             server.http.close()
@@ -123,3 +132,11 @@ def serving(model, *flags, env=None):
     port = free_port()
     command = [sys.executable, "-m", "ray_jobs", "serve", "--model", model, "--served-name", NAME]
     return launch([*command, "--port", port, *flags], port, env)
+
+
+def stock_vllm(model, *flags):
+    port = free_port()
+    command = [Path(sys.executable).parent / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port]
+    command += ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", 1 << 26]
+    env = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+    return launch([*command, *flags], port, env)

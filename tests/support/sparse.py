@@ -2,9 +2,9 @@
 
 import torch
 
-from maskllm.layers import select_layers
 from maskllm.masks import Mask
-from maskllm.patterns import Pattern
+from maskllm.model.layers import select_layers
+from maskllm.model.patterns import Pattern
 
 TWO_FOUR = Pattern(2, 4)
 

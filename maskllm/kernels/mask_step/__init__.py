@@ -1,26 +1,17 @@
-"""The three passes of a mask-learning step: `sample`, `pull_back` and `update`.
+"""The passes of a mask-learning step: `sample`, `pull_back`, `update`, and `update_weights` if they train.
 
-`fused` has them as Triton kernels, and `twin` in plain PyTorch. Both draw the same noise.
+`fused` has them as Triton kernels, and `reference` in plain PyTorch. Both draw the same noise.
 """
 
 import importlib
 import importlib.util
-from typing import Protocol, cast
+from types import ModuleType
 
-from maskllm.kernels.mask_step.state import Adam, MaskState, Sampling
-from maskllm.patterns import Pattern
+import torch
 
-
-class MaskKernels(Protocol):
-    NAME: str
-
-    def sample(self, state: MaskState, sampling: Sampling) -> None: ...
-
-    def pull_back(self, state: MaskState, sampling: Sampling, regularizer: float, add: bool) -> None: ...
-
-    def update(self, state: MaskState, adam: Adam) -> None: ...
+from maskllm.model.patterns import Pattern
 
 
-def kernels_for(state: MaskState) -> MaskKernels:
-    fused = state.logits.is_cuda and state.pattern == Pattern(2, 4) and importlib.util.find_spec("triton")
-    return cast(MaskKernels, importlib.import_module(f"{__name__}.{'fused' if fused else 'twin'}"))
+def kernels_for(device: torch.device, pattern: Pattern) -> ModuleType:
+    fused = device.type == "cuda" and pattern == Pattern(2, 4) and importlib.util.find_spec("triton")
+    return importlib.import_module(f"{__name__}.{'fused' if fused else 'reference'}")

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from maskllm.patterns import Pattern
+from maskllm.model.patterns import Pattern
 
 TILE = 1024  # groups; each tensor is padded to whole tiles, so that one launch serves all tensors
 INT16_ONE = 32767  # int16 logits span -1 to 1
@@ -39,6 +40,10 @@ class MaskState:
     second_moment: Tensor  # [groups, K] if `per_pattern`, else [groups, 1]
     momentum: Tensor | None  # [groups, K], int8 or float32
     per_pattern: bool
+    weight_gradient: Tensor | None = (
+        None  # [groups, M]: by W, if it is trained; may be the very tensor `masked`
+    )
+    weight_squares: Tensor | None = None  # float32 [tiles]: each tile's sum of its squares
 
     @property
     def unit(self) -> float:
@@ -51,20 +56,43 @@ class MaskState:
         values = 1 << (24 if self.logits.is_cuda else 19)
         return max(1, values // (TILE * math.comb(self.pattern.group, self.pattern.kept)))
 
-    def chunks(self) -> Iterator["MaskState"]:
-        count = self.chunk_tiles
-        for first in range(0, len(self.tiles), count):
-            tiles, groups = slice(first, first + count), slice(first * TILE, (first + count) * TILE)
-            views = {
-                name: value[tiles if name in ("tiles", "squares") else groups]
-                for name, value in vars(self).items()
-                if isinstance(value, Tensor)
-            }
-            yield replace(self, **views)  # type: ignore[arg-type]
+
+@dataclass(frozen=True)
+class WeightState:
+    """Trained weights and their Adam moments, laid out as in `MaskState`."""
+
+    weights: Tensor  # float32 [groups, M]
+    gradient: Tensor  # [groups, M]
+    squares: Tensor  # float32 [tiles]: each tile's sum of squared gradients
+    momentum: Tensor  # [groups, M]
+    second_moment: Tensor  # [groups, M]
+    # Weights share learning rates by input or by row, so these are looked up; see `reference.weight_rates`.
+    rates: Tensor  # float32 [entries, M]
+    tiles: Tensor  # int32 [tiles, 4]
+
+    @property
+    def chunk_tiles(self) -> int:
+        return 1 << (12 if self.weights.is_cuda else 6)
+
+
+State = TypeVar("State", MaskState, WeightState)
+
+
+def chunks(state: State) -> Iterator[State]:
+    """Views of the state, a few tiles at a time."""
+    count = state.chunk_tiles
+    for first in range(0, len(state.tiles), count):
+        tiles, groups = slice(first, first + count), slice(first * TILE, (first + count) * TILE)
+        views: dict[str, Any] = {
+            name: value[tiles if name.endswith(("tiles", "squares")) else groups]
+            for name, value in vars(state).items()
+            if isinstance(value, Tensor) and name != "rates"
+        }
+        yield replace(state, **views)
 
 
 @dataclass(frozen=True)
-class Sampling:
+class MaskDraw:
     """One draw of the mask: softmax((scale * logits + noise * Gumbel) / temperature)."""
 
     seed: int
@@ -77,7 +105,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Adam:
-    """One AdamW update of the logits."""
+    """One AdamW update."""
 
     seed: int
     step: int  # from 1

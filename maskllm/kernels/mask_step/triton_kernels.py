@@ -121,10 +121,22 @@ def sample(
     _store(masked, (w[0] * mask[0], w[1] * mask[1], w[2] * mask[2], w[3] * mask[3]), 4)
 
 
+@triton.jit
+def _collect(new, total, squares, WIDTH: tl.constexpr, ADD: tl.constexpr):
+    before = _load(total, WIDTH) if ADD else new
+    result, square = (), tl.zeros((TILE,), tl.float32)
+    for i in tl.static_range(WIDTH):
+        result += (new[i] + before[i] if ADD else new[i],)
+        square += result[i] * result[i]
+    # The sum is a barrier too: every thread has read the gradient before any writes over it.
+    tl.store(squares + tl.program_id(0), tl.sum(square))
+    _store(total, result, WIDTH)
+
+
 @triton.jit(do_not_specialize=["seed", "draw"])
 def pull_back(
-    weights, gradient, logit_gradient, squares, reward, slope, logits, tiles, seed, draw, scale, noise,
-    LOGITS: tl.constexpr, HARD: tl.constexpr, ADD: tl.constexpr,
+    weights, gradient, logit_gradient, squares, weight_gradient, weight_squares, reward, slope,
+    logits, tiles, seed, draw, scale, noise, LOGITS: tl.constexpr, HARD: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
     w, g = _load(weights, 4), _load(gradient, 4)
     soft, mask = _probabilities(logits, tiles, seed, draw, scale, noise, LOGITS, HARD)
@@ -139,14 +151,12 @@ def pull_back(
     for i in tl.static_range(6):
         by_score += (soft[i] * (by_pattern[i] - mean),)
     new = _to_weights(by_score) if LOGITS == 4 else by_score
-    before = _load(logit_gradient, LOGITS) if ADD else new
-    result, square = (), tl.zeros((TILE,), tl.float32)
-    for i in tl.static_range(LOGITS):
-        result += (new[i] + before[i] if ADD else new[i],)
-        square += result[i] * result[i]
-    # The sum is a barrier too: every thread has read the gradient before any writes over it.
-    tl.store(squares + tl.program_id(0), tl.sum(square))
-    _store(logit_gradient, result, LOGITS)
+    _collect(new, logit_gradient, squares, LOGITS, ADD)
+    if weight_gradient is not None:
+        by_weight = ()
+        for i in tl.static_range(4):
+            by_weight += (tl.where(w[i] != 0, g[i] * mask[i], 0.0),)
+        _collect(by_weight, weight_gradient, weight_squares, 4, ADD)
 
 
 @triton.jit
@@ -196,3 +206,20 @@ def update_full(
     tl.store(momentum + at, first)
     tl.store(second_moment + at, second)
     tl.store(logits + at, tl.load(logits + at) * decay - rate * first / (tl.sqrt(second * unbias2) + eps))
+
+
+@triton.jit(do_not_specialize=["last"])
+def update_weights(
+    weights, gradient, momentum, second_moment, rates, tiles, clip, last, rate, beta1, beta2, unbias2, eps
+):
+    row, groups, places = tiles + tl.program_id(0) * 4, tl.arange(0, TILE)[:, None], tl.arange(0, 4)[None, :]
+    group, length = tl.load(row + 1) + groups, tl.load(row + 3)
+    entry = tl.minimum(tl.load(row) + group // tl.load(row + 2) * length + group % length, last)
+    at = tl.program_id(0).to(tl.int64) * (TILE * 4) + groups * 4 + places
+    w, size = tl.load(weights + at), rate * tl.load(rates + entry * 4 + places)
+    g = tl.load(gradient + at).to(tl.float32) * tl.load(clip)
+    first = beta1 * tl.load(momentum + at).to(tl.float32) + (1 - beta1) * g
+    second = beta2 * tl.load(second_moment + at).to(tl.float32) + (1 - beta2) * g * g
+    tl.store(momentum + at, first)
+    tl.store(second_moment + at, second)
+    tl.store(weights + at, w - size * first / (tl.sqrt(second * unbias2) + eps))

@@ -3,8 +3,9 @@ import pytest
 import tokenizers
 import transformers
 
-from maskllm.data import IGNORED, Document, Encoder, open_samples, plain_text
-from maskllm.data.store import Store
+from maskllm.data import IGNORED, Document, Encoder, open_samples
+from maskllm.data.text import plain_text
+from maskllm.data.tokens.store import Store
 from maskllm.errors import UserError
 from support.data import CHATML, everything, jsonl, options, write_store
 from support.models import english, tiny_tokenizer
@@ -64,6 +65,19 @@ def test_a_text_read_in_pieces_has_the_tokens_of_the_whole(tmp_path, monkeypatch
     corpus = Store(str(write_store(tmp_path / "out", options(tmp_path / "a.txt"), tokenizer))).corpus()
     assert corpus.tokens[:].tolist() == [*tokenizer(text).input_ids, tokenizer.eos_token_id]
     assert len(corpus.ends) == 1
+
+
+@pytest.mark.parametrize("make", [tiny_tokenizer, marks_the_start])
+@pytest.mark.parametrize(
+    ("prompt", "target"), [("Answer:\n", "the program"), ("Answer:", " the"), ("a ", "b")]
+)
+def test_nothing_is_put_between_a_prompt_and_its_target(make, prompt, target):
+    tokenizer = make()
+    ids, labels = Encoder(tokenizer).labelled(Document(target, prompt=prompt))
+    spelt = "".join(tokenizer.convert_ids_to_tokens(ids[:-1]))
+    assert spelt == "".join(tokenizer.tokenize(prompt + target))
+    scored = tokenizer.decode([label for label in labels[:-1] if label != IGNORED])
+    assert scored.replace("▁", "").replace(" ", "") == target.replace(" ", "")
 
 
 def test_truncation_left_in_a_tokenizer_does_not_cut_documents():

@@ -7,8 +7,9 @@ import datasets
 import pytest
 
 from maskllm.data import describe_store, read_documents
+from maskllm.data.text import hub
 from maskllm.errors import UserError
-from support.data import options, write_store
+from support.data import options, store_writer, write_store
 
 CARD = """---
 configs:
@@ -51,3 +52,43 @@ def test_an_unknown_name_or_config_is_refused(repository):
     for name in ("nobody/nothing", f"{repository}:fr"):
         with pytest.raises(UserError, match="cannot be loaded as a data set"):
             next(read_documents(options(name)))
+
+
+def test_a_store_is_not_reused_for_a_copy_that_has_changed(repository, tokenizer, tmp_path):
+    store = write_store(tmp_path / "store", options(f"{repository}:en"), tokenizer)
+    assert store_writer(store, options(f"{repository}:en"), tokenizer).finished
+    (repository / "en" / "train-1.json.gz").write_bytes(gzip.compress(b'{"text": "new", "url": "u"}\n'))
+    with pytest.raises(UserError, match="from other text"):
+        store_writer(store, options(f"{repository}:en"), tokenizer)
+
+
+def test_reading_goes_on_after_a_network_fault(repository, monkeypatch):
+    rows, faults = hub.python_rows, [20, 20, 35]
+
+    def failing(tables, fields):
+        for number, row in enumerate(rows(tables, fields)):
+            if faults[:1] == [number]:
+                raise ConnectionError(f"lost at {faults.pop(0)}")
+            yield row
+
+    monkeypatch.setattr(hub, "python_rows", failing)
+    monkeypatch.setattr(hub, "_PAUSES", (0, 0))
+    settings = options(f"{repository}:en:validation", skip_bad=True)
+    assert [d.text for d in read_documents(settings)] == [f"validation-0 row {row}" for row in range(50)]
+    faults += [7, 7, 7]
+    with pytest.raises(UserError, match=r"lost at 7\. Run the command again"):
+        list(read_documents(settings))
+
+
+def test_a_saved_data_set_gives_its_train_split_and_none_of_its_caches(tmp_path, caplog):
+    splits = {
+        name: datasets.Dataset.from_dict({"text": [f"{name} a", f"{name} b"]}) for name in ("test", "train")
+    }
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "both")
+    datasets.load_from_disk(tmp_path / "both").map(lambda row: {"text": row["text"].upper()})
+    for folder, split in (("both", "train"), ("both/test", "test")):
+        assert [d.text for d in read_documents(options(tmp_path / folder))] == [f"{split} a", f"{split} b"]
+    assert "Of the splits" in caplog.text
+    datasets.DatasetDict(a=splits["test"], b=splits["test"]).save_to_disk(tmp_path / "no train")
+    with pytest.raises(UserError, match="has the splits a, b"):
+        next(read_documents(options(tmp_path / "no train")))

@@ -4,9 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskllm.data import IGNORED, open_samples, open_splits, require_segments
-from maskllm.data.packing import best_fit
+from maskllm.data import IGNORED, open_samples, open_splits
+from maskllm.data.samples.packing import best_fit
 from maskllm.errors import UserError
+from maskllm.model.checks import fit_samples
 from support.data import CHATML, everything, jsonl, options
 from support.models import FAMILIES, english, tiny_model, tiny_tokenizer
 
@@ -48,12 +49,10 @@ def test_a_packed_batch_has_the_loss_of_its_examples_or_the_model_is_refused(
     assert model(batch.input_ids, labels=batch.labels).loss.item() != pytest.approx(alone, abs=1e-3)
     if family in ("bloom", "opt"):
         assert together != pytest.approx(alone, abs=1e-3)
-        with pytest.raises(UserError, match=f"{family} models let attention cross"):
-            require_segments(model, packed)
+        assert not fit_samples(model, packed).packed
     else:
         assert together == pytest.approx(alone, abs=1e-5)
-        require_segments(model, packed)
-        require_segments(model.bfloat16(), packed)
+        assert fit_samples(model, packed).packed and fit_samples(model.bfloat16(), packed).packed
 
 
 def test_packed_chats_have_the_loss_of_their_answers(tmp_path):

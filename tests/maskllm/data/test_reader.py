@@ -5,17 +5,21 @@ import io
 import json
 import lzma
 import os
+import pickle
 import subprocess
 import sys
+import tarfile
 import unicodedata
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskllm.data import absolute, check_sources, json_records, plain_text, read_documents, streams
+from maskllm.data import absolute, check_sources, read_documents, read_prompts
+from maskllm.data.text import json_records, plain_text, streams
 from maskllm.errors import UserError
 from support.data import jsonl, options
 
@@ -54,6 +58,7 @@ SAVINGS = {
     "gzip": lambda text: gzip.compress(text[:20].encode()) + gzip.compress(text[20:].encode()),
     "bz2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
+    "pzstd": lambda text: b"\x50\x2a\x4d\x18\0\0\0\0" + pyarrow.compress(text.encode(), "zstd", True),
     "zstd": lambda text: b"".join(pyarrow.compress(t.encode(), "zstd", True) for t in (text[:9], text[9:])),
 }
 
@@ -77,6 +82,10 @@ LAYOUTS = {
     "indented array.jsonl": json.dumps(RECORDS, indent=2),
     "indented.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
+    "pandas.json": pandas.DataFrame(RECORDS).to_json(),
+    "pandas one column.json": pandas.DataFrame({"text": TEXTS}).to_json(indent=1),
+    **{f"pandas {o}.json": pandas.DataFrame(RECORDS).to_json(orient=o) for o in ("split", "index", "table")},
+    "an array a line.jsonl": f"{json.dumps(RECORDS[:2])}\n{json.dumps(RECORDS[2:])}\n",
     "strings.json": json.dumps(TEXTS),
     "other names.jsonl": LINES.replace('"text"', '"Text"', 1).replace('"text"', '"content"'),
     "notepad.jsonl.txt": LINES,
@@ -86,6 +95,7 @@ LAYOUTS = {
     "titles.csv": "Harbour report,\n,\n# Exported today\n" + table(header=("ID", "Text ")) + ",\n,\n",
     "one column.csv": table(";", header=("text",)),
     "joined.csv": table().replace("\n1,", "\nid,text\n1,"),
+    "comma in a name.csv": table(";").replace("id;", "id, from 0;"),
     "tabs.tsv": table("\t"),
     "excel unicode text.txt": table("\t"),
 }
@@ -103,8 +113,61 @@ def test_a_tsv_file_without_quoting_keeps_its_quotation_marks(tmp_path):
     ]
 
 
-def test_prose_that_starts_like_a_header_stays_prose(tmp_path):
-    prose = "Text, as we know it, is old.\nSo, too, is ink.\n"
+@pytest.mark.parametrize("before", [0, 30_000], ids=["at the start", "far down"])
+def test_a_quotation_over_several_rows_never_joins_them_unsaid(tmp_path, caplog, before):
+    rows = ["Some words."] * before + ['"It was dark.', "The wind rose.", 'We went home."', "The end."]
+    found = texts(
+        saved(tmp_path / "a.tsv", "id\ttext\n" + "".join(f"{n}\t{r}\n" for n, r in enumerate(rows)))
+    )
+    assert f"line {before + 2}: " in caplog.text and "quotation" in caplog.text
+    assert before or found == rows
+
+
+@pytest.mark.parametrize("text", ["50 m² «\xa0été\xa0»", "5 € – “é”", "Größe: äöüß ÄÖÜ", "¾ ‰ ™ Š"])  # noqa: RUF001
+def test_windows_1252_with_any_signs(tmp_path, caplog, text):
+    assert texts(saved(tmp_path / "a.csv", f"id,text\n1,{text}\n".encode("cp1252"))) == [text]
+    assert "Windows-1252" in caplog.text
+
+
+def test_zstd_with_a_long_window(tmp_path):
+    block = (len(LINES.encode()) << 3 | 1).to_bytes(3, "little") + LINES.encode()  # stored, and the last
+    frame = b"\x28\xb5\x2f\xfd\x00" + bytes([31 - 10 << 3])
+    assert texts(saved(tmp_path / "a.jsonl.zst", frame + block)) == TEXTS
+
+
+def test_a_text_file_is_read_only_as_far_as_it_is_needed(tmp_path):
+    path = saved(tmp_path / "a.txt", b"some words\n" * 100_000 + b"\xc3\xa9\xff")
+    (limited,), (longest,) = texts(path, max_tokens=1000), read_documents(options(path), longest=35_000)
+    assert limited == longest.text and 35_000 < len(limited) < 300_000
+
+
+def test_prompts_need_no_answer(tmp_path):
+    turns = [{"role": "user", "content": "Q"}]
+    records = [{"prompt": "a"}, {"question": "b", "answer": 1}, {"prompt": "c", "completion": "d"}]
+    records += [{"text": "e"}, {"messages": turns}, {"instruction": "Q"}, {"prompt": turns}]
+    files = jsonl(tmp_path / "a.jsonl", records), saved(tmp_path / "b.txt", "f\n\ng\r\n")
+    found = [record.messages or (record.prompt, record.text) for record in read_prompts(options(*files))]
+    assert found == [("a", ""), ("b", ""), ("c", "d"), (None, "e"), *[turns] * 3, ("f", ""), ("g", "")]
+
+
+def test_copies_and_held_out_splits_in_a_folder_are_named(tmp_path, caplog):
+    saved(tmp_path / "train.jsonl.gz", gzip.compress(saved(tmp_path / "train.jsonl", LINES).read_bytes()))
+    assert texts(tmp_path) == TEXTS * 2 and "copies" in caplog.text and "Every split" not in caplog.text
+    saved(tmp_path / "test-00000.csv", table())
+    assert texts(tmp_path) == TEXTS * 3 and "test-00000.csv too" in caplog.text
+
+
+def test_escapes_in_a_name_stay_text(tmp_path, caplog):
+    saved(tmp_path / "a\x1b[2J.jsonl", "{broken\n")
+    saved(tmp_path / "b\x1b]0;TITLE\x07.exe", "")
+    with pytest.raises(UserError, match=r"a\\x1b\[2J") as refusal:
+        texts(tmp_path)
+    assert "\x1b" not in str(refusal.value) + "".join(caplog.messages) and "TITLE" in caplog.text
+
+
+@pytest.mark.parametrize("start", ["Text, as we know it, is old.", '{"name": "Ada"}'])
+def test_prose_that_starts_like_a_header_or_a_record_stays_prose(tmp_path, start):
+    prose = f"{start}\nSo, too, is ink.\n"
     assert texts(saved(tmp_path / "a.txt", prose)) == [prose]
 
 
@@ -180,31 +243,13 @@ def test_fields_can_be_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "record",
-    [
-        {
-            "messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}],
-            "prompt": "Q",
-        },
-        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
-        {"prompt": [{"role": "user", "content": "Q"}], "completion": [{"role": "assistant", "content": "A"}]},
-        {"messages": '[{"role": "User", "content": [{"text": "Q"}]}, {"role": "assistant", "content": "A"}]'},
-        {"instruction": "Q", "input": "", "output": "A"},
-    ],
-)
-def test_the_common_shapes_of_a_chat(tmp_path, record):
-    (chat,) = read_documents(options(jsonl(tmp_path / "a.jsonl", [record])))
-    assert chat.messages == [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
-
-
-@pytest.mark.parametrize(
     ("line", "cause"),
     [
         (b'{"text": "cut', "not valid JSON"),
         (b'{"url": "x"}', "no field for the text among 'url'"),
         (b'{"text": 5}', "not text"),
         (b'{"text": "half \\ud83d"}', "no character"),
-        (b'{"text": "bad \xff\xfe"}', "--encoding"),
+        (b'{"text": "caf\xc3\xa9 \xff"}', "--encoding"),
         (b"12", "expected an object"),
         (b"[" * 100_000, "not valid JSON"),
         (b'{"role": "user", "content": "x"}', "on its own"),
@@ -236,6 +281,13 @@ def test_a_broken_record_is_named_or_skipped(tmp_path, caplog, line, cause):
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}]', "line 3: not valid JSON"),
         ("a.txt", "fine\n Привет".encode("cp1251"), "line 2: .*--encoding"),
         ("a.txt", bytes(range(256)) * 4, "not text"),
+        ("a.tar.gz", gzip.compress(tarfile.TarInfo("a").tobuf() + LINES.encode() * 999), "an archive"),
+        ("a.pkl", pickle.dumps(["many words " * 999]), "not text"),
+        (
+            "a.parquet",
+            "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
+            "Git LFS pointer",
+        ),
         ("a.xlsx", b"PK\x03\x04 and so on", "save it as CSV"),
         ("a.parquet", b"PAR1\x15 cut short", "truncated or damaged"),
         ("a.jsonl.gz", b"\x1f\x8b\x08", "truncated or damaged"),
@@ -294,7 +346,7 @@ def test_data_that_is_not_there_is_refused(tmp_path, monkeypatch, words, message
 
 def test_reading_needs_neither_torch_nor_ray(text_file):
     program = (
-        "import sys, ray_jobs.prepare; from maskllm import config, data\n"
+        "import sys, maskllm.data.prepare; from maskllm import config, data\n"
         "assert list(data.read_documents(config.Config(data=sys.argv[1])))\n"
         "assert not {'torch', 'transformers', 'ray', 'datasets'} & set(sys.modules)"
     )

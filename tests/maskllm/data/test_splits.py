@@ -6,9 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskllm.data import IGNORED, open_samples, open_splits, splits, token_samples
-from maskllm.data.corpus import Corpus
-from maskllm.data.order import shuffled_index
+from maskllm.data import IGNORED, open_samples, open_splits, token_samples
+from maskllm.data.samples import splits
+from maskllm.data.samples.order import shuffled_index
+from maskllm.data.tokens.corpus import Corpus
 from maskllm.errors import UserError
 from support.data import everything, jsonl, megatron, options
 
@@ -43,7 +44,7 @@ def test_a_batch_depends_on_its_position_alone():
 )
 def test_splits_are_disjoint_complete_and_never_empty(lengths, seq_len, shares, examples):
     ends = np.cumsum(lengths)
-    whole = splits._Stretch(Corpus("c", "", np.arange(ends[-1]), ends, examples), range(ends[-1]), None)
+    whole = splits.Stretch(Corpus("c", "", np.arange(ends[-1]), ends, examples), range(ends[-1]), None)
     if len(lengths) < 3 if examples else ends[-1] < 3 * seq_len:
         with pytest.raises(UserError, match="Too little"):
             splits._split(whole, shares, seq_len)
@@ -101,6 +102,12 @@ def test_a_blend_keeps_its_weights_everywhere_and_each_source_its_epochs(sets, t
     second = [token for token in firsts(found.train, 0, 300) if token >= 200]
     assert Counter(second[:72]) == dict.fromkeys(range(200, 236), 2)
     assert sorted(firsts(found.validation)) == [100, 101, 102, 103, 104, 236, 237]
+
+
+def test_a_small_source_does_not_shrink_the_held_out_text_of_another(sets, tokenizer):
+    test = open_splits(options(1, sets[0], 1, sets[2]), tokenizer, 2).test
+    assert firsts(test) == [105, 309, 106, 107, 108, 109]
+    assert [test.source(position) for position in range(3)] == [str(sets[n]) for n in (0, 2, 0)]
 
 
 def test_sources_without_weights_give_each_sample_once(sets, tokenizer):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import tracemalloc
 from collections import namedtuple
@@ -6,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from maskllm.data import chunks, describe_store, is_store, manifest, open_samples, sources_fingerprint, writer
-from maskllm.data.store import Store
+from maskllm.data import describe_store, is_store, manifest, open_samples, open_splits, sources_fingerprint
+from maskllm.data.tokens import chunks, writer
+from maskllm.data.tokens.store import Store
 from maskllm.errors import UserError
-from support.data import CHATML, chunks_of, contents, everything, jsonl, options, store_writer, write_store
+from support.data import CHATML, contents, everything, jsonl, options, store_writer, write_store
 from support.models import english, tiny_tokenizer
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "tokens-v1"
@@ -54,7 +56,7 @@ def stop_after(count, out, settings, tokenizer):
 
     stopped = store_writer(out, settings, tokenizer)
     with pytest.raises(KeyboardInterrupt):
-        stopped.write(interrupted(chunks_of(stopped)))
+        stopped.write(interrupted(writer.in_place(stopped)))
 
 
 @pytest.mark.parametrize("count", [4, 9, 14])
@@ -74,6 +76,60 @@ def test_a_stopped_store_starts_again_if_the_text_it_read_has_changed(tmp_path, 
         jsonl(text / f"{index}.jsonl", ["shorter now"])
     again, fresh = (write_store(tmp_path / name, options(text), tokenizer) for name in ("again", "fresh"))
     assert contents(again) == contents(fresh)
+
+
+@pytest.mark.parametrize("how", ["replaced", "overwritten"])
+def test_a_file_that_changes_while_it_is_read_leaves_no_store(tmp_path, text, tokenizer, how):
+    def changing(source):
+        yield next(source)
+        path, status = text / "0.jsonl", (text / "0.jsonl").stat()
+        new = path if how == "overwritten" else tmp_path / "new"
+        new.write_bytes(path.read_bytes().replace(b"the", b"The"))
+        os.utime(new.replace(path), ns=(status.st_atime_ns, status.st_mtime_ns))
+        yield from source
+
+    out = store_writer(tmp_path / "out", options(text), tokenizer)
+    with pytest.raises(UserError, match=r"0.jsonl changed while it was read"):
+        out.write(changing(writer.in_place(out)))
+    assert not is_store(tmp_path / "out")
+
+
+def under_first_rules(store):
+    (location,) = map(manifest.Location, store.glob("*.json"))
+    stored = manifest.load(location)
+    stored.origin.settings = stored.origin.settings.removeprefix(manifest.RULES)
+    stored.save(location)
+    return store
+
+
+def test_text_that_was_stopped_under_the_first_rules_resumes(tmp_path, store, text, tokenizer):
+    stop_after(9, tmp_path / "again", options(text), tokenizer)
+    kept = (under_first_rules(tmp_path / "again") / "00000.tokens").stat().st_mtime_ns
+    assert contents(write_store(tmp_path / "again", options(text), tokenizer)) == contents(
+        under_first_rules(store)
+    )
+    assert (tmp_path / "again" / "00000.tokens").stat().st_mtime_ns == kept
+
+
+def test_examples_of_the_first_rules_are_never_mixed_with_others(tmp_path, tokenizer, caplog):
+    pairs = options(jsonl(tmp_path / "a.jsonl", [{"prompt": "Say:", "target": p} for p in PARAGRAPHS]))
+    fresh = write_store(tmp_path / "fresh", pairs, tokenizer)
+    stop_after(9, tmp_path / "again", pairs, tokenizer)
+    assert contents(write_store(under_first_rules(tmp_path / "again"), pairs, tokenizer)) == contents(fresh)
+    assert "starts again" in caplog.text and "used as it is" not in caplog.text
+    assert (
+        store_writer(under_first_rules(fresh), pairs, tokenizer).finished and "used as it is" in caplog.text
+    )
+
+
+def test_a_stored_run_keeps_the_held_out_windows_of_its_blend(tmp_path, store, tokenizer):
+    small = write_store(tmp_path / "small", options(jsonl(tmp_path / "a.jsonl", ["a b c " * 40])), tokenizer)
+    now = open_splits(options(1, store, 1, small), tokenizer, 8).validation
+    then = open_splits(
+        options(1, under_first_rules(store), 1, under_first_rules(small)), tokenizer, 8
+    ).validation
+    assert len(then) == 2 < len(now) and then.fingerprint != now.fingerprint
+    assert now.source(0) == str(tmp_path / "text") and now.source(1) == str(tmp_path / "a.jsonl")
 
 
 def test_a_finished_store_is_reused_for_the_same_text_only(tmp_path, store, text, tokenizer):
@@ -174,7 +230,7 @@ def test_a_damaged_shard_is_never_served(store, tokenizer):
 def test_a_huge_claim_allocates_nothing(store):
     location = manifest.Location(store / "store.json")
     claim = manifest.load(location)
-    claim.shards[0] = manifest.Shard(2**60, 2**62, "")
+    claim.shards[0] = manifest.StoredShard(2**60, 2**62, "")
     claim.save(location)
     tracemalloc.start()
     with pytest.raises(UserError, match="bytes, not"):
@@ -192,6 +248,7 @@ def test_version_1_stays_readable_and_a_newer_one_is_refused(tmp_path):
     ]
     assert Store(str(FIXTURES / "0")).corpus().tokens[:].tolist() == [67, 2, 68, 69, 2]
     assert Store(str(FIXTURES / "1")).corpus().tokens[:].tolist() == [~67, 68, 2]
+    assert sources_fingerprint(options(FIXTURES)) == "f840abf332176eb6"  # as run folders hold it
     for name in ("0/store.json", "blend.json"):
         copy = shutil.copytree(FIXTURES, tmp_path / name.replace("/", "-"))
         (copy / name).write_text(json.dumps(json.loads((copy / name).read_text()) | {"version": 2}))

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, normalizers
 from tokenizers import pre_tokenizers as pre
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN
 
-from maskllm.data.words import WordTokenizer, splits_at_gaps
+from maskllm.data.tokens.word_cache import WordTokenizer, splits_at_gaps
 
 BITS = [
     " ",

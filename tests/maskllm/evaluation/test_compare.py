@@ -98,6 +98,7 @@ def test_float16_overflow_is_an_error_not_a_figure(command, tmp_path):
 
 def test_bad_input_is_refused_before_any_scoring(command, work, monkeypatch):
     (work / "empty.txt").write_text("\n")
+    (work / "long.txt").write_text("word " * 300)
     (work / "one.txt").write_text("a")
     make_mask(tiny_model(seed=1)).save(work / "other.safetensors")
     make_mask(tiny_model(**SHARP)).bound_to(tiny_model(seed=1), weights_changed=True).save(work / "changed")
@@ -119,16 +120,24 @@ def test_bad_input_is_refused_before_any_scoring(command, work, monkeypatch):
         "--data text.txt --compare other.safetensors": "other weights",
         "--data text.txt --mask changed": "does not stand alone",
         "--data text.txt --compare short": "64 positions",
-        "--data text.txt --compare words": "another vocabulary",
+        "--data text.txt --reference words": "another vocabulary",
         "--data text.txt --reference wide": "another vocabulary",
         "--data text.txt --threshold kl=0.1": "Add --reference",
         "--data text.txt --threshold accuracy=0.1": "Only LAMBADA",
         "--data text.txt --threshold speed=2": "NAME=NUMBER",
         "--data text.txt --threshold loss=nan": "NAME=NUMBER",
         "--data text.txt --reference dense --threshold agreement=90": "from 0 to 1",
+        "--data text.txt --threshold loop_rate=0.1": "Add --prompts",
+        "--prompts text.txt --threshold perplexity=9": "Add --data",
+        "--prompts text.txt --threshold exact_match=0.5": "holds an answer",
+        "--prompts text.txt --reference dense --threshold length_ratio=0.5": "1 or more",
+        "--prompts long.txt": "leaves no room for a reply",
+        "--prompts absent.txt": "does not exist",
+        "--data text.txt --model hf --baselines fp8": "Name the dense model",
+        "--data text.txt --update-card": "one of maskllm's exports",
         "": "No data was given",
     }
-    monkeypatch.setattr("maskllm.evaluation.compare.score", None)
+    monkeypatch.setattr("maskllm.evaluation.passages.score", None)
     for flags, message in cases.items():
         code, out, err = run_cli("eval", "--model", "dense", *flags.split())
         assert (code, out) == (2, ""), flags

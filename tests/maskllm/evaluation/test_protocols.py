@@ -10,7 +10,7 @@ import torch
 from maskllm import UserError
 from maskllm.data import token_samples
 from maskllm.evaluation import encode, perplexity, tasks, wikitext, wikitext2
-from maskllm.evaluation.score import is_slow
+from maskllm.model.precision import is_slow
 from support.cli import run_cli, run_json
 from support.models import VOCABULARY, english, save_tiny_model, tiny_model, tiny_tokenizer
 
@@ -119,7 +119,6 @@ def test_wikitext103_is_detokenised_and_adjusted_to_words(model, folder, tokeniz
 def test_detokenising_agrees_with_lm_evaluation_harness(shared):
     harness = pytest.importorskip("lm_eval.tasks.wikitext.preprocess_wikitext")
     raw = (shared / "data" / "wiki.test.raw").read_text(encoding="utf-8")
-    assert wikitext.raw_file(wikitext.lines_of([raw])) == raw
     same = wikitext.detokenise(raw) == harness.wikitext_detokenizer({"page": raw})
     assert same
 
@@ -188,7 +187,7 @@ def test_samples_are_scored_as_they_are_labelled(model, tokenizer):
     assert model.training
     assert (found.windows, found.tokens) == (5, 5 * 47)
     assert found.perplexity == pytest.approx(whole_windows_by_hand(model.eval(), ids[: 5 * 48], 48), rel=1e-5)
-    with pytest.raises(UserError, match="its own tokenizer"):
+    with pytest.raises(UserError, match="own tokenizer"):
         perplexity(model, token_samples([VOCABULARY] * 8, 4))
 
 

@@ -2,14 +2,16 @@
 
 import gzip
 import json
+import re
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
 
-from maskllm.layers import prunable_layers
 from maskllm.masks import Mask
-from maskllm.patterns import Pattern
+from maskllm.model.layers import prunable_layers
+from maskllm.model.patterns import Pattern
 from support.cli import run_cli, run_json
 from support.models import download
 
@@ -72,3 +74,24 @@ def test_a_pruned_instruct_model_is_judged_on_its_answers(tmp_path):
     assert found["reference"]["loss"] == pytest.approx(total / tokens, rel=1e-4)
     assert found["loss"] > found["reference"]["loss"]
     assert found["kl"] > 0.01
+
+
+def test_a_model_that_loops_fails_the_manuals_gate_and_the_dense_model_passes(tmp_path):
+    manual = (Path(__file__).parents[3] / "docs" / "evaluation.md").read_text()
+    gate = re.search(r"--threshold ((?:\w+=[\d.]+ ?)+)", manual)[1].split()
+    (prompts := tmp_path / "prompts.txt").write_text("What is the capital of France?\nSay hi.\n")
+    mask = Mask(Pattern(2, 4), "magnitude", INSTRUCT)
+    for layer in prunable_layers(download(INSTRUCT)[0]):
+        if "up_proj" in layer.name or "gate_proj" in layer.name:
+            mask.add(layer, mask.pattern.top(layer.weight.abs()))
+    mask.save(tmp_path / "mask.safetensors")
+
+    flags = ("--reference", INSTRUCT, "--prompts", prompts, "--reply-tokens", 48, "--threshold", *gate)
+    code, out, err = run_cli("eval", "--model", INSTRUCT, "--compare", tmp_path, *flags, "--json")
+    assert code == 1, err
+    found = json.loads(out)
+    dense, sparse = found["results"]
+    assert (dense["loop_rate"], dense["stop_rate"], sparse["stop_rate"]) == (0, 1, 0)
+    assert "The capital of France is Paris." in [pair["reply"] for pair in dense["replies"]]
+    assert all(str(tmp_path) in failure for failure in found["failures"])
+    assert any("loop_rate" in failure for failure in found["failures"])

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskllm import UserError
-from maskllm.evaluation import sliding_windows
+from maskllm.evaluation.windows import sliding_windows
 
 
 @given(st.integers(0, 200), st.integers(2, 40), st.data())

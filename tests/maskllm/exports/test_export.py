@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from maskllm import UserError
 from maskllm.exports import export_model, verify_weights
-from maskllm.layers import prunable_layers
-from maskllm.manifest import Manifest
+from maskllm.io.export_manifest import ExportManifest
+from maskllm.io.storage import Location
 from maskllm.masks import load_mask
-from maskllm.patterns import Pattern
-from maskllm.storage import Location
+from maskllm.model.layers import prunable_layers
+from maskllm.model.patterns import Pattern
 from support.cli import run_cli, run_json
 from support.masks import make_mask, same_bits, save_npz
 from support.models import save_tiny_model, tiny_model, tiny_tokenizer
@@ -164,7 +164,7 @@ def test_packed_is_small_and_unpacks_bit_for_bit(tmp_path, family):
         tensor.nbytes for name, tensor in packed.items() if name.endswith((".values", ".meta"))
     )
     assert packed_bytes / sum(plain[name].nbytes for name in mask.names) == 9 / 16
-    assert Manifest.find(tmp_path / "back").method == "random"
+    assert ExportManifest.find(tmp_path / "back").method == "random"
 
 
 def test_fp8_says_that_it_changed_the_weights_and_scores_close_to_them(
@@ -221,7 +221,7 @@ def test_only_an_earlier_export_is_replaced(tiny_llama, mask_file, tmp_path):
     assert "would replace the --model" in refusal("export", "--model", tmp_path, "--out", tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
     assert "notes.txt" in refusal(*command)
-    assert Manifest.find(tmp_path).format == "packed"
+    assert ExportManifest.find(tmp_path).format == "packed"
 
 
 def test_the_card_of_a_runs_mask_has_the_runs_figures(tiny_llama, mask_file, tmp_path):
@@ -267,12 +267,12 @@ def test_a_damaged_packed_export_is_refused_by_every_reader(text_file, tmp_path,
 def test_manifest_version_1_still_opens_and_a_newer_one_is_refused(tmp_path):
     shutil.copy(FIXTURES / "manifest-v1.json", path := tmp_path / "maskllm.json")
     (tmp_path / "model.safetensors").write_bytes(b"")
-    manifest = Manifest.find(tmp_path)
+    manifest = ExportManifest.find(tmp_path)
     assert (manifest.format, manifest.pattern, manifest.weights_changed) == ("packed", "2:4", False)
     manifest.verify(tmp_path)
     path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(UserError, match=r"version 2.*Upgrade"):
-        Manifest.find(tmp_path)
+        ExportManifest.find(tmp_path)
 
 
 LARGE_EXPORT = """

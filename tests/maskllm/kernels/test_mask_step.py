@@ -8,12 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskllm.kernels.mask_step import noise, twin
-from maskllm.kernels.mask_step.state import Adam, Sampling
-from maskllm.learning.layout import Layout, Shard, assemble
-from maskllm.learning.ranks import Group
+from maskllm.kernels.mask_step import noise, reference
+from maskllm.kernels.mask_step.state import Adam, MaskDraw
+from maskllm.learning.parallel.layout import Layout, Shard, assemble
+from maskllm.learning.parallel.ranks import Group
 from support import mask_kernels
-from support.mask_kernels import CASES, check_parity, random_state
+from support.mask_kernels import CASES, WEIGHT_CASES, check_parity, check_weight_parity, random_state
 
 
 def test_philox_gives_the_published_answers(monkeypatch):
@@ -48,10 +48,10 @@ def test_every_layout_draws_the_same_noise(rows, width, by_rows, replicas, data)
 @pytest.mark.parametrize("word", [0, 2**32 - 1])
 def test_the_most_extreme_noise_stays_finite(monkeypatch, word):
     monkeypatch.setattr(noise, "philox", lambda _key, groups, *_: [torch.full_like(groups, word)] * 4)
-    state, sampling = random_state("full", torch.bfloat16), Sampling(0, 0, 500, 0.05, 1, hard=False)
+    state, sampling = random_state("full", torch.bfloat16), MaskDraw(0, 0, 500, 0.05, 1, hard=False)
     state.weights.fill_(1)
-    twin.sample(state, sampling)
-    twin.pull_back(state, sampling, 1e-5, add=False)
+    reference.sample(state, sampling)
+    reference.pull_back(state, sampling, 1e-5, add=False)
     torch.testing.assert_close(
         state.masked.float().sum(1), torch.full((len(state.masked),), 2.0), rtol=0.01, atol=0
     )
@@ -61,20 +61,28 @@ def test_the_most_extreme_noise_stays_finite(monkeypatch, word):
 def test_int16_logits_keep_updates_smaller_than_their_last_digit():
     state = random_state("lean", torch.float32)
     state.logits.zero_(), state.second_moment.zero_(), state.gradient.fill_(-1)
-    twin.update(state, Adam(0, 1, learning_rate=0.1 * state.unit, eps=0, clip=torch.tensor(1.0), beta1=0))
+    reference.update(
+        state, Adam(0, 1, learning_rate=0.1 * state.unit, eps=0, clip=torch.tensor(1.0), beta1=0)
+    )
     assert state.logits.float().mean() == pytest.approx(0.1, abs=0.01)
 
 
-def test_kernels_match_their_twin_in_the_interpreter():
+def test_kernels_match_their_reference_in_the_interpreter():
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(
         [sys.executable, mask_kernels.__file__], env=environment, capture_output=True, text=True
     )
-    assert f"{len(CASES)} cases agree" in done.stdout, done.stderr
+    assert f"{len(CASES + WEIGHT_CASES)} cases agree" in done.stdout, done.stderr
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "dtype", "hard"), CASES)
-def test_kernels_match_their_twin_on_a_gpu(kind, dtype, hard):
+def test_kernels_match_their_reference_on_a_gpu(kind, dtype, hard):
     check_parity(kind, dtype, hard, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "add"), WEIGHT_CASES)
+def test_the_weights_kernels_match_their_reference_on_a_gpu(dtype, add):
+    check_weight_parity(dtype, add, "cuda")

@@ -1,19 +1,18 @@
 """Real DeepSpeed on several CPU workers, against one plain process."""
 
 import json
-import shutil
+import os
 import subprocess
 import sys
-from contextlib import ExitStack
 
 import pytest
 import torch
 from safetensors import safe_open
 
-from maskllm.learning.layout import Piece, Shard, assemble
+from maskllm.learning.parallel.layout import Piece, Shard, assemble
 from maskllm.masks import difference, load_mask
 from support import layout_worker
-from support.models import save_tiny_model
+from support.models import english, save_tiny_model
 
 LAYOUTS = {"DP2": (2, 1), "DP3": (3, 1), "TP2": (2, 2), "TP2xDP2": (4, 2)}
 # The regulariser is so large that the gradient is clipped, by a norm over all workers.
@@ -21,52 +20,48 @@ JOBS = {"fp32": {"state": "lean-fp32", "regularizer": 3.0, "recipe": "lean"}, "l
 TRAINED = {
     "weights": {"state": "lean-fp32", "update_weights": True},
     "fixed": {"recipe": "fixed", "update_weights": True, "start_scale": 1.5},
+    # Its head is not tied, it has norms inside the attention, and the shards cut the groups of one scale.
+    "int4": {"state": "lean-fp32", "update_weights": True, "model": "qwen3", "format": "packed-int4"},
+    "fp8": {"recipe": "fixed", "update_weights": True, "format": "packed-fp8-dynamic"},
 }
+PROMPTED = {name: JOBS["fp32"] | {"objective": name, "model": "sentinels"} for name in ("prefix", "span")}
 EXTRA_JOBS = {
     "DP2": [
         {"name": "moved", **JOBS["fp32"], "stop_at": 4},
         {"name": "moved-lean", **JOBS["lean"], "stop_at": 4},
+        {"name": "moved-weights", **TRAINED["weights"], "stop_at": 4},
     ],
     "TP2": [
         {"name": "moved", **JOBS["fp32"]},
         {"name": "moved-lean", **JOBS["lean"]},
+        {"name": "moved-weights", **TRAINED["weights"]},
         {"name": "compiled", **JOBS["fp32"], "compile": True, "recompute": 2},
+        {"name": "compiled-prefix", **PROMPTED["prefix"], "compile": True},
     ],
-    "TP2xDP2": [{"name": name, **job} for name, job in TRAINED.items()],
+    "TP2xDP2": [{"name": name, **job} for name, job in (TRAINED | PROMPTED).items()],
 }
-
-
-def launch(folder, workers, jobs):
-    with ExitStack() as stack:
-        processes = []
-        for rank in range(workers):
-            command = [
-                sys.executable,
-                layout_worker.__file__,
-                folder,
-                str(rank),
-                str(workers),
-                json.dumps(jobs),
-            ]
-            processes.append(stack.enter_context(subprocess.Popen(command)))
-            stack.callback(processes[-1].kill)
-        assert [process.wait(timeout=900) for process in processes] == [0] * workers
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    if not shutil.which("g++"):
-        pytest.skip("torch.compile needs g++ on a CPU")
     folder = tmp_path_factory.mktemp("layouts")
     # Grouped queries, and sizes that two workers cannot split evenly.
     sizes = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 204}
     save_tiny_model(folder / "model", initializer_range=0.1, tie_word_embeddings=True, **sizes)
-    for name, job in (JOBS | TRAINED).items():
+    save_tiny_model(folder / "qwen3", "qwen3", initializer_range=0.1, **sizes)
+    save_tiny_model(folder / "sentinels", initializer_range=0.1, vocab_size=532, **sizes)
+    (folder / "text.txt").write_text(english()[:20_000])
+    for name, job in (JOBS | TRAINED | PROMPTED).items():
         layout_worker.run_job(folder, f"alone-{name}", **job)
+    groups = []
     for layout, (workers, split) in LAYOUTS.items():
         jobs = [{"name": f"{layout}-{name}", **job} for name, job in JOBS.items()]
         jobs += EXTRA_JOBS.get(layout, [])
-        launch(folder, workers, [job | {"tensor_parallel": split} for job in jobs])
+        groups.append((workers, [job | {"tensor_parallel": split, "device": "cpu"} for job in jobs]))
+    command = [sys.executable, "-m", layout_worker.__name__, folder, json.dumps(groups)]
+    subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True, timeout=900
+    )
     return folder
 
 
@@ -101,10 +96,24 @@ def test_lean_patterns_agree_with_one_worker(folder, run):
     assert max(difference(*masks).values()) < 0.01
 
 
-@pytest.mark.parametrize("run", TRAINED)
+@pytest.mark.parametrize("run", [*PROMPTED, "compiled-prefix"])
+def test_the_other_objectives_agree_with_one_worker(folder, run):
+    found, expected = (final(folder, x, "logits") for x in (run, f"alone-{run.removeprefix('compiled-')}"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("run", [*TRAINED, "moved-weights"])
 def test_trained_weights_agree_with_one_worker(folder, run):
-    found, expected = final(folder, run, "weights"), final(folder, f"alone-{run}", "weights")
-    assert (found - expected).abs().gt(1e-5).float().mean() < 0.001
+    names = run, f"alone-{run.removeprefix('moved-')}"
+    found, expected = (torch.load(folder / f"{name}.pt") for name in names)
+    assert found.keys() == expected.keys() >= {"model.embed_tokens.weight", "model.norm.weight"}
+    # Where a value rounds the other way, the runs drift apart. A step moves a weight by up to 4e-4.
+    close, share = (2e-4, 0.02) if "format" in TRAINED.get(run, ()) else (1e-5, 0.002)
+    for name, weight in expected.items():
+        assert (found[name] - weight).abs().gt(close).float().mean() <= share, name
+    losses = [json.loads((folder / f"{name}.json").read_text()) for name in names]
+    assert losses[0] == pytest.approx(losses[1], abs=2e-3)
+    assert losses[0][1] < losses[0][0]
 
 
 def test_each_worker_holds_only_its_share_of_the_state(folder):

@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
 from maskllm.evaluation import perplexity
-from maskllm.learning import Interrupted, as_begun, learn
+from maskllm.io.storage import Location
+from maskllm.learning import Interrupted, apply_with_weights, as_begun, learn, stored_identity
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import difference
-from maskllm.storage import Location
-from support.learning import english_splits, fixture_run, magnitude_prior, trained_model
+from support.learning import english_splits, fixture_run, magnitude_prior, state_of, stop_after, trained_model
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 SHORT = LearnOptions(recipe="lean", steps=8, checkpoint_every=2, validate_every=4)
@@ -34,18 +34,8 @@ def splits():
 
 def masked_loss(model, learned, splits):
     model = copy.deepcopy(model)
-    model.load_state_dict(learned.weights, strict=False)
-    learned.mask.apply(model)
+    apply_with_weights(model, learned.mask, learned.weights)
     return perplexity(model, splits.validation).loss
-
-
-def stop_after(steps):
-    calls = iter(range(1, 10**6))
-    return lambda: next(calls) == steps
-
-
-def state_of(folder, step):
-    return load_file(folder / f"step-{step:08}" / "rank-00000-of-00001.safetensors")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -71,7 +61,7 @@ def test_trained_weights_beat_frozen_ones_and_stay_sparse(model, splits):
     frozen = learn(model, splits, prior, options)
     trained = learn(model, splits, prior, replace(options, update_weights=True))
 
-    assert trained.best_loss < frozen.best_loss
+    assert trained.history[-1].loss < frozen.history[-1].loss  # nearer to the dense model, on the same batch
     assert masked_loss(model, trained, splits) == pytest.approx(trained.best_loss, abs=1e-4)
     with pytest.raises(UserError, match="does not stand alone"):
         trained.mask.apply(copy.deepcopy(model))
@@ -103,6 +93,7 @@ def test_a_mask_that_stays_soft_is_reported(model, splits):
         {"recipe": "paper", "micro_batch": 2},
         {"recipe": "graded", "update_weights": True},
         {"recipe": "fixed", "update_weights": True},
+        {"recipe": "paper", "micro_batch": 2, "update_weights": True, "format": "packed-int4"},
     ],
 )
 def test_a_resumed_run_ends_with_the_very_same_state(model, splits, tmp_path, changes):
@@ -120,7 +111,7 @@ def test_a_resumed_run_ends_with_the_very_same_state(model, splits, tmp_path, ch
     assert (resumed.mask.fingerprint() == prior.mask.fingerprint()) == (options.recipe == "fixed")
     assert [event.loss for event in resumed.history] == [event.loss for event in straight.history]
     torch.testing.assert_close(state_of(tmp_path / "b", 8), state_of(tmp_path / "a", 8), rtol=0, atol=0)
-    assert sorted(path.name for path in (tmp_path / "b").iterdir()) == ["step-00000006", "step-00000008"]
+    assert sorted(path.name for path in (tmp_path / "b").glob("step-*")) == ["step-00000006", "step-00000008"]
 
 
 @pytest.fixture(scope="module")
@@ -157,36 +148,36 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(model, splits, finish
 
 
 def test_nothing_is_deleted_when_every_checkpoint_is_damaged(model, splits, folder):
-    for file in folder.glob("*/*"):
+    for file in folder.glob("step-*/*"):
         file.write_bytes(b"")
     with pytest.raises(UserError, match="no good checkpoint"):
         learn(model, splits, magnitude_prior(model), SHORT, checkpoints=Location(folder))
-    assert len(list(folder.glob("*/*"))) == 2
+    assert len(list(folder.glob("step-*/*"))) == 2
 
 
 def test_a_changed_run_is_refused_by_name(model, splits, folder):
     def refusal(model=model, splits=splits, **changes):
-        with pytest.raises(UserError, match="another run") as error:
+        with pytest.raises(UserError, match="other settings") as error:
             learn(
                 model, splits, magnitude_prior(model), replace(SHORT, **changes), checkpoints=Location(folder)
             )
         return str(error.value)
 
-    assert "learning_rate was 0.0005, and is now 0.001" in refusal(learning_rate=1e-3)
-    assert "recipe was lean, and is now graded" in refusal(recipe="graded")
-    assert "state was lean, and is now full" in refusal(state="full")
-    assert ": data was" in refusal(splits=english_splits(seed=1))
+    assert "--learning-rate was 0.0005, now 0.001" in refusal(learning_rate=1e-3)
+    assert "--recipe was lean, now graded" in refusal(recipe="graded")
+    assert "--state was lean, now full" in refusal(state="full")
+    assert "changed: the data." in refusal(splits=english_splits(seed=1))
     other = copy.deepcopy(model)
     other.model.layers[1].mlp.up_proj.weight.mul_(2)
-    assert ": model was" in refusal(model=other)
+    assert "changed: the model" in refusal(model=other)
 
 
 def test_a_newer_checkpoint_is_refused_by_name(model, splits, folder):
     (file,) = (folder / "step-00000008").iterdir()
     with safe_open(file, "pt") as content:
         metadata = content.metadata()
-    save_file({name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"version": "3"})
-    with pytest.raises(UserError, match="format version 3"):
+    save_file({name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"version": "4"})
+    with pytest.raises(UserError, match="format version 4"):
         learn(model, splits, magnitude_prior(model), SHORT, checkpoints=Location(folder))
 
 
@@ -197,14 +188,14 @@ def test_a_newer_checkpoint_is_refused_by_name(model, splits, folder):
 def test_a_stored_checkpoint_resumes_with_its_own_recipe(tmp_path, stored, recipe, begun):
     folder = shutil.copytree(FIXTURES / f"checkpoints-{stored}", tmp_path / "checkpoints")
     options = LearnOptions(recipe=recipe, steps=4)
-    resumed = fixture_run(folder, as_begun(options, Location(folder)))
+    resumed = fixture_run(folder, as_begun(options, stored_identity(Location(folder))))
     straight = fixture_run(tmp_path / "new", replace(options, recipe=begun))
     assert resumed.recipe == begun
     assert resumed.history[1].seconds_left != straight.history[1].seconds_left  # its past is the fixture's
     found, expected = (state_of(run, 4)["logits"] for run in (folder, tmp_path / "new"))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5 if found.is_floating_point() else 2)
     # The run has now written checkpoints of its own, and the same command must still find them good.
-    assert fixture_run(folder, as_begun(options, Location(folder))).recipe == begun
+    assert fixture_run(folder, as_begun(options, stored_identity(Location(folder)))).recipe == begun
 
 
 def test_a_loss_that_turns_nan_keeps_the_last_good_checkpoint(model, splits, finished, tmp_path, monkeypatch):
@@ -226,7 +217,7 @@ def test_a_loss_that_turns_nan_keeps_the_last_good_checkpoint(model, splits, fin
 def test_checkpoints_are_written_by_time_too(model, splits, tmp_path):
     options = replace(SHORT, steps=3, checkpoint_every=100, checkpoint_minutes=1e-9, keep_checkpoints=5)
     learn(model, splits, magnitude_prior(model), options, checkpoints=Location(tmp_path))
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.glob("step-*"))) == 3
 
 
 def test_layers_that_the_prior_leaves_dense_stay_dense(model, splits):

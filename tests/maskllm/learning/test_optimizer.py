@@ -65,7 +65,12 @@ def test_every_layer_gets_the_same_gradient_with_and_without_recomputation(dtype
 @pytest.mark.parametrize("recipe", ["sr-ste", "fixed"])
 def test_weight_training_matches_its_definition_under_plain_autograd(recipe):
     model, splits = tiny_model(), english_splits()
-    settings = {"loss": "next-token", "weight_learning_rate": 2.5e-3, "steps": 10**6}
+    settings = {
+        "loss": "next-token",
+        "weight_learning_rate": 2.5e-3,
+        "embedding_learning_rate": 0,
+        "steps": 10**6,
+    }
     trainer = start_trainer(model, splits, recipe=recipe, update_weights=True, **settings)
     run_steps(trainer, splits, 3)
 
@@ -91,13 +96,17 @@ def test_weight_training_matches_its_definition_under_plain_autograd(recipe):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("trained", [False, True], ids=["frozen", "trained"])
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled in a CUDA graph"])
-def test_a_gpu_takes_the_same_steps_as_a_cpu(compiled):
-    model, splits, logits = tiny_model(initializer_range=0.1), english_splits(), []
+def test_a_gpu_takes_the_same_steps_as_a_cpu(compiled, trained):
+    model, splits, states = tiny_model(initializer_range=0.1), english_splits(), []
     for device in ("cpu", "cuda"):
         settings = {"state": "lean-fp32", "dtype": "float32", "compile": compiled and device == "cuda"}
-        trainer = start_trainer(model, splits, device, noise=0.3, steps=25, micro_batch=2, **settings)
+        settings |= {"noise": 0.3, "steps": 25, "micro_batch": 2, "update_weights": trained}
+        trainer = start_trainer(model, splits, device, **settings)
         run_steps(trainer, splits, 10)
-        logits.append(trainer.optimizer.masks.logits.cpu())
-    assert "Triton" in trainer.optimizer.description
-    torch.testing.assert_close(*logits, rtol=0, atol=2e-5)
+        states.append([trainer.optimizer.masks.logits.cpu(), *(o.values.cpu() for o in trainer.optimizers)])
+    assert "Triton" in trainer.optimizer.kernels.NAME
+    for expected, found in zip(*states, strict=True):
+        # Adam makes a whole step of a gradient that is only rounding error, so a few trained weights differ.
+        assert (found - expected).abs().gt(2e-5).float().mean() <= 0.002 * trained

@@ -1,4 +1,5 @@
 import pytest
+import torch
 import transformers
 
 from maskllm.config.learn import LearnOptions
@@ -6,6 +7,7 @@ from maskllm.errors import UserError
 from maskllm.learning import check_run
 from maskllm.learning.costs import GIB
 from support.cli import run_cli, run_json
+from support.learning import english_splits, start_trainer
 from support.models import tiny_model
 
 LLAMA_2_7B = transformers.LlamaConfig(max_position_embeddings=4096)
@@ -16,10 +18,18 @@ def plan(config, gigabytes, **options):
     return check_run(config, LearnOptions(**{"batch_size": 8} | options), 4096, gigabytes * 0.99 * GIB)
 
 
-@pytest.mark.parametrize(("config", "measured"), [(LLAMA_2_7B, 68.59), (LLAMA_3_8B, 74.98)])
-def test_the_plan_gives_the_peak_that_was_measured_on_an_h100(config, measured):
-    chosen = plan(config, 80, recipe="lean")
-    assert (chosen.micro_batch, chosen.recompute) == (1, 0)
+@pytest.mark.parametrize(
+    ("config", "recipe", "recomputed", "measured"),
+    [
+        (LLAMA_2_7B, "auto", 0, 74.6),
+        (LLAMA_3_8B, "auto", 12, 75.5),
+        (LLAMA_2_7B, "lean", 0, 68.59),
+        (LLAMA_3_8B, "lean", 0, 74.98),
+    ],
+)
+def test_the_plan_gives_the_peak_that_was_measured_on_an_h100(config, recipe, recomputed, measured):
+    chosen = plan(config, 80, recipe=recipe, recompute=recomputed)
+    assert chosen.micro_batch == 1
     assert chosen.memory / GIB == pytest.approx(measured, rel=0.02)
 
 
@@ -30,6 +40,53 @@ def test_recomputation_and_tensor_parallelism_go_only_as_far_as_memory_demands()
         plan(LLAMA_2_7B, 64, recompute=tight.recompute - 1)
     assert plan(LLAMA_2_7B, 80, workers=4).tensor_parallel == 1
     assert plan(LLAMA_2_7B, 40, workers=4).tensor_parallel == 2
+
+
+def test_several_gpus_leave_room_for_nccl(monkeypatch):
+    def memory(**layout):
+        return plan(LLAMA_2_7B, 80, micro_batch=1, recompute=32, **layout).memory
+
+    layouts = [{}, {"workers": 2}, {"workers": 4, "tensor_parallel": 2}]
+    planned = [memory(**layout) for layout in layouts]
+    monkeypatch.setattr("maskllm.learning.plan.COMMUNICATOR_BYTES", 0)
+    room = [(whole - memory(**layout)) / GIB for whole, layout in zip(planned, layouts, strict=True)]
+    assert room == pytest.approx([0, 2, 3])
+
+
+def test_a_model_that_is_larger_than_one_gpu_is_refused_only_what_needs_it_whole():
+    many = {"workers": 64, "batch_size": 64}
+    assert plan(LLAMA_3_8B, 15, **many).tensor_parallel > 1
+    with pytest.raises(UserError, match="--sparsity tries the model on one GPU"):
+        plan(LLAMA_3_8B, 15, sparsity=0.4, **many)
+
+
+def test_training_all_weights_of_8b_fits_two_gpus():
+    chosen = plan(LLAMA_3_8B, 80, update_weights=True, workers=2)
+    assert chosen.tensor_parallel == 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_plan_counts_the_tensors_that_training_the_weights_adds(dtype):
+    model = tiny_model(hidden_size=256, num_hidden_layers=1)
+
+    def sizes(**settings):
+        trainer = start_trainer(model, english_splits(), dtype=dtype, **settings)
+        owners = [
+            (o, o.flat, getattr(o, "masks", o), o.updates.state if o.updates else o)
+            for o in trainer.optimizers
+        ]
+        tensors = [
+            t for group in owners for owner in group for t in vars(owner).values() if torch.is_tensor(t)
+        ]
+        storages = {
+            t.untyped_storage().data_ptr(): t.untyped_storage().nbytes()
+            for t in (*tensors, *trainer.decoder.parameters(), *trainer.loss.head.parameters())
+        }
+        return trainer.plan.memory, sum(storages.values())
+
+    (planned, held), (planned_frozen, held_frozen) = sizes(update_weights=True), sizes()
+    passing = 2 * model.lm_head.weight.numel() * getattr(torch, dtype).itemsize
+    assert planned - planned_frozen - passing == pytest.approx(held - held_frozen, rel=0.06)
 
 
 def test_a_run_that_cannot_fit_is_told_what_would():
@@ -48,6 +105,7 @@ def test_a_run_that_cannot_fit_is_told_what_would():
         ("llama", {"micro_batch": 3}, "Use --batch-size 6"),
         ("gpt2", {"workers": 2, "tensor_parallel": 2}, "Use --tensor-parallel 1"),
         ("llama", {"pattern": "unstructured"}, "needs an N:M"),
+        ("llama", {"pattern": "4:8", "format": "packed-int4"}, "holds only 2:4"),
         ("llama", {"pattern": "8:16"}, "12,870 patterns"),
     ],
 )

@@ -10,7 +10,7 @@ from maskllm import oneshot
 from maskllm.config.learn import LearnOptions
 from maskllm.evaluation import perplexity
 from maskllm.learning import learn, make_prior
-from maskllm.patterns import Pattern
+from maskllm.model.patterns import Pattern
 from support.learning import english_splits, trained_model
 from support.models import english, tiny_model
 

@@ -1,4 +1,4 @@
-"""Learning must beat its prior on a published model, and on text that chose nothing."""
+"""Learning must beat its prior on a published model, on a test split that did not pick the mask."""
 
 import copy
 
@@ -10,9 +10,9 @@ from maskllm.evaluation import perplexity
 from maskllm.learning import apply_with_weights, learn, make_prior
 from support.models import download
 
-# Only the last blocks are pruned, which spares most of the backward pass.
+# Only the last blocks change, which spares most of the backward pass.
 RUN = {"prune_only": ("layers.2[7-9]",), "seq_len": 64, "steps": 10, "device": "cpu"}
-RUN |= {"calibration_samples": 16, "eval_windows": 8}
+RUN |= {"calibration_samples": 16, "eval_windows": 8, "embedding_learning_rate": 0}
 
 
 @pytest.fixture(scope="module")

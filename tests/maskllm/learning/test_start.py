@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from maskllm.config.learn import LearnOptions
-from maskllm.layers import prunable_layers
 from maskllm.learning import Prior, learn
+from maskllm.learning.optim.initial_logits import StartingPoint
 from maskllm.learning.recipes import recipe_of
-from maskllm.learning.start import Start
 from maskllm.masks import difference
+from maskllm.model.layers import prunable_layers
 from maskllm.oneshot import input_sizes
 from support.learning import by_name, english_splits, magnitude_mask, start_trainer, trained_model
 from support.models import tiny_model
@@ -33,7 +33,7 @@ def first_logits(model, prior, firm=False, **settings):
     splits = english_splits()
     inputs = input_sizes(model, prunable_layers(model), splits.train, CPU, torch.float32)
     trainer = start_trainer(model, splits, **settings)
-    trainer.optimizer.start_from(Start(trainer.flat.choices_of(prior), inputs, firm))
+    trainer.optimizer.start_from(StartingPoint(trainer.flat.choices_of(prior), inputs, firm))
     return trainer, by_name(trainer, trainer.optimizer.masks.logits)
 
 
@@ -126,12 +126,12 @@ def test_a_weight_moves_in_inverse_proportion_to_its_input(family):
     sizes = hooked_sizes(copy.deepcopy(model), splits.train)
     trainer = start_trainer(model, splits, update_weights=True)
     updates = trainer.optimizer.updates
-    updates.scale_by(input_sizes(model, prunable_layers(model), splits.train, CPU, torch.float32))
-    before = updates.values.clone()
-    updates.gradient.fill_(1)
-    updates.step(1, 0.1)  # Adam's first step is as long as its rate
+    updates.scale_by_inputs(input_sizes(model, prunable_layers(model), splits.train, CPU, torch.float32))
+    before = updates.state.weights.clone()
+    updates.state.gradient.fill_(1)
+    updates.step(1, 0.1, torch.tensor(1.0))  # Adam's first step is as long as its rate
 
-    moved = by_name(trainer, before - updates.values)
+    moved = by_name(trainer, before - updates.state.weights)
     for layer in prunable_layers(model):
         size, rms = sizes[layer.name], layer.weight.square().mean().sqrt()
         expected = 0.1 * rms * (size[size > 0].median() / size).clamp(max=2)

@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maskllm import UserError
-from maskllm.masks import Mask, load_mask, native
-from maskllm.masks.mask import LayerMask
-from maskllm.patterns import Pattern
+from maskllm.masks import Mask, load_mask, mask_file
+from maskllm.masks.layer_mask import LayerMask
+from maskllm.model.patterns import Pattern
 from support.masks import WRITERS, make_mask, same_bits
 from support.megatron import save_checkpoint
 from support.models import tiny_model
@@ -67,7 +67,7 @@ def test_an_altered_file_never_gives_another_mask(small, stored, data):
 
 def test_a_newer_version_is_refused_by_name(small, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(native, "VERSION", 2)
+        patch.setattr(mask_file, "VERSION", 2)
         small[1].save(tmp_path / "mask.safetensors")
     with pytest.raises(UserError, match=r"version 2.*Upgrade"):
         load_mask(tmp_path)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from maskllm import UserError
 from maskllm.masks import difference, load_mask
-from maskllm.masks.npz import write_npz
-from maskllm.models import empty_model
+from maskllm.masks.formats.npz import write_npz
+from maskllm.model.loading import empty_model
 from support.masks import WRITERS, make_mask, same_bits, save_npz, save_pt
 from support.megatron import save_checkpoint
 from support.models import save_tiny_model, tiny_model

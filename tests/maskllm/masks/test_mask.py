@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from maskllm import UserError
-from maskllm.layers import prunable_layers
 from maskllm.masks import Mask, difference, load_mask
-from maskllm.models import empty_model
-from maskllm.patterns import Pattern
+from maskllm.model.layers import prunable_layers
+from maskllm.model.loading import empty_model
+from maskllm.model.patterns import Pattern
 from support.masks import make_mask, same_bits
 from support.models import tiny_model
 

@@ -8,9 +8,9 @@ from torch import nn
 from maskllm import UserError, oneshot
 from maskllm.config.prune import METHODS, PruneOptions
 from maskllm.data import token_samples
-from maskllm.layers import prunable_layers
+from maskllm.model.layers import prunable_layers
+from maskllm.model.patterns import Pattern
 from maskllm.oneshot.sparsegpt import factorize, sparsegpt
-from maskllm.patterns import Pattern
 from support.models import tiny_model
 
 CPU = torch.device("cpu")
@@ -89,13 +89,13 @@ def test_transposed_layers_get_the_masks_of_equivalent_linear_ones(method):
     model = tiny_model("gpt2")
     for layer in prunable_layers(model):
         layer.module.bias.normal_(std=0.02)
-    twin = copy.deepcopy(model)
-    for layer in prunable_layers(twin):
+    other = copy.deepcopy(model)
+    for layer in prunable_layers(other):
         linear = nn.Linear(*layer.weight.shape).requires_grad_(False)
         linear.load_state_dict({"weight": layer.weight.T, "bias": layer.module.bias})
-        twin.set_submodule(layer.name.removesuffix(".weight"), linear)
+        other.set_submodule(layer.name.removesuffix(".weight"), linear)
     biases = [layer.module.bias.clone() for layer in prunable_layers(model)]
-    mask, expected = prune(model, method=method).mask, prune(twin, method=method).mask
+    mask, expected = prune(model, method=method).mask, prune(other, method=method).mask
     assert len(mask.names) == 8
     for layer, bias in zip(prunable_layers(model), biases, strict=True):
         assert torch.equal(mask[layer.name].T, expected[layer.name]) and torch.equal(layer.module.bias, bias)

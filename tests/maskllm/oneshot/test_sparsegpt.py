@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 
+from maskllm.model.patterns import Pattern
 from maskllm.oneshot.sparsegpt import factorize, sparsegpt, sweep_columns
 from maskllm.oneshot.statistics import Moments
-from maskllm.patterns import Pattern
 
 TARGETS = [Pattern(2, 4), Pattern(1, 4), Pattern(4, 8), Pattern(2, 6), 0.6]
 
@@ -62,13 +62,13 @@ def assert_kernel_matches_twin(device, rows, columns, targets):
     for target in targets:
         weight, hessian = problem(rows, columns, device)
         weight[0], weight[1, :-1] = 0, 0  # ties
-        factor, twin = factorize(hessian, 0.01), weight.clone()
+        factor, other = factorize(hessian, 0.01), weight.clone()
         keep = sparsegpt(weight, factor, target, sweep_kernel.sweep_columns)
-        expected = sparsegpt(twin, factor, target, sweep_columns)
+        expected = sparsegpt(other, factor, target, sweep_columns)
         # Rounding may settle a near tie the other way, and the rest of that row then differs.
         same = (keep == expected).all(1)
         assert same[:2].all() and same.float().mean() >= 0.98, target
-        torch.testing.assert_close(weight[same], twin[same], atol=1e-4, rtol=0)
+        torch.testing.assert_close(weight[same], other[same], atol=1e-4, rtol=0)
 
 
 def test_interpreted_kernel_matches_its_twin():

@@ -7,11 +7,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from maskllm.errors import UserError
+from maskllm.exports.pack import pack_model
 from maskllm.masks import Mask
-from maskllm.packed import SparseLinear, is_fp8, is_packed, pack_model, unpack_model
-from maskllm.patterns import Pattern
+from maskllm.model.layers import prunable_layers
+from maskllm.model.patterns import Pattern
+from maskllm.model.weight_format import FP8, FP8_DYNAMIC, INT4, PACKED, round_activations
+from maskllm.packed import SparseLinear, format_name, is_packed, unpack_model
 from support.models import FAMILIES, tiny_model
 from support.sparse import random_mask
 
@@ -19,11 +23,11 @@ FIXTURE = Path(__file__).parents[2] / "fixtures" / "packed-v1"
 IDS = torch.arange(3, 15)[None]
 
 
-def export(folder, model, keep_dense=(), fp8=False):
+def export(folder, model, keep_dense=(), format=PACKED, fp8_head=False):
     """Write a packed export, and return the masked dense model that it must equal, with the notices."""
     mask = random_mask(model, keep_dense)
     packed = copy.deepcopy(model)
-    notices = pack_model(packed, mask, fp8)
+    notices = pack_model(packed, mask, format, fp8_head)
     packed.save_pretrained(folder, max_shard_size="100KB")
     mask.apply(model)
     return model, " ".join(notices)
@@ -71,16 +75,39 @@ def test_a_model_that_has_run_and_changed_dtype_saves_the_same_tensors(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-def test_fp8_rounds_the_kept_values_and_nothing_else(family, tmp_path):
-    masked, _ = export(tmp_path, tiny_model(family, dtype=torch.bfloat16), fp8=True)
+@pytest.mark.parametrize("format", [FP8, FP8_DYNAMIC, INT4], ids=lambda format: format.name)
+def test_a_format_rounds_the_packed_layers_and_nothing_else(family, format, tmp_path):
+    masked, _ = export(tmp_path, tiny_model(family, dtype=torch.bfloat16), format=format)
+    for layer in prunable_layers(masked.float()):
+        weight = layer.inputs_last(layer.weight.data)
+        weight.copy_(format.round(weight))
+        if format.rounds_activations:
+            layer.module.register_forward_pre_hook(lambda _, inputs: round_activations(inputs[0]))
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    assert is_fp8(model.config)
-    saved, logits = copy.deepcopy(model.state_dict()), model(IDS).logits
-    assert {saved[name].dtype for name in saved if name.endswith(".values")} == {torch.uint8}
+    assert format_name(model.config) == format.name
+    saved = copy.deepcopy(model.state_dict())
+    torch.testing.assert_close(model(IDS).logits, masked(IDS).logits)
     torch.testing.assert_close(model.to(torch.half).to(torch.float).state_dict(), saved, rtol=0, atol=1e-7)
     unpack_model(model)
-    torch.testing.assert_close(model.state_dict(), masked.float().state_dict(), rtol=2**-4, atol=1e-6)
-    torch.testing.assert_close(model(IDS).logits, logits)
+    torch.testing.assert_close(model.state_dict(), masked.state_dict(), rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_head_is_rounded_unless_the_embeddings_share_it(tied, tmp_path):
+    masked, notices = export(tmp_path, tiny_model(tie_word_embeddings=tied), fp8_head=True)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert ("head is not rounded" in notices) == tied != isinstance(model.lm_head, SparseLinear)
+    if not tied:
+        masked.lm_head.weight.data = FP8.round(masked.lm_head.weight.data)
+    torch.testing.assert_close(model(IDS).logits, masked(IDS).logits)
+    assert packed_leaves(AutoModel.from_pretrained(tmp_path))
+
+
+def test_without_maskllm_transformers_raises_even_after_saving_again(tmp_path, monkeypatch):
+    AutoModelForCausalLM.from_pretrained(FIXTURE).save_pretrained(tmp_path)
+    monkeypatch.delitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "maskllm")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 def test_the_base_model_loads_too(tmp_path):
@@ -94,18 +121,23 @@ def test_other_patterns_are_refused():
         pack_model(tiny_model(), Mask(Pattern(4, 8), "random", "tiny"))
 
 
-@pytest.mark.parametrize("name", ["packed-v1", "packed-v1-fp8"])
-def test_version_1_still_opens(name):
+@pytest.mark.parametrize("name", ["packed-v1", "packed-v1-fp8", "packed-v2-fp8-dynamic", "packed-v2-int4"])
+def test_every_stored_version_still_opens(name):
     model = AutoModelForCausalLM.from_pretrained(FIXTURE.with_name(name))
-    assert model.model.layers[0].mlp.down_proj.weight[:2].tolist() == [
-        [1, 2, 0, 0, 5, 0, 7, 0],
-        [9, 0, 0, 12, 0, 14, 15, 0],
-    ]
+    expected = [[1, 2, 0, 0, 5, 0, 7, 0], [9, 0, 0, 12, 0, 14, 15, 0]]
+    if "int4" in name:  # steps of 7/8 and of 15/8
+        expected = [[0.875, 1.75, 0, 0, 5.25, 0, 7, 0], [9.375, 0, 0, 11.25, 0, 13.125, 15, 0]]
+    assert model.model.layers[0].mlp.down_proj.weight[:2].tolist() == expected
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "version 2"), ({"modules": None}, "no modules"), ({"modules": ["model"]}, "no such")],
+    [
+        ({"version": 3}, "version 3"),
+        ({"version": 2, "format": "packed-int3"}, "packed-int3"),
+        ({"modules": None}, "no modules"),
+        ({"modules": ["model"]}, "no such"),
+    ],
 )
 def test_a_config_that_we_cannot_honour_is_refused(change, message, tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "model")
@@ -129,9 +161,9 @@ def test_a_damaged_layer_is_refused(part, damage, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("family", "fp8"), [("qwen2", False), ("qwen2", True), ("gpt2", False)])
-def test_on_a_gpu_it_runs_the_kernels_compiles_and_saves_the_same_tensors(family, fp8, tmp_path):
-    export(tmp_path, tiny_model(family, dtype=torch.float16), fp8=fp8)
+@pytest.mark.parametrize(("family", "format"), [("qwen2", FP8), ("qwen2", INT4), ("gpt2", PACKED)])
+def test_on_a_gpu_it_runs_the_kernels_compiles_and_saves_the_same_tensors(family, format, tmp_path):
+    export(tmp_path, tiny_model(family, dtype=torch.float16), format=format, fp8_head=True)
     unpack_model(masked := AutoModelForCausalLM.from_pretrained(tmp_path))
     on_cpu = AutoModelForCausalLM.from_pretrained(tmp_path)
     expected = masked.cuda()(IDS.cuda()).logits
@@ -139,7 +171,7 @@ def test_on_a_gpu_it_runs_the_kernels_compiles_and_saves_the_same_tensors(family
         copy.deepcopy(on_cpu).cuda(),
         AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cuda"),
     ):
-        assert all(m.values.dim() == 4 for m in model.modules() if isinstance(m, SparseLinear))
+        assert all(m.layout == "tiles" for m in model.modules() if isinstance(m, SparseLinear))
         torch.testing.assert_close(model(IDS.cuda()).logits, expected, rtol=0, atol=5e-3)
     with torch.no_grad():
         compiled = torch.compile(model, fullgraph=True, backend="aot_eager")(IDS.cuda(), use_cache=False)

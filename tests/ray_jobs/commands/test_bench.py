@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from maskllm.packed import pack_model
+from maskllm.exports.pack import pack_model
 from support.cli import run_cli
 from support.models import tiny_model
 from support.sparse import random_mask

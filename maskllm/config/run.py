@@ -1,0 +1,17 @@
+"""Options for a whole run."""
+
+from dataclasses import dataclass
+
+from maskllm.config.cluster import JobOptions
+from maskllm.config.common import OutputOptions
+from maskllm.config.data import DataOptions
+from maskllm.config.generate import MixOptions
+from maskllm.config.learn import LearnOptions
+from maskllm.config.retrieval import IndexOptions, SearchOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(
+    JobOptions, SearchOptions, IndexOptions, MixOptions, LearnOptions, DataOptions, OutputOptions
+):
+    """What `maskllm run`, `maskllm learn` and `maskllm.run` take."""

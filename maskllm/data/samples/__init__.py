@@ -1,0 +1,1 @@
+"""From tokens to batches: splits, windows, packing and order."""

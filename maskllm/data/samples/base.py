@@ -1,0 +1,216 @@
+"""Batches, and the orders in which windows of tokens are served."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskllm.data.samples.order import interleave, shuffled_index
+from maskllm.data.tokens.corpus import IGNORED
+from maskllm.io.digest import digest
+
+if TYPE_CHECKING:
+    import torch
+
+_BLEND_PERIOD = 1 << 16  # a blend's pattern repeats after about this many samples
+_VALIDATED = 64  # windows, by default
+
+Ids = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Windows of tokens, each tensor [B, L]. `labels` line up with `input_ids`: the model shifts them."""
+
+    input_ids: torch.Tensor
+    labels: torch.Tensor
+    position_ids: torch.Tensor | None = None  # only if they restart at each segment, or with `reach`
+    reach: torch.Tensor | None = None  # only if prompts attend both ways: the last place that a token sees
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+        return Batch(**{name: change(field) for name, field in vars(self).items() if field is not None})
+
+    def to(self, device: torch.device | str) -> Batch:
+        return self.map(lambda field: field.to(device))
+
+    def inputs(self) -> dict[str, Any]:
+        """The keyword arguments of a forward pass, without the labels.
+
+        transformers finds segments in `position_ids` only if there is no cache and no attention mask.
+        """
+        import torch
+
+        inputs: dict[str, Any] = {"input_ids": self.input_ids, "use_cache": False}
+        if self.position_ids is None:
+            return inputs
+        inputs["position_ids"] = self.position_ids
+        if self.reach is not None:
+            places = torch.arange(self.reach.shape[1], device=self.reach.device)
+            seen = (places >= (places - self.position_ids)[..., None]) & (places <= self.reach[..., None])
+            inputs["attention_mask"] = seen[:, None]  # [B, 1, L, L]
+        return inputs
+
+
+class Row(NamedTuple):
+    input_ids: Ids
+    labels: Ids
+    position_ids: Ids
+
+
+class Samples(ABC):
+    """Windows of `seq_len` tokens. `len()` counts those of one epoch."""
+
+    seq_len: int
+    fingerprint: str  # changes if any batch would
+    packed: bool  # whether a row holds several segments
+    endless = False
+    prompted = False  # whether the unscored tokens before a target attend to each other both ways
+    joiner = "none"  # what stands between documents, and the rule for BOS, in words for a report
+    bos = "as given"
+    name = ""  # of the data, as the user gave it
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def row(self, position: int) -> Row: ...
+
+    def source(self, position: int) -> str:
+        """The name of the data that a window comes from."""
+        return self.name
+
+    def map_sources(self, change: Callable[[Samples], Samples]) -> Samples:
+        """The same shuffle or blend, of changed sources."""
+        return change(self)
+
+    def batch(self, start: int, count: int) -> Batch:
+        """The windows from position `start`. Samples that are not endless give fewer at their end."""
+        import torch
+
+        stop = start + count if self.endless else min(start + count, len(self))
+        fields = np.empty((3, max(0, stop - start), self.seq_len), dtype=np.int64)
+        for position in range(start, stop):
+            fields[:, position - start] = self.row(position)
+        input_ids, labels, position_ids = map(torch.from_numpy, fields)
+        reach = torch.from_numpy(_reach(fields[1], fields[2])) if self.prompted else None
+        return Batch(input_ids, labels, position_ids if self.packed or self.prompted else None, reach)
+
+
+def _reach(labels: Ids, positions: Ids) -> Ids:
+    """An unscored token sees up to the next scored one of its segment, so no target is ever seen early."""
+    places, scored = np.arange(length := labels.shape[1]), labels != IGNORED
+
+    def following(flags: NDArray[np.bool_]) -> Ids:
+        own = np.minimum.accumulate(np.where(flags, places, length)[:, ::-1], axis=1)[:, ::-1]
+        return np.pad(own[:, 1:], ((0, 0), (0, 1)), constant_values=length)
+
+    target = following(scored)
+    return np.where(~scored & (target < following(positions == 0)), target - 1, places)
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Disjoint samples: `train` is shuffled and endless, the others are in a fixed order."""
+
+    train: Samples
+    validation: Samples
+    test: Samples
+
+
+class _Derived(Samples):
+    def __init__(self, parts: Sequence[Samples], *settings: object) -> None:
+        self.parts = parts
+        self.seq_len = parts[0].seq_len
+        self.packed = any(part.packed for part in parts)
+        self.prompted = parts[0].prompted
+        self.joiner = "; ".join(dict.fromkeys(part.joiner for part in parts))
+        self.bos = "; ".join(dict.fromkeys(part.bos for part in parts))
+        self.fingerprint = digest([part.fingerprint for part in parts], *settings)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    @abstractmethod
+    def _locate(self, position: int) -> tuple[Samples, int]:
+        """The part that holds a window, and the window's position there."""
+
+    def row(self, position: int) -> Row:
+        part, place = self._locate(position)
+        return part.row(place)
+
+    def source(self, position: int) -> str:
+        part, place = self._locate(position)
+        return part.source(place)
+
+
+class Shuffled(_Derived):
+    """Every sample once an epoch, in a new order each epoch, for ever."""
+
+    endless = True
+
+    def __init__(self, samples: Samples, seed: int) -> None:
+        super().__init__([samples], "shuffled", seed)
+        self._seed = seed
+
+    def _locate(self, position: int) -> tuple[Samples, int]:
+        return self.parts[0], shuffled_index(position, len(self), self._seed)
+
+    def map_sources(self, change: Callable[[Samples], Samples]) -> Samples:
+        return Shuffled(self.parts[0].map_sources(change), self._seed)
+
+
+class Joined(_Derived):
+    """One source after the other."""
+
+    def __init__(self, parts: Sequence[Samples]) -> None:
+        super().__init__(parts, "joined")
+        self._starts = [0, *accumulate(map(len, parts))]
+
+    def _locate(self, position: int) -> tuple[Samples, int]:
+        part = bisect_right(self._starts, position) - 1
+        return self.parts[part], position - self._starts[part]
+
+    def map_sources(self, change: Callable[[Samples], Samples]) -> Samples:
+        return type(self)([part.map_sources(change) for part in self.parts])
+
+
+class Blend(_Derived):
+    """Sources in proportion to their weights. When a finite source runs out, the others go on without it.
+
+    Unless `whole`, they end with it, as in runs that were begun under the first rules.
+    """
+
+    def __init__(self, parts: Sequence[Samples], weights: Sequence[float], whole: bool = True) -> None:
+        shares = [weight / sum(weights) for weight in weights]
+        self._weights, self._whole = weights, whole
+        self.endless = all(part.endless for part in parts)
+        period = (
+            _BLEND_PERIOD if self.endless else min(len(p) / s for p, s in zip(parts, shares, strict=True))
+        )
+        self._counts = [max(1, round(share * period)) for share in shares]
+        self._sources, self._turns = interleave(self._counts)
+        rest = [(len(p) - n) * (whole and not self.endless) for p, n in zip(parts, self._counts, strict=True)]
+        # What follows the first windows is never validated on, so it must not stop a stored run resuming.
+        changed = any(rest) and sum(self._counts) < _VALIDATED
+        super().__init__(parts, "blend", self._counts + rest * changed)
+        sources, turns = interleave(rest, shares)
+        self._sources = np.r_[self._sources, sources]
+        self._turns = np.r_[self._turns, turns + np.asarray(self._counts)[sources]]
+
+    def __len__(self) -> int:
+        return super().__len__() if self.endless else len(self._sources)
+
+    def _locate(self, position: int) -> tuple[Samples, int]:
+        periods, place = divmod(position, len(self._sources))
+        source = int(self._sources[place])
+        return self.parts[source], periods * self._counts[source] + int(self._turns[place])
+
+    def map_sources(self, change: Callable[[Samples], Samples]) -> Samples:
+        return Blend([part.map_sources(change) for part in self.parts], self._weights, self._whole)

@@ -1,0 +1,84 @@
+"""Samples as one model needs them: with only tokens that it knows, and if need be one example in a row."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from maskllm.data.samples.base import Row, Samples
+from maskllm.data.tokens.corpus import IGNORED
+from maskllm.errors import UserError
+from maskllm.io.digest import digest
+
+ROWS_CHECKED_AT_ONCE = 256
+
+
+def require_token_below(token: int, vocabulary: int) -> None:
+    if token >= vocabulary:
+        raise UserError(
+            f"The data has token {token}, and the model only {vocabulary} tokens. Use the model's own "
+            "tokenizer. If you added tokens to it, resize the model's embeddings too."
+        )
+
+
+class KnownTokens(Samples):
+    """The same samples. The first rows are checked at once, and every other one when it is read."""
+
+    def __init__(self, samples: Samples, vocabulary: int) -> None:
+        self._samples, self._vocabulary = samples, vocabulary
+        self.seq_len, self.fingerprint, self.packed = samples.seq_len, samples.fingerprint, samples.packed
+        self.endless, self.joiner, self.bos = samples.endless, samples.joiner, samples.bos
+        self.prompted = samples.prompted
+        for position in range(min(len(samples), ROWS_CHECKED_AT_ONCE)):
+            self.row(position)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def row(self, position: int) -> Row:
+        row = self._samples.row(position)
+        require_token_below(int(row.input_ids.max()), self._vocabulary)
+        return row
+
+    def source(self, position: int) -> str:
+        return self._samples.source(position)
+
+    def map_sources(self, change: Callable[[Samples], Samples]) -> Samples:
+        return KnownTokens(self._samples.map_sources(change), self._vocabulary)
+
+
+class OneExamplePerRow(Samples):
+    """Each segment of the packed rows at the start of a row of its own.
+
+    The rest of the row repeats the example, unscored. Padding there would skew calibration.
+    """
+
+    packed = False
+
+    def __init__(self, samples: Samples) -> None:
+        self._samples, self.seq_len, self.bos = samples, samples.seq_len, samples.bos
+        self.joiner, self.fingerprint = "one example a row", digest(samples.fingerprint, "one example a row")
+        counts = [len(_scored_segments(samples.row(position))) for position in range(len(samples))]
+        self._firsts = np.r_[0, np.cumsum(counts)]
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def row(self, position: int) -> Row:
+        index = self._packed_row(position)
+        packed = self._samples.row(index)
+        segment = _scored_segments(packed)[position - self._firsts[index]]
+        labels = np.full(self.seq_len, IGNORED)
+        labels[: segment.stop - segment.start] = packed.labels[segment]
+        return Row(np.resize(packed.input_ids[segment], self.seq_len), labels, np.arange(self.seq_len))
+
+    def source(self, position: int) -> str:
+        return self._samples.source(self._packed_row(position))
+
+    def _packed_row(self, position: int) -> int:
+        return int(np.searchsorted(self._firsts, position, side="right")) - 1
+
+
+def _scored_segments(row: Row) -> list[slice]:
+    starts = np.flatnonzero(row.position_ids == 0).tolist()
+    segments = map(slice, starts, [*starts[1:], len(row.labels)])
+    return [segment for segment in segments if (row.labels[segment][1:] != IGNORED).any()]

@@ -1,0 +1,39 @@
+"""Tokenised documents end to end, wherever they are kept."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+IGNORED = -100  # the label that Hugging Face models do not score
+
+
+class Column(Protocol):
+    """A long run of integers of which only the slices asked for are in memory."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    fingerprint: str
+    tokens: Column  # in examples, a token that is not scored is stored as ~id, which is negative
+    ends: Column  # the place after each document's last token
+    examples: bool = False  # prompt/target or chat records, which are packed whole
+    bos_id: int | None = None  # never scored
+    joiner: str = "none"
+    bos: str = "as given"
+    sequence_ends: Column | None = None  # Megatron cuts its splits by sequences
+    origin: str = ""  # of a store: the data that it was made from
+    has_first_rules: bool = False  # a store from before `manifest.RULES`
+
+    def documents_before(self, place: int) -> int:
+        """How many documents end at or before a place in `tokens`."""
+        return bisect_right(range(1, len(self.ends) + 1), place, key=self.start_of)
+
+    def start_of(self, document: int) -> int:
+        return int(self.ends[document - 1 : document][0]) if document else 0

@@ -1,0 +1,96 @@
+"""The rows of `eval`'s table: which models they are, and loading each in turn."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from maskllm.config.evaluate import EvalOptions
+from maskllm.errors import UserError
+from maskllm.evaluation.rounding import baseline_rounding, round_inputs, rounded
+from maskllm.kernels import kernel_name
+from maskllm.masks import Mask, find_mask, load_mask
+from maskllm.masks.load import load_unpacked
+from maskllm.model.layers import prunable_layers
+from maskllm.model.loading import load_model
+from maskllm.model.placement import fits, placed
+from maskllm.model.precision import fast_dtype
+from maskllm.packed import SparseLinear, is_packed, unpack_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Contender:
+    model: str
+    mask_name: str = ""
+    mask: Mask | None = None
+    baseline: str = ""  # the format that the model is rounded to
+
+
+def contenders(options: EvalOptions) -> list[Contender]:
+    """--model, then --compare, then --baselines. A mask that does not fit is refused here."""
+    named = [(options.model, options.mask)]
+    named += [(options.model, name) if find_mask(name) else (name, "") for name in options.compare]
+    base = None
+    if any(mask for _, mask in named):
+        base = load_unpacked(replace(options, dtype="auto"))  # mapped, so only what a mask checks is read
+    found = [Contender(model, name, load_mask(name, base) if name else None) for model, name in named]
+    for each in found:
+        if each.mask is not None and base is not None:
+            each.mask.require_applicable(base)
+    dense = options.reference or options.model
+    if options.baselines and not looks_dense(load_model(replace(options, model=dense, dtype="auto"))):
+        raise UserError(
+            f"--baselines rounds the dense model, and {dense} is pruned or quantised already. Name the dense "
+            "model with --reference."
+        )
+    return found + [Contender(dense, baseline=name) for name in dict.fromkeys(options.baselines)]
+
+
+@contextmanager
+def running(
+    options: EvalOptions, contender: Contender, device: torch.device
+) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The model on `device`, and the fields that name it in a result."""
+    model: Any = load_model(replace(options, model=contender.model))
+    if is_packed(model.config) and (contender.mask is not None or device.type == "cpu"):
+        log.info("%s is unpacked to be scored, so no 2:4 kernel runs.", contender.model)
+        _unpack_to_score(model)
+    if contender.mask is not None:
+        contender.mask.apply(model)
+    if is_packed(model.config):
+        log.info("%s runs on %s.", contender.model, kernel_name(device, model.dtype))
+    names = {"model": contender.model, "mask": contender.mask_name or None}
+    with ExitStack() as stack:
+        if is_packed(model.config) or fits(model, device):
+            model.to(device)
+        else:
+            log.info("%s is larger than the GPU, so it goes there a block at a time.", contender.model)
+            stack.enter_context(placed(model, device))
+        if options.dtype == "auto":
+            stack.enter_context(fast_dtype(model))
+        if contender.baseline:
+            rounding = baseline_rounding(contender.baseline, layers := prunable_layers(model))
+            stack.enter_context(rounded(layers, rounding))
+            names |= {"baseline": contender.baseline, "method": rounding.method}
+        yield model, names
+
+
+def _unpack_to_score(model: Any) -> None:
+    """Plain layers that compute what the packed ones did, with the activations' rounding too."""
+    layers = {name: x.format for name, x in model.named_modules() if isinstance(x, SparseLinear)}
+    unpack_model(model)
+    for name in (name for name, format in layers.items() if format.rounds_activations):
+        round_inputs(model.get_submodule(name))
+
+
+def looks_dense(model: Any) -> bool:
+    if getattr(model.config, "quantization_config", None):
+        return False
+    # The first rows of each layer show it, and the rest of a mapped model stays on disk.
+    zeros = [float((x.weight.flatten(0, -2)[:8] == 0).float().mean()) for x in prunable_layers(model)]
+    return sum(zeros) <= 0.1 * len(zeros)

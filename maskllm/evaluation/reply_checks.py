@@ -1,0 +1,81 @@
+"""What can be checked in a reply without a judge: loops, JSON, tool calls and the expected answer."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from maskllm.model.replies import Reply
+
+PHRASE = 4  # tokens
+SHORTEST_LOOP, ENDING = 16, 48  # tokens
+_FENCED = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL | re.IGNORECASE)
+
+
+def repetition(ids: Sequence[int], last: int = 0) -> float:
+    """The share of four-token phrases that stood earlier in the reply: of all, or of the `last` so many."""
+    phrases = [tuple(ids[start : start + PHRASE]) for start in range(len(ids) - PHRASE + 1)]
+    earlier = phrases[:-last] if last else []
+    return 1 - (len(set(phrases)) - len(set(earlier))) / (len(phrases) - len(earlier)) if phrases else 0.0
+
+
+def loops(reply: Reply) -> bool:
+    """Most of the reply repeats itself, or it was cut off while it did nothing else."""
+    if len(reply.ids) < SHORTEST_LOOP:
+        return False
+    if reply.stopped:  # a table or a list of records can be half repeats
+        return repetition(reply.ids) >= 0.6
+    return repetition(reply.ids) >= 0.45 or repetition(reply.ids, ENDING) >= 0.9
+
+
+def json_value(text: str) -> dict[str, Any] | list[Any] | None:
+    """The object or array that the whole reply, or else its first code block, consists of."""
+    text = _after_reasoning(text)
+    for candidate in (text, *_FENCED.findall(text)[:1]):
+        try:
+            value = json.loads(candidate)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(value, dict | list):
+            return value
+    return None
+
+
+def tool_calls(text: str, tools: Sequence[Any] | None) -> list[tuple[str, dict[str, Any]]]:
+    """(name, arguments) of each call that is written as JSON, whatever tags surround it.
+
+    The list is empty if a call names no tool of `tools`, or lacks a required argument.
+    """
+    functions = [tool.get("function", tool) for tool in tools or () if isinstance(tool, dict)]
+    required = {each.get("name"): (each.get("parameters") or {}).get("required") or [] for each in functions}
+    text, calls, place = _after_reasoning(text), [], 0
+    while required and (place := text.find("{", place)) >= 0:
+        try:
+            value, place = json.JSONDecoder().raw_decode(text, place)
+        except (ValueError, RecursionError):
+            return []
+        name, arguments = value.get("name"), value.get("arguments", value.get("parameters", {}))
+        arguments = json_value(arguments) if isinstance(arguments, str) else arguments
+        if not (isinstance(name, str) and name in required and isinstance(arguments, dict)):
+            return []
+        if not all(key in arguments for key in required[name]):
+            return []
+        calls.append((name, arguments))
+    return calls
+
+
+def matches(text: str, answer: str, tools: Sequence[Any] | None = None) -> bool:
+    """Text is compared without regard to case, spacing and a final period; JSON and tool calls by value."""
+    if calls := tool_calls(answer, tools):
+        return tool_calls(text, tools) == calls
+    if (value := json_value(answer)) is not None:
+        return json_value(text) == value
+    return _plain(text) == _plain(answer)
+
+
+def _plain(text: str) -> str:
+    return " ".join(_after_reasoning(text).casefold().split()).removesuffix(".")
+
+
+def _after_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2].strip()

@@ -1,0 +1,94 @@
+"""An evaluation as Markdown, for the terminal and the model card."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from maskllm.evaluation.compare import Evaluation, label
+from maskllm.io.tables import table
+
+Columns = dict[str, tuple[str, str]]  # figure -> its title and number format
+
+TEXT: Columns = {
+    "accuracy": ("accuracy", ".2%"),
+    "last_token_accuracy": ("last token alone", ".2%"),
+    "perplexity": ("perplexity", ",.2f"),
+    "perplexity_ratio": ("times dense", ",.3f"),
+    "adjusted_perplexity": ("per word", ",.2f"),
+    "loss": ("loss", ".4f"),
+    "bits_per_byte": ("bits per byte", ".3f"),
+    "kl": ("KL", ".4f"),
+    "agreement": ("top-1 agreement", ".2%"),
+    "dtype": ("computed in", ""),
+}
+REPLIES: Columns = {
+    "loop_rate": ("loops", ".0%"),
+    "stop_rate": ("stops", ".0%"),
+    "reply_length": ("tokens a reply", ",.0f"),
+    "length_ratio": ("times dense", ".2f"),
+    "valid_json": ("valid JSON", ".0%"),
+    "valid_tool_calls": ("valid tool calls", ".0%"),
+    "exact_match": ("exact match", ".0%"),
+}
+
+
+def markdown(done: Evaluation, shown: Callable[[str], str] = str) -> str:
+    """`shown` turns a model, mask or data set as the user named it into what the reader should see."""
+
+    def name(result: dict[str, Any]) -> str:
+        return label(result | {key: shown(result[key]) for key in ("model", "mask") if result[key]})
+
+    first, protocol = done.results[0], done.protocol
+    rows = [(f"{name(done.reference)} (reference)", done.reference)] if done.reference else []
+    rows += [(name(result), result) for result in done.results]
+    parts = []
+    if "tokens" in first:
+        parts += [_table("model", TEXT, rows), _protocol(protocol, first, shown)]
+    for source in first.get("sources", ()):
+        own = [(title, row["sources"][source]) for title, row in rows if source in row.get("sources", ())]
+        parts.append(_table(f"on {shown(source)}", TEXT, own))
+    if "prompts" in protocol:
+        template = ", in the chat template" if protocol["chat_template"] else ""
+        parts.append(_table("replies of", REPLIES, rows))
+        parts.append(
+            f"Greedy replies of up to {protocol['reply_tokens']:,} tokens to {protocol['prompts']:,} "
+            f"prompts of {' '.join(map(shown, protocol['prompt_data']))}{template}."
+        )
+    if "harness" in first:
+        columns = {key: (key, ",.3f") for key in first["harness"]}
+        limit = protocol["harness_limit"]
+        parts.append(_table("harness", columns, [(title, row | row["harness"]) for title, row in rows]))
+        parts.append(
+            f"Run by lm-evaluation-harness on {f'up to {limit:,}' if limit else 'all'} examples a task."
+        )
+    notes = [f"{title} is simulated: {row['method']}." for title, row in rows if "method" in row]
+    if any(row["intervals"] for _, row in rows):
+        notes.append("± covers the 95 % confidence interval.")
+    notes += [f"Warning: {warning}" for warning in done.warnings]
+    return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
+
+
+def _table(title: str, columns: Columns, rows: Sequence[tuple[str, dict[str, Any]]]) -> str:
+    used = {key: column for key, column in columns.items() if any(key in row for _, row in rows)}
+    cells = [[name, *(_cell(row, key, spec) for key, (_, spec) in used.items())] for name, row in rows]
+    return table([title, *(heading for heading, _ in used.values())], cells)
+
+
+def _cell(row: dict[str, Any], key: str, spec: str) -> str:
+    if key not in row:
+        return ""
+    margin = max((abs(end - row[key]) for end in row["intervals"].get(key, ())), default=0)
+    return format(row[key], spec) + (f" ±{margin:{spec}}".removesuffix("%") if 0 < margin < 1e9 else "")
+
+
+def _protocol(protocol: dict[str, Any], result: dict[str, Any], shown: Callable[[str], str]) -> str:
+    scored = f"Scored {result['tokens']:,} tokens in {result['windows']:,} windows: {protocol['scored']}."
+    if protocol["task"] == "replies":
+        return scored
+    stride = f", stride {protocol['stride']:,}" if protocol["stride"] else ""
+    limit = f", up to {protocol['max_tokens']:,} tokens" if "max_tokens" in protocol else ""
+    data = " ".join(map(shown, protocol["data"]))
+    return (
+        f"Task {protocol['task']} on {data} (split: {protocol['split']}{limit}).\n"
+        f"Joiner: {protocol['joiner']}. BOS: {protocol['bos']}. Window {protocol['window']:,}{stride}.\n"
+        f"{scored}"
+    )

@@ -1,0 +1,109 @@
+"""Turn a masked transformers model into a packed one."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from maskllm.errors import UserError
+from maskllm.exports.error_feedback import Calibration, round_with_feedback
+from maskllm.kernels.sparse_linear.packing import COLUMNS_PER_BYTE, pack, pack_dense
+from maskllm.masks import Mask
+from maskllm.model.layers import Layer, abbreviate
+from maskllm.model.weight_format import FP8, PACKED, WeightFormat
+from maskllm.packed.layer import SparseLinear, packable
+from maskllm.packed.quantizer import PackedConfig
+from maskllm.packed.spec import VERSION, fused_set
+
+
+def pack_model(
+    model: Any,
+    mask: Mask,
+    format: WeightFormat = PACKED,
+    fp8_head: bool = False,
+    calibration: Calibration | None = None,
+) -> list[str]:
+    """Pack the masked layers in place, so that `save_pretrained` writes a packed export.
+
+    A masked layer that cannot be packed keeps its dense form, with zeros. Returns notices that name those.
+    Weights go to their nearest value in `format` or, with `calibration`, are rounded with error feedback.
+    """
+    if str(mask.pattern) != "2:4":
+        raise UserError(
+            f"Only a 2:4 mask can be packed, and this one is {mask.pattern or 'unstructured'}. "
+            "Use --format hf."
+        )
+    layers = mask.layers(model)
+    reasons = _reasons_to_stay_dense(model, layers)
+    notices = _notices(reasons)
+    if len(reasons) == len(layers):
+        raise UserError(f"No layer of this model can be packed. {' '.join(notices)} Use --format hf.")
+    for layer in layers:
+        layer.weight.data.masked_fill_(~mask[layer.name].to(layer.weight.device), 0)
+    layers = [layer for layer in layers if layer.name not in reasons]
+    if calibration and format.rounds:
+        round_with_feedback(model, layers, mask, format, calibration)
+    modules = []
+    while layers:  # dropping each layer as we go frees its dense weight
+        layer = layers.pop(0)
+        sparse = SparseLinear(layer.module, format)
+        sparse.load(pack(layer.inputs_last(layer.weight), layer.inputs_last(mask[layer.name]), format))
+        modules.append(layer.name.removesuffix(".weight"))
+        model.set_submodule(modules[-1], sparse)
+    head = _pack_head(model) if fp8_head else None
+    if fp8_head and not head:
+        notices.append("The output head is not rounded: --fp8-head needs a plain one that is not tied.")
+    entry = {"version": VERSION, "format": format.name, "modules": modules, "head": head}
+    model.config.quantization_config = PackedConfig(**entry)
+    return notices
+
+
+def packed_layers(model: Any, mask: Mask) -> list[Layer]:
+    """The layers that an export would pack, and so round."""
+    layers = mask.layers(model) if str(mask.pattern) == "2:4" else []
+    reasons = _reasons_to_stay_dense(model, layers)
+    return [layer for layer in layers if layer.name not in reasons]
+
+
+def _pack_head(model: Any) -> str | None:
+    """Round the output head to FP8 and return its name, unless the embeddings need the same weight."""
+    head = model.get_output_embeddings()
+    if head is None or not packable(head) or head.weight is model.get_input_embeddings().weight:
+        return None
+    if head.in_features % COLUMNS_PER_BYTE:
+        return None
+    name: str = next(name for name, module in model.named_modules() if module is head)
+    rounded = SparseLinear(head, FP8, sparse=False)
+    rounded.load(pack_dense(head.weight))
+    model.set_submodule(name, rounded)
+    return name
+
+
+def _reasons_to_stay_dense(model: Any, layers: list[Layer]) -> dict[str, str]:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    uses = Counter(id(parameter) for parameter in parameters.values())
+    reasons = {}
+    for layer in layers:
+        if layer.weight.dim() != 2 or "experts" in layer.name.split("."):
+            reasons[layer.name] = "engines run experts through kernels of their own"
+        elif layer.attribute != "weight" or not packable(layer.module):
+            reasons[layer.name] = f"{type(layer.module).__name__} is not a plain linear layer"
+        elif layer.inputs_last(layer.weight).shape[1] % COLUMNS_PER_BYTE:
+            reasons[layer.name] = f"the input width is not a multiple of {COLUMNS_PER_BYTE}"
+        elif uses[id(layer.weight)] > 1:
+            reasons[layer.name] = "the weight is shared between layers"
+    packed = {layer.name for layer in layers} - reasons.keys()
+    for name in sorted(packed):
+        members = fused_set(name)
+        if not parameters.keys() & members <= packed:
+            leaves = ", ".join(member.split(".")[-2] for member in members)
+            reasons[name] = f"engines fuse {leaves}, and not all of them can be packed"
+    return reasons
+
+
+def _notices(reasons: dict[str, str]) -> list[str]:
+    by_reason = defaultdict(list)
+    for name, reason in reasons.items():
+        by_reason[reason].append(name.removesuffix(".weight"))
+    return [
+        f"Stored dense, with zeros, because {reason}: {abbreviate(names)}."
+        for reason, names in by_reason.items()
+    ]

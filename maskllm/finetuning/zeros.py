@@ -1,0 +1,119 @@
+"""Holding a sparse model's zeros: in its gradients, after each optimizer step, and in adapters."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from maskllm.errors import UserError
+from maskllm.masks import Mask, mask_of_model
+from maskllm.model.layers import prunable_layers
+from maskllm.model.loading import require_dense
+
+_ZEROS = "pruned_places"  # the attribute of a module that maps its weights' names to their Zeros
+_HELD = WeakIdKeyDictionary()  # parameter -> its Zeros, for as long as the parameter lives
+
+
+class Zeros:
+    """The pruned places of one weight. They follow the model from device to device."""
+
+    def __init__(self, pruned: Tensor) -> None:
+        self.pruned = pruned
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor.masked_fill(self.on(tensor.device), 0)
+
+    def on(self, device: torch.device) -> Tensor:
+        self.pruned = self.pruned.to(device)
+        return self.pruned
+
+
+def keep_sparse(model: Any) -> Mask:
+    """Hold the zeros of a sparse `model` while you train it, and return its mask for `export`."""
+    require_dense(model.config)
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    adapted = [
+        (parent, name, child)
+        for parent in base.modules()
+        for name, child in parent.named_children()
+        if hasattr(child, "base_layer")
+    ]
+    try:  # without its adapters, the model has the layer names that an export has
+        for parent, name, adapter in adapted:
+            setattr(parent, name, adapter.get_base_layer())
+        mask = mask_of_model(base, base.name_or_path or "The model")
+        layers = mask.layers(base)
+    finally:
+        for parent, name, adapter in adapted:
+            setattr(parent, name, adapter)
+    for layer in layers:
+        if not hasattr(layer.module, _ZEROS):
+            layer.module.register_forward_pre_hook(_hold)
+        vars(layer.module).setdefault(_ZEROS, {})[layer.attribute] = Zeros(~mask[layer.name])
+        _hold(layer.module)
+    _watch_training()
+    for parent, name, adapter in adapted:
+        _hold_adapter(parent, name, adapter)
+    # The kept weights are about to change, so the mask is tied to none.
+    entries = {name: replace(entry, probe=None) for name, entry in mask.entries.items()}
+    return replace(mask, entries=entries, weights_changed=True)
+
+
+def after_training(model: Any, mask: Mask) -> tuple[Any, Mask]:
+    """What to export: the model with its adapters merged, and the mask tied to its fine-tuned weights."""
+    if hasattr(model, "merge_and_unload"):
+        model = model.merge_and_unload()
+    layers = [layer for layer in prunable_layers(model) if layer.name in mask]
+    untied = all(entry.probe is None for entry in mask.entries.values())
+    if not (mask.first_foreign_layer(model) or (untied and mask.weights_changed)):
+        return model, mask
+    filled = next((x for x in layers if x.weight[~mask[x.name].to(x.weight.device)].any()), None)
+    if filled is None:
+        return model, mask.bound_to(model, weights_changed=True)
+    if untied:
+        raise UserError(
+            f"{filled.name} has lost its zeros. Call maskllm.keep_sparse on the very model that is trained "
+            "or merged: a model that is loaded again needs its own call."
+        )
+    return model, mask  # another model's mask, which the export refuses
+
+
+def _hold(module: nn.Module, *_: Any) -> None:
+    """Runs before each forward pass too, since a trainer may unfreeze, copy or replace a weight."""
+    if torch.compiler.is_compiling():
+        return
+    for attribute, zeros in getattr(module, _ZEROS).items():
+        if _HELD.get(weight := getattr(module, attribute)) is not zeros and not weight.is_inference():
+            frozen = not weight.requires_grad
+            weight.requires_grad_(True).register_hook(zeros)  # the hook outlasts freezing
+            if frozen:
+                weight.requires_grad_(False)
+            _HELD[weight] = zeros
+
+
+@cache
+def _watch_training() -> None:
+    """The optimizer and the adapters may be made later, so only torch-wide hooks can see them."""
+    register_optimizer_step_post_hook(_restore_zeros)
+    register_module_module_registration_hook(_hold_adapter)
+
+
+@torch.no_grad()
+def _restore_zeros(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """A zero gradient is enough for Adam, but Muon and Shampoo mix the entries of a matrix."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if (zeros := _HELD.get(weight)) is not None and weight.shape == zeros.pruned.shape:
+                weight.masked_fill_(zeros.on(weight.device), 0)
+
+
+def _hold_adapter(parent: nn.Module, name: str, child: Any) -> None:
+    for zeros in getattr(getattr(child, "base_layer", None), _ZEROS, {}).values():
+        from maskllm.finetuning.lora import make_sparse  # peft is slow to import
+
+        make_sparse(child, name, zeros)

@@ -1,0 +1,1 @@
+"""Files, object stores and terminal output."""

@@ -1,0 +1,87 @@
+"""The few kernel variants worth timing for a product, likeliest first."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+from maskllm.kernels.sparse_linear.tiles import Encoding, ceil_div
+from maskllm.kernels.sparse_linear.variants import Ampere, Hopper, Variant
+
+_TIMED = 12
+_TOKENS = 8, 16, 32, 48, 64, 96, 128, 176, 192, 256
+# By (groups, bands), the most tokens whose sums fit in the registers.
+_MOST_TOKENS = {(1, 1): 128, (2, 1): 256, (3, 1): 192, (2, 2): 192, (4, 1): 128, (2, 3): 128}
+
+
+class Gpu(NamedTuple):
+    hopper: bool
+    multiprocessors: int
+    shared_bytes: int  # the most that a block may have
+
+
+def candidates(gpu: Gpu, rows: int, features: int, inputs: int, encoding: Encoding) -> list[Variant]:
+    if not gpu.hopper:
+        found = [replace(variant, encoding=encoding) for variant in _ampere(rows)]
+        return [variant for variant in found if variant.shared_bytes <= gpu.shared_bytes]
+    tiles = ceil_div(inputs, encoding.tile_inputs)
+    ranked = sorted(_hopper(gpu, rows, tiles, encoding), key=lambda v: _cycles(v, gpu, rows, features, tiles))
+    return list(ranked[:_TIMED])
+
+
+def _ampere(rows: int) -> list[Ampere]:
+    octets = ceil_div(rows, 8)
+    if rows <= 32:
+        shapes = (2, 1, 8, 3), (1, 1, 4, 4), (2, 1, 4, 4), (2, 2, 4, 3), (2, 1, 4, 3)
+        return [Ampere(slices, octets, across, 1, depth, stages) for slices, across, depth, stages in shapes]
+    narrow = [Ampere(2, 4, 2, 2, 2, 3), Ampere(2, 4, 4, 2, 1, 4), Ampere(4, 4, 4, 2, 1, 4)]
+    if rows <= 64:
+        return [*narrow, Ampere(2, 8, 1, 1, 4, 4), Ampere(1, 4, 2, 2, 2, 4)]
+    # Warps of more than 32 tokens have too few registers left to read ahead.
+    wide = [Ampere(slices, 4, 2, 4, 1, stages) for stages in (4, 3) for slices in (4, 6, 7)]
+    return [*wide, Ampere(4, 4, 2, 2, 1, 4), *narrow[:2]]
+
+
+@cache
+def _hopper(gpu: Gpu, rows: int, tiles: int, encoding: Encoding) -> list[Hopper]:
+    found = []
+    widths = [tokens for tokens in _TOKENS if (rows if rows <= 32 else min(rows, 96) // 2) <= tokens <= rows]
+    clusters = [(1, 1, 1), (2, 1, 1), (3, 1, 1), (4, 1, 1)] + [(1, 2, 1), (1, 1, 2)] * (rows >= 256)
+    # A block that takes half of the shared memory leaves room for the next kernel to start in.
+    budgets = [gpu.shared_bytes] + [gpu.shared_bytes // 2 - 512] * (rows <= 64)
+    for (groups, bands), tokens, (split, share_x, share_w), budget in product(
+        _MOST_TOKENS, widths, clusters, budgets
+    ):
+        if tokens > _MOST_TOKENS[groups, bands] or groups * bands % share_w:
+            continue
+        if (tokens < 128 and groups * bands > 4) or (split > 1 and bands * tokens > 256):
+            continue
+        if encoding.widened and groups > 2 and tokens == _MOST_TOKENS[groups, bands]:
+            continue  # the weights need registers too
+        # Each stage costs a wait, so small blocks take several tiles at once, and int4's small tiles more.
+        shallower = (groups * bands > 1) + (groups * bands * tokens > 256)
+        for depth in (8, 4, 2, 1)[shallower + (encoding.bits > 4 or tokens > 32) :]:
+            variant = Hopper(groups, bands, tokens, depth, 3, split, share_x, share_w, encoding)
+            if tiles % depth == 0 and tiles // depth >= split and variant.shared_bytes <= budget:
+                while variant.stages < 12 and _deeper(variant).shared_bytes <= budget:
+                    variant = _deeper(variant)
+                found.append(variant)
+                break
+    return list(dict.fromkeys(found))
+
+
+def _deeper(variant: Hopper) -> Hopper:
+    return replace(variant, stages=variant.stages + 1)
+
+
+def _cycles(v: Hopper, gpu: Gpu, rows: int, features: int, tiles: int) -> float:
+    """A rough cost, fitted to 4,000 timings on an H200. It only has to rank the best among the first few."""
+    bands = v.groups * v.bands
+    blocks = ceil_div(rows, v.tokens * v.share_w) * ceil_div(features, v.features * v.share_x) * v.cluster
+    # Clusters of more than 2 do not fill every group of multiprocessors.
+    waves = ceil_div(blocks, gpu.multiprocessors * (10 if v.cluster > 2 else 11) // 11)
+    steps, sums = tiles / v.split, bands * v.tokens
+    products = waves * (steps * (sums + 16 * bands + 24 / v.depth / v.groups) + 9 * sums)
+    teamwork = (200 + 13 * sums) * (v.split > 1) + 4700 * (v.share_x * v.share_w > 1)
+    read = blocks * steps * (128 * v.tokens / v.share_x + bands * v.encoding.tile_bytes / v.share_w)
+    return products + teamwork + read / gpu.multiprocessors / 370

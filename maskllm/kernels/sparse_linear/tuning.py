@@ -1,0 +1,141 @@
+"""Picks the fastest kernel variant for a GPU, a weight's shape and a row count, once, and remembers it."""
+
+import hashlib
+import os
+from bisect import bisect_left
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from maskllm.io.progress import progress_bar
+from maskllm.kernels.sparse_linear import driver
+from maskllm.kernels.sparse_linear.activations import rounded_activations
+from maskllm.kernels.sparse_linear.candidates import Gpu, candidates
+from maskllm.kernels.sparse_linear.compiler import cache_folder, remember
+from maskllm.kernels.sparse_linear.packing import PackedWeight
+from maskllm.kernels.sparse_linear.tiles import Encoding, encoding_of
+from maskllm.kernels.sparse_linear.variants import Operands, Variant, build, launch, load, new_result
+
+ROW_COUNTS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096)
+
+
+class _TunedShape(NamedTuple):
+    device: int
+    dtype: torch.dtype
+    encoding: Encoding
+    features: int
+    inputs: int
+
+
+_chosen: dict[tuple[_TunedShape, int], Variant] = {}
+
+
+def tuned_rows(rows: int) -> int:
+    """A row count uses the choice made for the next of `ROW_COUNTS`, or for the last."""
+    return ROW_COUNTS[min(bisect_left(ROW_COUNTS, rows), len(ROW_COUNTS) - 1)]
+
+
+def choose(operands: Operands) -> Variant:
+    rows = tuned_rows(operands.x.shape[0])
+    key = _shape_of(operands), rows
+    if key not in _chosen:
+        _choose(operands, [rows])
+    return _chosen[key]
+
+
+def choose_all(operands: Operands) -> None:
+    """Choose for every row count; the operands' own is ignored."""
+    _choose(operands, [rows for rows in ROW_COUNTS if (_shape_of(operands), rows) not in _chosen])
+
+
+def describe_gpu(device: int) -> Gpu:
+    found: Any = torch.cuda.get_device_properties(device)
+    hopper = (found.major, found.minor) == (9, 0)
+    return Gpu(hopper, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+def build_all(variants: Iterable[Variant], dtype: torch.dtype, device: int) -> None:
+    """Fill the disk cache on all cores."""
+    with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
+        list(pool.map(lambda variant: build(variant, dtype, device), set(variants)))
+
+
+def _shape_of(operands: Operands) -> _TunedShape:
+    x, y = operands.x, operands.y
+    return _TunedShape(x.get_device(), y.dtype, encoding_of(operands.weight), y.shape[1], x.shape[1])
+
+
+def _choose(operands: Operands, row_counts: list[int]) -> None:
+    device, dtype, encoding, features, inputs = shape = _shape_of(operands)
+    driver.bind_context(device)
+    undecided = {}
+    for rows in row_counts:
+        options, path = (
+            candidates(describe_gpu(device), rows, features, inputs, encoding),
+            _record(shape, rows),
+        )
+        saved = path.read_bytes() if os.access(path, os.R_OK) else b""
+        choice = next((option for option in options if repr(option).encode() == saved), None)
+        # Nothing can be timed during a graph capture, so the best guess stands for this process.
+        if choice or torch.cuda.is_current_stream_capturing():
+            _chosen[shape, rows] = choice or options[0]
+            load(_chosen[shape, rows], dtype, device)
+        else:
+            undecided[rows] = options
+    if not undecided:
+        return
+    build_all((option for options in undecided.values() for option in options), dtype, device)
+    # Copies push each other out of the L2 cache, as a model's other layers would.
+    weight, cache_bytes = operands.weight, torch.cuda.get_device_properties(device).L2_cache_size
+    weights = [weight] + [_copy(weight) for _ in range(min(12, 2 * cache_bytes // weight.values.nbytes + 1))]
+    generator = torch.Generator(weight.values.device).manual_seed(0)  # leaves the caller's random state alone
+    for rows, options in progress_bar(undecided.items(), desc=f"Tuning {features} x {inputs}", leave=False):
+        x, x_scale = operands.y.new_empty(rows, inputs).normal_(generator=generator), None
+        if encoding.fp8_x:
+            x, x_scale = rounded_activations(x)
+        y = new_result(x, weight)
+        calls = [Operands(x, y, each, None, x_scale) for each in weights[: None if rows <= 512 else 2]]
+        times = _time([option for option in options if load(option, dtype, device).resident], calls)
+        _chosen[shape, rows] = min(times, key=times.__getitem__)
+        remember(_record(shape, rows), repr(_chosen[shape, rows]).encode())
+
+
+def _copy(weight: PackedWeight) -> PackedWeight:
+    return PackedWeight._make(part.clone() if isinstance(part, torch.Tensor) else part for part in weight)
+
+
+def _time(options: list[Variant], calls: list[Operands]) -> dict[Variant, float]:
+    """Each option's best of 3 rounds. They take turns, so that a drifting clock favours none."""
+    between = calls[0].y.new_zeros(1024)
+    rounds = []
+    for option in options * 3:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # Holds the GPU while the launches queue up, so that Python's pace is not what is timed.
+        torch.cuda._sleep(150_000 * len(calls))
+        start.record()
+        for operands in calls:
+            launch(option, operands)
+            between.zero_()  # in a model some small kernel comes between two products
+        end.record()
+        rounds.append((option, start, end))
+    end.synchronize()
+    return {o: min(start.elapsed_time(end) for timed, start, end in rounds if timed is o) for o in options}
+
+
+def _record(shape: _TunedShape, rows: int) -> Path:
+    kind = str(shape.dtype).removeprefix("torch.") + "".join(f"-{int(part)}" for part in shape.encoding)
+    name = f"{kind}-{shape.features}x{shape.inputs}-{rows}.txt"
+    return cache_folder() / f"choices-{_fingerprint(shape.device)}" / name
+
+
+@cache
+def _fingerprint(device: int) -> str:
+    """Choices hold for one kind of GPU and one version of the kernels."""
+    digest = hashlib.sha256(f"{torch.cuda.get_device_name(device)} {describe_gpu(device)}".encode())
+    for source in sorted(Path(__file__).parent.glob("*.cu*")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,91 @@
+"""What makes two runs the same run. Run folders and checkpoints both store this, and compare it to resume."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any, TypeAlias, TypeVar
+
+from maskllm.config.data import DataOptions
+from maskllm.config.learn import LearnOptions
+from maskllm.config.schema import options_of
+from maskllm.errors import UserError
+from maskllm.learning.plan import learned_pattern
+from maskllm.learning.recipes import FORMER_DEFAULTS, recipe_of
+from maskllm.model.weight_format import weight_format
+
+Identity: TypeAlias = dict[str, Any]
+L = TypeVar("L", bound=LearnOptions)
+
+SELECTED = "text that --like selects"  # the key of its fingerprint
+
+# These say where and how fast a run goes, and how it is watched. They may change when it is resumed.
+_FREE = {
+    *("workers", "tensor_parallel", "micro_batch", "recompute", "compile", "device", "dtype"),
+    *("validate_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+    *("trust_remote_code", "method", "fp8_head"),
+}
+# These name files, which may move. Fingerprints of their content stand for them.
+_PATHS = {"model", "data", "validation_data", "test_data", "prior", "mask"}
+# These may change when a run is extended to more steps, since their defaults follow its length.
+_SCHEDULE = {"steps", "learning_rate", "weight_learning_rate", "embedding_learning_rate", "prior_strength"}
+# What a stored run did, if it is from before these settings.
+_BEFORE = {"objective": "causal", SELECTED: ""}
+_OPTIONS = (options_of(DataOptions) | options_of(LearnOptions)).keys() - _FREE - _PATHS
+
+
+def identity_of(options: LearnOptions, seq_len: int, fingerprints: Mapping[str, str]) -> Identity:
+    """All that decides the result. Defaults are filled in, so spelling one out changes nothing."""
+    recipe = asdict(recipe_of(options))
+    identity = {name: getattr(options, name) for name in sorted(_OPTIONS) if hasattr(options, name)}
+    identity |= {"recipe": recipe.pop("name"), **recipe}
+    identity |= {"pattern": str(learned_pattern(options)), "seq_len": seq_len}
+    # Formats that keep every bit are learned alike.
+    identity["format"] = options.format if weight_format(options.format).rounds else "hf"
+    as_stored: Identity = json.loads(json.dumps({**fingerprints, **identity}))
+    return as_stored
+
+
+def extends(stored: Identity, now: Identity) -> bool:
+    """Whether `now` asks for more steps than the stored run had."""
+    return "steps" in stored and now["steps"] > stored["steps"]
+
+
+def changes(stored: Identity, now: Identity) -> list[str]:
+    """What differs, in words. Any other setting that only one of two releases knows was not changed."""
+    stored = _BEFORE | stored if stored else stored
+    free = _SCHEDULE if extends(stored, now) else set()
+    if bool(stored.get("embedding_learning_rate")) != bool(now.get("embedding_learning_rate")):
+        free = free - {"embedding_learning_rate"}  # it decides which tensors a checkpoint holds
+    return [
+        f"--{name.replace('_', '-')} was {_shown(stored[name])}, now {_shown(now[name])}"
+        if name in _OPTIONS
+        else f"the {name}"
+        for name in now
+        if name in stored and stored[name] != now[name] and name not in free
+    ]
+
+
+def require_same(stored: Identity, now: Identity, folder: object) -> None:
+    if changed := changes(stored, now):
+        raise UserError(
+            f"{folder} holds a run with other settings. What changed: {'; '.join(changed)}. "
+            "Undo the change to resume that run, or choose a new folder."
+        )
+
+
+def as_begun(options: L, stored: Identity) -> L:
+    """A run that began under earlier defaults goes on with them."""
+    frozen_embeddings = stored.get("update_weights") and not stored.get("embedding_learning_rate")
+    if frozen_embeddings and options.update_weights and options.embedding_learning_rate is None:
+        weight_rate = options.weight_learning_rate or stored["weight_learning_rate"]
+        options = replace(options, embedding_learning_rate=0, weight_learning_rate=weight_rate)
+    if options.recipe != "auto" or options.mask or stored.get("recipe") not in FORMER_DEFAULTS:
+        return options
+    rate = options.learning_rate or stored["learning_rate"]  # the demo's config set one
+    return replace(options, recipe=stored["recipe"], learning_rate=rate)
+
+
+def _shown(value: object) -> str:
+    if value in (None, [], ""):
+        return "not set"
+    return " ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,0 +1,57 @@
+"""The loss, computed from hidden states in chunks, so that the logits of a whole batch never exist."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskllm.data import IGNORED
+from maskllm.learning.parallel.ranks import Group
+from maskllm.model.head import Head
+
+GPU_LOGITS, CPU_LOGITS = 1 << 26, 1 << 23  # in a chunk
+
+
+def _loss(
+    head: Head, hidden: Tensor, teacher_head: Head, teacher: Tensor | None, targets: Tensor, weight: Tensor
+) -> Tensor:
+    shares = (targets != IGNORED) * weight
+    if teacher is None:
+        return (F.cross_entropy(head(hidden), targets, reduction="none") * shares).sum()
+    wanted, found = teacher_head(teacher).log_softmax(-1), head(hidden).log_softmax(-1)
+    return torch.sum((wanted.exp() * (wanted - found)).sum(-1) * shares)
+
+
+class Loss:
+    """Next-token loss, or with a teacher's hidden states the KL divergence from its predictions."""
+
+    def __init__(self, head: Head, teacher_head: Head, tensor_group: Group, compiled: bool) -> None:
+        self.head, self.teacher_head, self.peers = head, teacher_head, tensor_group
+        self._trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
+        self._training_loss = torch.compile(_loss, dynamic=False) if compiled else _loss
+
+    def __call__(
+        self, hidden: Tensor, teacher: Tensor | None, labels: Tensor, token_weight: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The loss, and its gradient by `hidden`. A head that is trained gets its own gradient here."""
+        states, targets = hidden.detach().flatten(0, 1), F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+        loss, gradient = torch.zeros_like(token_weight), torch.zeros_like(states)
+        size = chunk_tokens(self.head.projection.weight.shape[0], hidden.is_cuda)
+        # Validation is too rare to earn back the time that compiling takes.
+        chunk_loss = self._training_loss if hidden.requires_grad else _loss
+        # Tensor-parallel peers hold the same states and the same head, so they take turns.
+        for start in range(self.peers.rank * size, len(states), self.peers.size * size):
+            rows = slice(start, start + size)
+            chunk = states[rows].detach().requires_grad_(hidden.requires_grad)
+            wanted = None if teacher is None else teacher.flatten(0, 1)[rows]
+            value = chunk_loss(self.head, chunk, self.teacher_head, wanted, targets[rows], token_weight)
+            loss += value.detach()
+            if hidden.requires_grad:
+                gradient[rows], *by_head = torch.autograd.grad(value, [chunk, *self._trained])
+                for parameter, part in zip(self._trained, by_head, strict=True):
+                    assert parameter.grad is not None
+                    parameter.grad.add_(part, alpha=self.peers.size)  # it will be averaged over the peers
+        return self.peers.sum(loss), self.peers.sum(gradient).view_as(hidden)
+
+
+def chunk_tokens(vocabulary: int, on_gpu: bool) -> int:
+    return 1 << (max((GPU_LOGITS if on_gpu else CPU_LOGITS) // vocabulary, 1).bit_length() - 1)

@@ -1,0 +1,1 @@
+"""The optimizers: of the mask, of the weights, and the baselines."""

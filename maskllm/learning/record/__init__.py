@@ -1,0 +1,1 @@
+"""What a run keeps of itself: progress, checkpoints and the best mask."""

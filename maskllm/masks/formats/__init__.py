@@ -1,0 +1,1 @@
+"""Readers for the mask files of other tools."""

@@ -1,0 +1,1 @@
+"""A stock Hugging Face model: loading it, and finding its layers."""

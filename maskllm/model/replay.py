@@ -1,0 +1,164 @@
+"""Running a model one block at a time, so that only one block need be on the GPU.
+
+What a block takes besides its hidden states differs by family and even by block (rotary tables, ALiBi,
+sliding-window masks). So the model's own forward pass is run once with the blocks stubbed out, and what it
+hands to each is recorded.
+"""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from maskllm.data import Batch
+from maskllm.errors import UserError
+from maskllm.model.layers import StopForward, decoder_blocks
+from maskllm.model.precision import converted, is_slow
+
+
+@dataclass
+class BlockCall:
+    """What the model hands to one block, besides the hidden states."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # Stand-ins for the block's other outputs. A later block that got one is given the real output instead.
+    extras: list[Any]
+
+
+class NotAChain(UserError):
+    """The model's blocks cannot be run one at a time."""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where, and in which number format, blocks are computed."""
+
+    device: torch.device
+    stored: torch.dtype
+    computed: torch.dtype
+
+    @classmethod
+    def of(cls, stored: torch.dtype, device: torch.device, dtype: torch.dtype | None = None) -> Self:
+        return cls(device, stored, dtype or (torch.float32 if is_slow(stored, device) else stored))
+
+    def move(self, value: Any, copy: bool = False) -> Any:
+        if isinstance(value, Tensor):
+            dtype = self.computed if value.dtype == self.stored else value.dtype
+            return value.to(self.device, dtype, copy=copy)
+        # Not dicts: blocks use them to hand state to later blocks, so they must stay the same object.
+        return type(value)(map(self.move, value)) if type(value) in (tuple, list) else value
+
+    def require_finite(self, what: str, *tensors: Tensor) -> None:
+        # The extremes show any NaN or infinity, with no copy of the tensor's size.
+        if not torch.stack([extreme for tensor in tensors for extreme in tensor.aminmax()]).isfinite().all():
+            fix = "Check the model's weights"
+            if self.computed == torch.float16:
+                fix = "float16 overflows above 65,504: use --dtype bfloat16"
+            raise UserError(f"{what} holds NaN or infinity. {fix}.")
+
+    def scratch_copy(self, block: nn.Module) -> AbstractContextManager[None]:
+        """Let `block` work on copies of its tensors here. Its own come back untouched."""
+        return converted(block, partial(self.move, copy=True))
+
+
+class Replay:
+    """The hidden states of the calibration batches, on their way through the blocks."""
+
+    def __init__(self, model: nn.Module, batches: Iterable[Batch], workspace: Workspace) -> None:
+        self.blocks, self.workspace = decoder_blocks(model), workspace
+        self.hidden: list[Tensor] = []
+        self.calls: list[dict[int, BlockCall]] = []  # for each batch, by block. Text may skip a block.
+        home = next(model.parameters()).device
+        self._template = template = _first_output(model, self.blocks[0], home)
+        for batch in batches:
+            hidden, calls = _record(model, self.blocks, batch.to(home), template)
+            self.hidden.append(workspace.move(hidden))
+            self.calls.append(calls)
+
+    def run(self, block: int, batch: int) -> tuple[Any, ...]:
+        """The block's hidden states, and whatever else it returns."""
+        if (call := self.calls[batch].get(block)) is None:
+            return (self.hidden[batch],)
+        move = self.workspace.move
+        kwargs = {name: move(value) for name, value in call.kwargs.items()}
+        output = self.blocks[block](self.hidden[batch], *move(call.args), **kwargs)
+        return (output,) if isinstance(output, Tensor) else tuple(output)
+
+    def advance(self, block: int) -> None:
+        """Replace the hidden states by the block's outputs."""
+        for batch, calls in enumerate(self.calls):
+            self.hidden[batch], *extras = self.run(block, batch)
+            if (done := calls.pop(block, None)) and done.extras:
+                real = {id(x): extra for x, extra in zip(done.extras, extras, strict=False) if x is not None}
+                for call in calls.values():
+                    call.args = tuple(real.get(id(x), x) for x in call.args)
+                    call.kwargs = {name: real.get(id(x), x) for name, x in call.kwargs.items()}
+        self.workspace.require_finite(f"The output of block {block}", *self.hidden)
+
+    @contextmanager
+    def in_place_of_blocks(self, model: nn.Module) -> Iterator[None]:
+        """Each forward pass of `model` skips its blocks, and goes on from the next batch's hidden states."""
+        waiting, now = iter(self.hidden), list[Tensor]()
+
+        def stub(*_: Any, **__: Any) -> Any:
+            return now[-1] if isinstance(self._template, Tensor) else (now[-1], *self._template[1:])
+
+        with ExitStack() as stubs:
+            stubs.enter_context(model.register_forward_pre_hook(lambda *_: now.append(next(waiting))))
+            for block in self.blocks:
+                stubs.enter_context(patch.dict(vars(block), forward=stub))
+            yield
+
+
+def _first_output(model: nn.Module, block: nn.Module, device: torch.device) -> Any:
+    """What a real block returns (a tensor, or a tuple that starts with one), for the stubs to imitate."""
+    outputs = []
+
+    def stop(module: nn.Module, args: Any, output: Any) -> None:
+        outputs.append(output)
+        raise StopForward
+
+    with block.register_forward_hook(stop), suppress(StopForward):
+        model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
+    if not outputs or not (isinstance(outputs[0], Tensor) or type(outputs[0]) in (tuple, list)):
+        raise _not_a_chain(model)
+    return outputs[0]
+
+
+def _record(
+    model: nn.Module, blocks: list[nn.Module], batch: Batch, template: Any
+) -> tuple[Tensor, dict[int, BlockCall]]:
+    """The first block's hidden states, and every block's other arguments."""
+    inputs: list[Tensor] = []
+    calls: dict[int, BlockCall] = {}
+
+    def stub(index: int, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        inputs.append(hidden_states)
+        unchanged = hidden_states is inputs[0] or torch.equal(hidden_states, inputs[0])
+        if index <= max(calls, default=-1) or not unchanged:
+            raise _not_a_chain(model)
+        extras = [] if isinstance(template, Tensor) else [copy.copy(extra) for extra in template[1:]]
+        calls[index] = BlockCall(args, kwargs, extras)
+        if index == len(blocks) - 1:
+            raise StopForward
+        return hidden_states if isinstance(template, Tensor) else (hidden_states, *extras)
+
+    with ExitStack() as stubs, suppress(StopForward):
+        for index, block in enumerate(blocks):
+            stubs.enter_context(patch.dict(vars(block), forward=partial(stub, index)))
+        model(**batch.inputs())
+    return inputs[0], calls
+
+
+def _not_a_chain(model: nn.Module) -> NotAChain:
+    return NotAChain(
+        f"{type(model).__name__} does not simply pass each block's output to the next, so it cannot be "
+        "calibrated block by block. Use magnitude pruning, which needs no calibration."
+    )

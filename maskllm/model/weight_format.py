@@ -1,0 +1,116 @@
+"""How each packed format rounds a layer's weights. Learning, files, kernels and vLLM all follow this.
+
+Scales have so few bits that every rounded weight is exact in bf16, fp16 and fp32, and rounding it again
+changes nothing. So a model that holds rounded weights is packed without any further loss.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+FP8_LARGEST = 448.0
+INT4_GROUP = 64
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """Kept weights stay as they are. The subclasses round: a weight is its code times its scale."""
+
+    name: str
+    bits: int = 16  # of each kept weight
+    group: int | None = None  # how many neighbouring inputs share a scale; None for the whole row
+    rounds_activations: bool = False
+
+    @property
+    def rounds(self) -> bool:
+        return self.bits < 16
+
+    @property
+    def bits_per_weight(self) -> float:
+        """Stored bits for each weight of the dense matrix: the kept half, its places and the scales."""
+        return self.bits / 2 + 1 + (16 / self.group if self.group else 0)
+
+    def scales(self, weight: Tensor) -> Tensor:
+        """The float32 scales of a [rows, inputs] weight, as [rows, groups]."""
+        raise NotImplementedError
+
+    def codes(self, scaled: Tensor) -> Tensor:
+        """The nearest code, in float32, to each weight that has been divided by its scale."""
+        raise NotImplementedError
+
+    def valid_scales(self, scales: Tensor) -> bool:
+        """Whether `scales` could have come from this format. The kernels are exact only for those."""
+        peaks = scales.float().reshape(-1, 1) * (-8 if self.bits == 4 else FP8_LARGEST)
+        return torch.equal(self.scales(peaks).flatten(), scales.float().flatten())
+
+    def spread(self, scales: Tensor, inputs: int) -> Tensor:
+        """[rows, groups] scales in a shape that multiplies a [rows, inputs] weight."""
+        if self.group is None:
+            return scales
+        return scales[..., None].expand(*scales.shape, self.group).flatten(-2)[..., :inputs]
+
+    def round(self, weight: Tensor, scales: Tensor | None = None) -> Tensor:
+        """What an export holds for a [rows, inputs] weight whose pruned places are zero, in its dtype."""
+        if not self.rounds:
+            return weight
+        each = self.spread(self.scales(weight) if scales is None else scales, weight.shape[-1])
+        return (self.codes(weight.float() / each) * each).to(weight.dtype)
+
+
+class Fp8Format(WeightFormat):
+    """e4m3 numbers, and a power of two for each row."""
+
+    def scales(self, weight: Tensor) -> Tensor:
+        return fp8_scales(weight).clamp(2**-15, 2**7)
+
+    def codes(self, scaled: Tensor) -> Tensor:
+        return scaled.clamp(-FP8_LARGEST, FP8_LARGEST).to(torch.float8_e4m3fn).float()
+
+
+class Int4Format(WeightFormat):
+    """Whole numbers from -8 to 7. A scale's sign makes its group's largest weight -8, so all 16 are used."""
+
+    def scales(self, weight: Tensor) -> Tensor:
+        width = min(INT4_GROUP, weight.shape[-1])
+        groups = F.pad(weight, (0, -weight.shape[-1] % width)).unflatten(-1, (-1, width))
+        low, high = groups.amin(-1).float(), groups.amax(-1).float()
+        size = (torch.maximum(-low, high) / 8).clamp(2**-20, 2**11)
+        # 5 significant bits, times a code's 3, fill bf16's 8.
+        size = ((size.view(torch.int32) + (1 << 18)) & -(1 << 19)).view(torch.float32)
+        return torch.where(high > -low, -size, size)
+
+    def codes(self, scaled: Tensor) -> Tensor:
+        return scaled.round().clamp(-8, 7)
+
+
+PACKED = WeightFormat("packed")
+FP8 = Fp8Format("packed-fp8", 8)
+FP8_DYNAMIC = Fp8Format("packed-fp8-dynamic", 8, rounds_activations=True)
+INT4 = Int4Format("packed-int4", 4, INT4_GROUP)
+WEIGHT_FORMATS = {format.name: format for format in (PACKED, FP8, FP8_DYNAMIC, INT4)}
+
+
+def weight_format(name: str) -> WeightFormat:
+    """The format that `--format name` stores. `hf` and `npz` keep every bit, as `packed` does."""
+    return PACKED if name in ("hf", "npz") else WEIGHT_FORMATS[name]
+
+
+def fp8_scales(x: Tensor) -> Tensor:
+    """For each row, the smallest power of two at which it fits in e4m3: a floating format needs no finer."""
+    largest = x.abs().amax(-1, keepdim=True).float().clamp(min=2**-64)
+    # 448 is 1.75 x 2^8, and the sum carries into the exponent where the mantissa is above 1.75.
+    return ((largest.view(torch.int32) + 0x1FFFFF) & 0x7F800000).view(torch.float32) * 2**-8
+
+
+def fp8_activations(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Round each token's inputs to e4m3. Returns them, and the float32 scales as [..., 1]."""
+    scales = fp8_scales(x)
+    return (x.float() * scales.reciprocal()).to(torch.float8_e4m3fn), scales
+
+
+def round_activations(x: Tensor) -> Tensor:
+    """The inputs that a format with `rounds_activations` multiplies. Gradients pass straight through."""
+    codes, scales = fp8_activations(x.detach())
+    return x + ((codes.float() * scales).to(x.dtype) - x.detach())

@@ -1,0 +1,46 @@
+"""What a run takes besides GPU memory: disk, host memory and money, and when serving repays the money."""
+
+from typing import NamedTuple
+
+from maskllm.config.learn import LearnOptions
+from maskllm.report import speeds
+
+PROCESS_BYTES = 4e9  # allowed for each process's Python, torch and CUDA libraries
+
+
+class Payback(NamedTuple):
+    format: str  # the fastest of the packed formats
+    speedup: float  # over dense FP8
+    tokens: float | None  # served until the run is repaid; None if it never is
+
+
+def disk_bytes(model_bytes: int, checkpoint_bytes: int, options: LearnOptions) -> int:
+    """The most that the run's folder holds, without its tokens."""
+    # An old checkpoint goes only when the new one is whole. Mask and prior take a bit a weight.
+    results = model_bytes * (3.125 if options.update_weights else 1.125)
+    return int((options.keep_checkpoints + 1) * checkpoint_bytes + results)
+
+
+def host_bytes(model_bytes: int, checkpoint_bytes: int, workers: int) -> int:
+    """On one node: the mapped model, a copy of it or of a checkpoint being written, and the processes."""
+    return int(model_bytes + max(model_bytes, checkpoint_bytes) + (workers + 1) * PROCESS_BYTES)
+
+
+def generation_hours(tokens: int, weights: int) -> float:
+    """The GPU hours in which the dense model writes `tokens`. A token meets `weights` of its weights."""
+    rate = speeds.TOKENS_PER_SECOND["dense"][-1] * speeds.BENCHMARK_WEIGHTS / weights
+    return tokens / min(rate, speeds.MOST_GENERATED_A_SECOND) / 3600
+
+
+def payback(gpu_hours: float, weights: int) -> Payback:
+    """Against serving in dense FP8 on the same kind of GPU, so the price of an hour cancels out.
+
+    A token's time is the benchmark's at its largest batch, in proportion to the `weights` that a token meets.
+    """
+    seconds = {
+        format: weights / speeds.BENCHMARK_WEIGHTS / rates[-1]
+        for format, rates in speeds.TOKENS_PER_SECOND.items()
+    }
+    best = min((format for format in seconds if format.startswith("packed")), key=seconds.__getitem__)
+    saved = seconds["fp8"] - seconds[best]
+    return Payback(best, seconds["fp8"] / seconds[best], gpu_hours * 3600 / saved if saved > 0 else None)

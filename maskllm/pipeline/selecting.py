@@ -1,0 +1,155 @@
+"""All of `maskllm select`, and the stage of a run that --like adds."""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maskllm.config import Config
+from maskllm.config.common import ModelOptions
+from maskllm.config.data import DataOptions
+from maskllm.config.retrieval import IndexOptions, SearchOptions
+from maskllm.data import check_sources, sources_fingerprint
+from maskllm.data.prepare import Preparation
+from maskllm.data.samples.base import Ids
+from maskllm.data.samples.splits import open_sources, split_sources
+from maskllm.errors import UserError
+from maskllm.io.digest import digest
+from maskllm.io.files import check_version
+from maskllm.io.storage import Location
+from maskllm.model.loading import load_tokenizer
+from maskllm.pipeline.executor import Executor
+from maskllm.pipeline.indexing import checked_settings, index_tokens
+from maskllm.pipeline.workbench import Workbench
+from maskllm.retrieval import choice, search
+from maskllm.retrieval.chunks import Chunks, ChunkSource
+from maskllm.retrieval.embedding import Embedding, spread
+from maskllm.retrieval.index import IndexFolder, IndexRecord
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+RECORD = ".selection.json"  # hidden, so that --data does not read it as text
+TEXT, TABLE = "text.jsonl", "neighbours.npy"
+
+
+class Selected(NamedTuple):
+    queries: int
+    documents: int
+    tokens: int
+
+
+def select_text(config: Config, executor: Executor, held_out: Config | None = None) -> Selected:
+    """Text that is a copy of the validation or test split of the run `held_out` is not chosen."""
+    search.faiss()
+    folder, out = IndexFolder(Location(config.index)), Location(config.out)
+    out.require_output(RECORD)
+    _require_known_version(out / RECORD)
+    record = folder.finished()
+    corpus = folder.source(record, config)
+    tokenizer, sample = corpus.open().tokenizer, _sample_of(config)
+    check_sources(sample)
+    # Under this name, no other sample's blocks are taken for this one's.
+    made_from = digest(record.sha256, sources_fingerprint(sample), sample.text_field, sample.encoding)
+    work = out / ".work" / made_from
+    preparation = Preparation(sample, str(work / "tokens"), tokenizer)
+    executor.compute(partial(folder.verified, record))
+    _save_record(out, {})
+    stretches = open_sources(executor.tokenise(preparation).apply(sample), tokenizer)
+    queries = ChunkSource.of(stretches, corpus.size, corpus.model)
+    embedder = config.section(ModelOptions, model=record.embedder)
+    executor.embed(embedding := Embedding(queries, len(queries.open()), embedder, work / "embeddings"))
+    selected = executor.compute(partial(_choose, config, record, embedding, held_out))
+    _save_record(out, {"index": str(folder.root), "like": list(config.like), **selected._asdict()})
+    (out / ".work").delete()
+    return selected
+
+
+def settings_fingerprint(config: Config) -> str:
+    """All that decides a run's selection, besides --data. What cannot work is refused."""
+    if not config.like:
+        return ""
+    if not config.data or config.share == 1:
+        raise UserError("--like selects text from --data. Give that too, and a --generated-share below 1.")
+    check_sources(sample := _sample_of(config))
+    options = vars(config.section(IndexOptions, embedder="")) | vars(config.section(SearchOptions, like=()))
+    return digest(sources_fingerprint(sample), checked_settings(config), options)
+
+
+def select_for_run(bench: Workbench, executor: Executor) -> str:
+    """Index the training split, select as much as the steps need, and return that text's token store."""
+    config, folder = bench.config, bench.folder
+    assert config.seq_len
+    text, store = folder.selected / "text", folder.selected / "tokens"
+    if not (text / TEXT).exists():
+        log.info("Indexing the training split of --data, to select the text that is nearest to --like.")
+        train, _, _ = split_sources(config, bench.tokenizer, config.seq_len)
+        index_tokens(config, train, folder.index, executor)
+        windows = max(round((1 - config.share) * config.steps * config.batch_size), 1)
+        asked = {"index": str(folder.index), "out": str(text), "max_tokens": (windows + 1) * config.seq_len}
+        tokens = select_text(replace(config, **asked), executor, config).tokens  # type: ignore[arg-type]
+        if tokens < config.seq_len:
+            text.delete()
+            raise UserError(
+                f"--like selects {tokens:,} tokens, and one window needs {config.seq_len:,}. Give a longer "
+                "sample, more --neighbours, or a smaller --seq-len."
+            )
+        log.info("Selected %s tokens.", f"{tokens:,}")
+    executor.tokenise(Preparation(DataOptions(data=(str(text / TEXT),)), str(store), bench.tokenizer))
+    return str(store)
+
+
+def _sample_of(config: Config) -> DataOptions:
+    """In a run, the options that say how to read text are --data's."""
+    reading = ("text_field", "prompt_field", "encoding", "skip_bad") if not config.data else ()
+    return DataOptions(data=config.like, **{name: getattr(config, name) for name in reading})
+
+
+def _choose(config: Config, record: IndexRecord, queries: Embedding, held_out: Config | None) -> Selected:
+    folder, out = IndexFolder(Location(config.index)), Location(config.out)
+    corpus, sample = folder.source(record, config).open(), queries.source.open()
+    index, rows, done = search.open_index(folder.vectors.fetch(), config), [], 0
+    for vectors in queries.blocks("Searching"):
+        _, places = index.search(vectors, config.candidates)
+        found = np.where(places < 0, choice.NONE, spread(places, record.indexed, record.chunks))
+        own = range(done, done := done + len(vectors))
+        rows.append(choice.saved_neighbours(found, own, sample, corpus, config.neighbours))
+    table = np.concatenate(rows)
+    chosen = choice.chosen_chunks(table, corpus, config.max_tokens, _copies_of(held_out))
+    if not len(chosen):
+        raise UserError(
+            f"No text was selected from {folder.root}: all that is near is the sample's own document, or "
+            "over --max-tokens. Index more text, or raise --candidates or --max-tokens."
+        )
+    with (out / TABLE).writing_file() as path, path.open("wb") as file:
+        np.save(file, table)
+    sizes = []
+    with (out / TEXT).writing_file() as path, path.open("w", encoding="utf-8") as lines:
+        for passage, tokens in choice.passages(chosen, corpus):
+            lines.write(json.dumps(passage, ensure_ascii=False) + "\n")
+            sizes.append(tokens)
+    return Selected(len(table), len(sizes), sum(sizes))
+
+
+def _copies_of(run: Config | None) -> Callable[[Ids], bool]:
+    if run is None:
+        return lambda tokens: False
+    assert run.seq_len
+    _, validation, test = split_sources(run, tokenizer := load_tokenizer(run), run.seq_len)
+    spans = [(corpus, span) for corpus, span, _ in validation + test]
+    return choice.HeldOut(Chunks(spans, run.chunk_tokens, tokenizer))
+
+
+def _save_record(out: Location, facts: dict[str, Any]) -> None:
+    (out / RECORD).write_bytes(json.dumps({"version": VERSION, **facts}).encode())
+
+
+def _require_known_version(record: Location) -> None:
+    with suppress(ValueError, AttributeError):  # a damaged record is written anew
+        if record.exists():
+            check_version(str(record), json.loads(record.read_bytes()).get("version"), VERSION)

@@ -1,0 +1,66 @@
+"""The learning stage, and what gets a process ready for it."""
+
+import logging
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from maskllm import learning
+from maskllm.config import Config
+from maskllm.errors import UserError
+from maskllm.generation.samplers import require_room
+from maskllm.model import loading
+from maskllm.model.placement import gpu_capacity
+from maskllm.pipeline.folder import Training, save_weights
+from maskllm.pipeline.workbench import Workbench
+
+
+def gpu_share(config: Config) -> float:
+    """The share of a GPU like this one that learning will fill. A run that would not fit is refused."""
+    assert config.seq_len
+    gpu = torch.cuda.get_device_properties(device := loading.pick_device(config))
+    if gpu.major < 8 and config.dtype != "float32":
+        raise UserError(f"A {gpu.name} has no bfloat16, which learning uses. Add --dtype float32.")
+    memory = gpu_capacity(device)
+    plan = learning.check_run(loading.load_config(config), config, config.seq_len, memory)
+    if config.share:
+        require_room(config, memory)
+    return plan.memory / memory
+
+
+def warm_up(config: Config) -> None:
+    """Compile what learning will need. It takes neither tokens nor a prior, so it need not wait for them."""
+    assert config.seq_len
+    if config.objective != "causal":  # an attention mask makes it other code
+        return
+    logging.disable(logging.INFO)  # its lines would reach the user late, beside those of the real start
+    with suppress(Exception):  # a real fault comes again in the learning stage, which reports it
+        learning.warm_up(loading.load_config(config), config, config.seq_len)
+    logging.disable(logging.NOTSET)
+
+
+def learn(bench: Workbench, **how: Any) -> Training | None:
+    """Learn from the newest checkpoint on; `how` goes to `learning.learn`. Only rank 0 gets a result."""
+    config, folder = bench.config, bench.folder
+    learned = learning.learn(
+        bench.model, bench.splits, folder.load_prior(), config, checkpoints=folder.checkpoints, **how
+    )
+    if learned is None:
+        return None
+    with folder.mask.writing_file() as path:
+        learned.mask.save(path)
+    save_weights(learned.weights, folder.weights)
+    on_gpu = config.device == "cuda"
+    return Training(
+        history=[asdict(event) for event in learned.history],
+        best_step=learned.best_step,
+        tokens=learned.tokens,
+        seconds=learned.seconds,
+        workers=config.workers,
+        gpus=config.workers if on_gpu else 0,
+        device=torch.cuda.get_device_name() if on_gpu else "CPU",
+        weights_changed=bool(learned.weights),
+        notes=learned.notes,
+    )

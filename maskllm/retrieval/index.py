@@ -1,0 +1,97 @@
+"""An index's folder: the FAISS file, and a record of the corpus and the embedder that it was made from."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from maskllm.config.common import ModelOptions
+from maskllm.errors import UserError
+from maskllm.io.files import check_version
+from maskllm.io.storage import Location
+from maskllm.model.fingerprint import files_fingerprint
+from maskllm.retrieval.chunks import ChunkSource, StorePart
+
+VERSION = 1
+RECORD, VECTORS = "index.json", "index.faiss"
+
+
+@dataclass(kw_only=True)
+class IndexRecord:
+    made_from: dict[str, Any]  # all that decides the vectors, by the flag that sets it
+    model: str
+    embedder: str
+    stores: list[list[Any]] = field(default_factory=list)  # `StorePart`s; inside the folder, by relative path
+    chunks: int = 0
+    indexed: int = 0  # of them, evenly spread
+    index_type: str = ""
+    train_chunks: int = 0
+    sha256: str = ""  # of the FAISS file, once it is whole
+
+
+class IndexFolder:
+    def __init__(self, root: Location) -> None:
+        self.root, self.vectors = root, root / VECTORS
+        self.tokens, self.embeddings = root / "tokens", root / "embeddings"
+
+    def load(self) -> IndexRecord | None:
+        file = self.root / RECORD
+        if not file.exists():
+            return None
+        try:
+            stored = json.loads(file.read_bytes())
+            check_version(str(file), stored.pop("version", None), VERSION)
+            record = IndexRecord(**stored)
+            self.source(record, ModelOptions())
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise self._damaged(f"{RECORD}: {error}") from error
+        return record
+
+    def save(self, record: IndexRecord) -> None:
+        (self.root / RECORD).write_bytes(
+            json.dumps({"version": VERSION, **asdict(record)}, indent=1).encode()
+        )
+
+    def finished(self) -> IndexRecord:
+        """The record of an index that can be searched with the embedder that it names."""
+        if not (record := self.load()):
+            raise UserError(f"{self.root} is no index: it has no {RECORD}. Make one with `maskllm index`.")
+        if not record.sha256:
+            raise UserError(f"The index {self.root} is not finished. Run its `maskllm index` command again.")
+        if files_fingerprint(record.embedder) != record.made_from["--embedder"]:
+            raise UserError(
+                f"The embedder {record.embedder} has changed since {self.root} was made. Index it again."
+            )
+        return record
+
+    def verified(self, record: IndexRecord) -> Path:
+        """The FAISS file. FAISS trusts what it reads, so it is given nothing that was changed."""
+        if not self.vectors.exists():
+            raise self._damaged(f"{VECTORS} is missing")
+        if checksum(path := self.vectors.fetch()) != record.sha256:
+            raise self._damaged(f"the checksum of {VECTORS} is wrong")
+        return path
+
+    def source(self, record: IndexRecord, options: ModelOptions) -> ChunkSource:
+        parts = (
+            StorePart(f"{self.root}{path[1:]}" if path[:2] == "./" else path, int(tokens), fingerprint)
+            for path, tokens, fingerprint in record.stores
+        )
+        model = options.section(ModelOptions, model=record.model)
+        return ChunkSource(tuple(parts), int(record.made_from["--chunk-tokens"]), model)
+
+    def stores(self, source: ChunkSource) -> list[list[Any]]:
+        inside = f"{self.root}/"
+        return [
+            [f"./{path.removeprefix(inside)}" if path.startswith(inside) else path, *rest]
+            for path, *rest in source.parts
+        ]
+
+    def _damaged(self, cause: str) -> UserError:
+        return UserError(f"The index {self.root} is damaged ({cause}). Delete it, and index the text again.")
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,1 @@
+"""Starting or joining Ray, finding room on it, and running tasks there."""

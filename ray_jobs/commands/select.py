@@ -1,0 +1,29 @@
+"""`maskllm select`"""
+
+import logging
+import shlex
+from contextlib import closing
+
+from maskllm.config import Config
+from maskllm.io.storage import Location
+from ray_jobs.cluster.dispatch import require_lasting
+from ray_jobs.commands import Result
+from ray_jobs.executor import OnRay
+
+log = logging.getLogger(__name__)
+
+
+def main(config: Config) -> Result:
+    require_lasting(config.out)
+    log.info("Loading the libraries, and checking the index and the sample.")
+    from maskllm.pipeline.selecting import TABLE, TEXT, select_text
+    from maskllm.pipeline.spec import with_absolute_paths
+
+    with closing(OnRay(config)) as executor:
+        selected = select_text(with_absolute_paths(config), executor)
+    out, text = Location(config.out), f"{config.out.rstrip('/')}/{TEXT}"
+    return Result(
+        selected._asdict() | {"text": str(out / TEXT), "neighbours": str(out / TABLE)},
+        f"{selected.tokens:,} tokens in {selected.documents:,} passages are in {text}.\n"
+        f"Next: maskllm run --model MODEL --data {shlex.quote(text)} --out RUN",
+    )

@@ -1,0 +1,58 @@
+"""Numbered pieces of model work on Ray Data: each actor loads a model once, and results come in order."""
+
+import logging
+import pickle
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeVar
+
+import ray
+import ray.data
+
+from maskllm.errors import UserError
+from ray_jobs.cluster import resources
+
+T = TypeVar("T")
+
+
+def in_order(
+    start: Callable[[], Callable[[int], T]], items: Sequence[int], request: resources.Request, wait: float
+) -> Generator[T, None, None]:
+    """Each actor calls `start` for the function that does an item. The first is given `wait` seconds.
+
+    An actor holds what a group of the request's workers would.
+    """
+    size = request.together
+    resources.place(resources.Request(size, 1, request.gpu, size), wait)  # Ray Data would wait in silence
+    room = sum(request.room(node) // size for node in resources.nodes().values())
+    actors = max(1, min(request.workers // size, room))
+    starter = ray.put(start)
+
+    class Actor:
+        work: Callable[[int], T] | None = None
+
+        def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+            try:  # started here, since an error in a constructor would reach the user as a traceback
+                self.work = work = self.work or ray.get(starter)()
+                return {"result": pickle.dumps(work(int(row["item"])))}
+            except UserError as error:
+                return {"result": pickle.dumps(error)}
+
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    context = ray.data.DataContext.get_current().copy()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.execution_options.preserve_order = True
+    with ray.data.DataContext.current(context):
+        results = ray.data.from_items(list(items), override_num_blocks=len(items)).map(
+            Actor,
+            # One task at a time, so that no GPU queues an item while another has none.
+            compute=ray.data.ActorPoolStrategy(
+                min_size=1, max_size=actors, initial_size=actors, max_tasks_in_flight_per_actor=1
+            ),
+            num_cpus=size * request.cpus,
+            num_gpus=size * request.gpu,
+        )
+    for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        for cell in block["result"]:
+            if isinstance(result := pickle.loads(cell.as_py()), UserError):
+                raise result
+            yield result

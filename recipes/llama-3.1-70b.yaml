@@ -1,0 +1,14 @@
+# Llama-3.1 70B on 32 GPUs of 80 GB, in four nodes of 8, for 2.1 billion tokens of C4.
+# NOT RUN on GPUs: the layout is an estimate, and the quality of this recipe was measured only up to 360M.
+# `maskllm plan --config llama-3.1-70b --gpus N` gives the memory and the hours for your GPUs.
+model: meta-llama/Llama-3.1-70B # gated: accept its licence, and set HF_TOKEN on each node
+data: allenai/c4:en
+max_tokens: 2200000000 # enough that no text repeats
+seq_len: 4096
+steps: 16000
+batch_size: 32
+device: cuda
+workers: 32
+tensor_parallel: 8
+cpus_per_worker: 4
+wait_for_resources: 1800 # for an autoscaler to bring nodes, or to replace one

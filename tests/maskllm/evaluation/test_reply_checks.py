@@ -1,0 +1,92 @@
+import json
+
+import pytest
+
+from maskllm.evaluation.prompts import Prompt
+from maskllm.evaluation.replies import judge, side_by_side
+from maskllm.evaluation.reply_checks import json_value, loops, matches, tool_calls
+from maskllm.model.replies import Reply
+
+WEATHER = [{"type": "function", "function": {"name": "weather", "parameters": {"required": ["city"]}}}]
+CALL = json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})
+FRESH = list(range(100, 400))
+
+
+@pytest.mark.parametrize(
+    ("ids", "stopped", "expected"),
+    [
+        ([1, 2, 3, 4, 5, 6] * 8, True, True),
+        ([7] * 20, False, True),
+        ([token for number in range(12) for token in (100 + number, *range(14))], False, True),  # numbered
+        (FRESH + [1, 2, 3] * 20, False, True),  # begins well
+        (FRESH + FRESH[:60], True, False),  # quotes itself once, and ends
+        (FRESH, False, False),
+        ([7] * 5, True, False),
+        ([], True, False),
+    ],
+)
+def test_loops(ids, stopped, expected):
+    assert loops(Reply(ids, "", stopped)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        (' {"a": 1}\n', {"a": 1}),
+        ("Here it is:\n```json\n[1, 2]\n```", [1, 2]),
+        ('<think>{</think>{"a": 1}', {"a": 1}),
+        ('{"a": {"b": 1}', None),
+        ("42", None),
+        ("[" * 100_000, None),
+    ],
+    ids=range(6),
+)
+def test_json(text, value):
+    assert json_value(text) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        (f"<tool_call>\n{CALL}\n</tool_call>", 1),
+        (f"[TOOL_CALLS][{CALL}, {CALL}]", 2),
+        (CALL.replace("arguments", "parameters"), 1),
+        (json.dumps({"name": "weather", "arguments": '{"city": "Oslo"}'}), 1),
+        (CALL[:-1], 0),
+        (CALL.replace("weather", "climate"), 0),
+        (CALL.replace("city", "town"), 0),
+        ('{"name": ["weather"]}', 0),
+    ],
+)
+def test_tool_calls(text, count):
+    assert tool_calls(text, WEATHER) == [("weather", {"city": "Oslo"})] * count
+
+
+def test_exact_match():
+    assert matches(" paris.\n", "Paris") and not matches("Paris, I think", "Paris")
+    assert matches('{"b":2,"a":1}', '{"a": 1, "b": 2}') and not matches('{"a": "X"}', '{"a": "x"}')
+    assert matches(f"<tool_call>{CALL}</tool_call>", CALL, WEATHER)
+    assert not matches(CALL.replace("Oslo", "Rome"), CALL, WEATHER)
+
+
+def test_each_figure_counts_the_prompts_that_it_applies_to_and_the_worst_reply_comes_first():
+    prompts = [
+        Prompt("fine", answer="yes"),
+        Prompt("json"),
+        Prompt("tool", tools=WEATHER),
+        Prompt("both loop"),
+    ]
+    looping = Reply([1, 2] * 15, "la la", False)
+    dense = [Reply([1], "Yes.", True), Reply([1] * 4, "[1]", True), Reply([1] * 5, CALL, True), looping]
+    ours = [dense[0], looping, Reply([2] * 9, CALL, True), looping]
+    assert judge(prompts, ours, dense).values == {
+        "loop_rate": 0.5,
+        "stop_rate": 0.5,
+        "reply_length": 17.5,
+        "length_ratio": 70 / 40,
+        "valid_json": 0,
+        "valid_tool_calls": 1,
+        "exact_match": 1,
+    }
+    worst = side_by_side(prompts, ours, dense)[0]
+    assert (worst["prompt"], worst["faults"]) == ("json", ["loops", "does not stop", "no valid JSON"])

@@ -1,0 +1,171 @@
+import json
+import math
+import shutil
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from maskllm.config.data import TextOptions
+from maskllm.config.generate import GenerationOptions
+from maskllm.data import read_documents
+from maskllm.errors import UserError
+from maskllm.generation.parts import RECORD, Generation, in_place
+from maskllm.generation.samplers import open_sampler, require_room
+from maskllm.io.storage import Location
+from support.cli import run_cli, run_json
+from support.data import contents, jsonl
+from support.models import tiny_model, tiny_tokenizer
+from support.runs import started
+
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "generated-v1"
+TEMPLATE = (
+    "{% if tools %}tools: {{ tools[0].function.name }}\n{% endif %}"
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
+def save(folder, template=None):
+    tokenizer, model = tiny_tokenizer(), tiny_model(head_dim=32)  # the smallest that vLLM takes
+    tokenizer.chat_template = template
+    model.lm_head.weight.mul_(25)  # so that some tokens are far likelier than others
+    model.generation_config.update(do_sample=True, top_k=2)  # which must not narrow the text
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("chat"), TEMPLATE)
+
+
+def generate(model, out, tokens=600, write=in_place, **options):
+    options = GenerationOptions(model=model, seq_len=16, device="cpu", **options)
+    return Generation(options, Location(out), tokens).run(write)
+
+
+def records(folder):
+    return [
+        json.loads(line) for file in sorted(folder.glob("*.jsonl")) for line in file.read_bytes().splitlines()
+    ]
+
+
+SAMPLE = """
+import json, sys
+from maskllm.config.generate import GenerationOptions
+from maskllm.generation.samplers import open_sampler
+options = GenerationOptions(model=sys.argv[1], engine="vllm", device="cpu", tensor_parallel=int(sys.argv[3]))
+sample = open_sampler(options, None, 64)
+assert len(sample.engine.collective_rpc(id)) == options.tensor_parallel
+found = [sample([[1]] * 1000, 2, 0), *(sample([[1]] * 8, 8, seed) for seed in (1, 1, 2))]
+json.dump(found, open(sys.argv[2], "w"))
+"""
+
+
+@pytest.mark.parametrize(("engine", "split"), [("transformers", 1), ("vllm", 1), ("vllm", 2)])
+def test_samples_are_seeded_and_follow_stock_transformers_distribution(base, tmp_path, engine, split):
+    if engine == "vllm":  # in a process of its own, since it changes torch's settings
+        if not find_spec("vllm"):
+            pytest.skip("needs vLLM")
+        with started([sys.executable, "-c", SAMPLE, base, tmp_path / "ids.json", str(split)]) as sampling:
+            sampling.wait()
+        many, first, again, other = json.loads((tmp_path / "ids.json").read_text())
+    else:
+        sample = open_sampler(GenerationOptions(model=base, device="cpu"), tiny_tokenizer(), 64)
+        many, first, again, other = sample([[1]] * 1000, 2, 0), *(sample([[1]] * 8, 8, s) for s in (1, 1, 2))
+    assert first == again != other
+
+    counts = Counter(ids[0] for ids in many if ids)
+    expected = AutoModelForCausalLM.from_pretrained(base)(torch.tensor([[1]])).logits[0, -1].softmax(-1)
+    for share, token in zip(*expected.detach().topk(5), strict=True):
+        assert counts[int(token)] / 1000 == pytest.approx(share.item(), abs=4 * math.sqrt(share / 1000))
+
+
+@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+def test_a_model_that_is_larger_than_one_gpu_must_be_split_by_vllm(tmp_path):
+    LlamaConfig(num_key_value_heads=8).save_pretrained(tmp_path)  # 11.1 GiB
+    require_room(GenerationOptions(model=str(tmp_path), tensor_parallel=4), 4 << 30)
+    # vLLM cuts the eight key/value heads into equal parts, so 6 GPUs count as 2.
+    for options in ({}, {"tensor_parallel": 6}, {"tensor_parallel": 4, "engine": "transformers"}):
+        with pytest.raises(UserError, match="Use vLLM with --tensor-parallel 4"):
+            require_room(GenerationOptions(model=str(tmp_path), **options), 4 << 30)
+
+
+def test_the_command_writes_text_that_data_takes(base, tmp_path):
+    done = run_json("generate", "--model", base, "--out", tmp_path, "--max-tokens", 600, "--seq-len", 16)
+    assert 600 <= done["tokens"] < 1000 and done["documents"] == len(records(tmp_path))
+    read = [document.text for document in read_documents(TextOptions(data=(str(tmp_path),)), keep_empty=True)]
+    assert read == [record["text"] for record in records(tmp_path)] and len(set(read)) > 0.9 * len(read)
+
+
+def test_a_stopped_folder_ends_as_an_unbroken_one_and_a_seed_changes_it(base, tmp_path):
+    def one_part(assignment, parts):
+        yield next(in_place(assignment, parts))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        generate(base, tmp_path / "stopped", write=one_part)
+    (tmp_path / "stopped/part-00001.jsonl").write_text("written, and killed before it was recorded")
+    for name, seed in (("stopped", 0), ("whole", 0), ("other", 1)):
+        generate(base, tmp_path / name, seed=seed)
+    assert contents(tmp_path / "stopped") == contents(tmp_path / "whole")
+    assert records(tmp_path / "other") != records(tmp_path / "whole")
+
+    before = records(tmp_path / "whole")
+    assert generate(base, tmp_path / "whole", 1200).tokens >= 1200
+    assert records(tmp_path / "whole")[: len(before)] == before
+    with pytest.raises(UserError, match="another --seed"):
+        generate(base, tmp_path / "whole", seed=1)
+    (tmp_path / "whole/part-00000.jsonl").unlink()
+    with pytest.raises(UserError, match="is missing or was changed"):
+        generate(base, tmp_path / "whole")
+
+
+def test_a_chat_model_writes_the_questions_too(chat, tmp_path):
+    generate(chat, tmp_path)
+    chats = [record["messages"] for record in records(tmp_path)]
+    assert {tuple(turn["role"] for turn in turns) for turns in chats} == {("user", "assistant")}
+    assert len({turns[0]["content"] for turns in chats}) > len(chats) / 2
+
+
+def test_prompts_are_answered_with_their_tools_and_texts_are_continued(chat, base, tmp_path):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+    turns = [
+        {"role": "user", "content": "Add 1 and 2."},
+        {"role": "assistant", "content": "The logged reply."},
+    ]
+    generate(chat, tmp_path / "a", prompts=jsonl(tmp_path / "a.jsonl", [{"messages": turns, "tools": tools}]))
+    for record in records(tmp_path / "a"):
+        question, reply = record["messages"]
+        assert (question, record["tools"]) == (turns[0], tools) and reply["content"] != turns[1]["content"]
+
+    generate(base, tmp_path / "b", prompts=jsonl(tmp_path / "b.jsonl", [{"prompt": "A"}, {"prompt": "The"}]))
+    assert {record["text"][0] for record in records(tmp_path / "b")} == {"A", "T"}
+    with pytest.raises(UserError, match="has no chat template"):
+        generate(base, tmp_path / "c", prompts=tmp_path / "a.jsonl")
+
+
+def test_a_folder_of_other_files_is_left_alone(base, tmp_path):
+    (tmp_path / "part-00000.jsonl").write_text("mine")
+    code, _, err = run_cli("generate", "--model", base, "--out", tmp_path, "--max-tokens", 10)
+    assert code == 2 and "already holds something else" in err
+
+
+def test_version_1_is_read_and_a_newer_one_is_refused(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("maskllm.generation.parts.files_fingerprint", lambda name: "the fixture's model")
+    folder = shutil.copytree(FIXTURE, tmp_path / "text")
+    assert generate(base, folder, tokens=5).documents == 2
+    (folder / RECORD).write_text((folder / RECORD).read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(UserError, match="version 2"):
+        generate(base, folder)

@@ -1,0 +1,106 @@
+import pickle
+import secrets
+import subprocess
+import sys
+
+import pytest
+
+from maskllm.errors import UserError
+from maskllm.io.storage import Location, is_url
+from support.s3 import BUCKET, s3_server
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with s3_server() as env, pytest.MonkeyPatch.context() as patch:
+        for name, value in env.items():
+            patch.setenv(name, value)
+        yield Location(f"s3://{BUCKET}")
+
+
+@pytest.fixture(params=["folder", "s3"])
+def root(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    if request.param == "folder":
+        return Location(tmp_path / "root")
+    return request.getfixturevalue("s3") / secrets.token_hex(4)
+
+
+def test_a_file_is_written_read_listed_and_deleted(root):
+    file = root / "deep" / "naïve name.gz"  # Arrow would compress by this suffix if it were let
+    assert not root.exists() and root.children() == []
+    file.write_bytes(b"0123456789")
+
+    assert root.children() == [root / "deep"] and (root / "deep").children() == [file]
+    assert root.is_folder() and not file.is_folder()
+    assert (file.size(), root.size(), file.name) == (10, 10, "naïve name.gz")
+    assert pickle.loads(pickle.dumps(file)).read_bytes() == file.fetch().read_bytes() == b"0123456789"
+    with file.open() as stream:
+        stream.seek(7)
+        assert stream.read() == b"789"
+
+    root.delete()
+    root.delete()
+    assert not file.exists()
+    with pytest.raises(FileNotFoundError):
+        file.read_bytes()
+
+
+def test_a_folder_is_replaced_whole_and_its_cached_copy_follows(root):
+    for names in (["a", "sub/b"], ["c"]):
+        with root.writing_folder() as folder:
+            for name in names:
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).write_text(name)
+        copy = root.fetch()
+        found = {str(path.relative_to(copy)): path.read_text() for path in copy.rglob("*") if path.is_file()}
+        assert found == {name: name for name in names}
+
+
+def test_only_a_missing_empty_or_marked_folder_is_written_to(root):
+    (root / "deep").require_output("marker")
+    (root / "thesis.tex").write_bytes(b"x")
+    with pytest.raises(UserError, match=r"already holds something else \(thesis\.tex\)"):
+        root.require_output("marker")
+    with pytest.raises(UserError, match="is a file"):
+        (root / "thesis.tex").require_output("marker")
+    (root / "marker").write_bytes(b"x")
+    root.require_output("another", "marker")
+
+
+def test_a_failed_write_leaves_what_was_there(root):
+    (root / "file").write_bytes(b"old")
+    with pytest.raises(ZeroDivisionError), (root / "file").writing_file() as path:
+        path.write_bytes(b"new")
+        raise ZeroDivisionError
+    with pytest.raises(ZeroDivisionError), root.writing_folder() as folder:
+        (folder / "other").write_bytes(b"new")
+        raise ZeroDivisionError
+    assert [(child.name, child.read_bytes()) for child in root.children()] == [("file", b"old")]
+
+
+def test_the_cache_drops_copies_of_deleted_objects(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for name in ("gone", "kept", "new"):
+        (s3 / name).write_bytes(b"x")
+    gone, kept = (s3 / "gone").fetch(), (s3 / "kept").fetch()
+    (s3 / "gone").delete()
+    script = f"from maskllm.io.storage import Location; Location('{s3}/new').fetch()"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert kept.exists() and not gone.exists()
+
+
+def test_a_missing_object_is_named(s3):
+    with pytest.raises(UserError, match="my-bucket/absent does not exist"):
+        (s3 / "absent").fetch()
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [("ftp://host/file", "not supported"), ("s3://", "BUCKET"), ("s3://key:hunter2@bucket/x", "environment")],
+)
+def test_urls_that_cannot_be_used_are_refused_without_showing_a_secret(url, message):
+    assert is_url(url)
+    with pytest.raises(UserError, match=message) as refusal:
+        Location(url)
+    assert "hunter2" not in str(refusal.value)

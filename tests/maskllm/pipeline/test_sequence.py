@@ -1,0 +1,123 @@
+"""A whole run in the caller's process."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import maskllm
+from maskllm.config import Config
+from maskllm.generation.author import Author
+from maskllm.learning.trainer import Trainer
+from maskllm.model import loading
+from maskllm.pipeline.text import open_text
+from support.models import english, tiny_tokenizer
+
+STOPPED = Path(__file__).parents[2] / "fixtures" / "stopped-run-v1"
+SHORT = {"seq_len": 32, "steps": 3, "calibration_samples": 4, "eval_windows": 2, "device": "cpu"}
+
+
+def test_a_run_that_a_signal_stopped_under_version_1_ends_as_it_would_have(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(shutil.copytree(STOPPED, tmp_path / "moved"))
+    with caplog.at_level("INFO", "maskllm"):
+        report = maskllm.run(config="run.yaml")
+    assert "Resuming at step" in caplog.text and "Making the prior" not in caplog.text
+    assert report.best_step == report.steps
+    assert (
+        maskllm.load_mask("run").fingerprint() == maskllm.load_mask("unbroken-mask.safetensors").fingerprint()
+    )
+
+
+def test_a_data_set_is_taken_and_known_again_and_the_model_is_loaded_once(tiny_llama, tmp_path, monkeypatch):
+    loads, load = [], loading.load_model
+    monkeypatch.setattr(loading, "load_model", lambda options: loads.append(options) or load(options))
+    rows = datasets.Dataset.from_dict({"text": english()[:20_000].split("\n\n")})
+    options = SHORT | {"model": tiny_llama, "out": tmp_path / "run"}
+    report = maskllm.run(data=rows, **options)
+    assert len(loads) == 1
+
+    shutil.rmtree(tmp_path / "run/model")
+    assert maskllm.run(data=rows, **options).perplexity == report.perplexity
+    with pytest.raises(maskllm.UserError, match=r"What changed: the data\."):
+        maskllm.run(data=rows.select(range(1, len(rows))), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"workers": 2}, "Leave out workers and address"), ({"model": ""}, "maskllm.run needs model.")],
+)
+def test_a_refusal_leaves_nothing_behind(tiny_llama, text_file, tmp_path, options, words):
+    with pytest.raises(maskllm.UserError, match=words):
+        maskllm.run(**SHORT | {"model": tiny_llama, "data": text_file, "out": tmp_path / "run"} | options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_with_no_data_a_run_writes_its_text_and_stops_do_not_change_an_extension(tiny_llama, tmp_path):
+    def run(name, steps):
+        return maskllm.run(
+            **SHORT | {"model": tiny_llama, "out": tmp_path / name, "steps": steps, "checkpoint_every": 2}
+        )
+
+    def stopped(name, steps, owner, method, calls):
+        original, count = getattr(owner, method), itertools.count()
+
+        def failing(*arguments):
+            if next(count) == calls:
+                raise KeyboardInterrupt
+            return original(*arguments)
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(owner, method, failing)
+            run(name, steps)
+
+    assert any("not on real text" in note for note in run("calm", 10).notes)
+    report = run("calm", 30)
+    assert (report.steps, report.history[-1]["step"]) == (30, 30)
+
+    stopped("stormy", 10, Author, "__call__", 1)
+    run("stormy", 10)
+    stopped("stormy", 30, Author, "__call__", 1)
+    stopped("stormy", 30, Trainer, "step", 5)
+    assert maskllm.load_mask(tmp_path / "stormy").names  # the best so far
+    run("stormy", 30)
+    calm, stormy = (
+        load_file(max((tmp_path / name).glob("checkpoints/step-*/*"))) for name in ("calm", "stormy")
+    )
+    torch.testing.assert_close(stormy, calm, rtol=0, atol=0)
+
+    stores = [str(store) for store in sorted(tmp_path.glob("calm/generated/*/tokens"))]
+    first, both = (open_text(Config(seq_len=32), some, "", tiny_tokenizer()) for some in (stores[:1], stores))
+    assert both.train.batch(0, 40).input_ids.equal(first.train.batch(0, 40).input_ids)
+    assert len(both.train.batch(0, 120).input_ids.unique(dim=0)) == 120
+
+
+def test_generated_text_is_mixed_in_by_its_share_and_repeats_are_named(tiny_llama, tmp_path):
+    (tmp_path / "own.txt").write_text(english()[:4000])
+    options = SHORT | {"model": tiny_llama, "data": tmp_path / "own.txt", "steps": 20}
+    report = maskllm.run(**options, generated_share=0.25, out=tmp_path / "run")
+    assert any("real text" in note for note in report.notes)
+    assert any("times over" in note and "--generated-share" in note for note in report.notes)
+
+    config = Config(data=(str(tmp_path / "own.txt"),), seq_len=32, generated_share=0.25)
+    own = open_text(config, [], "", tiny_tokenizer())
+    mixed = open_text(config, [str(tmp_path / "run/generated/0/tokens")], "", tiny_tokenizer())
+    theirs = {tuple(row) for row in own.train.batch(0, len(own.train)).input_ids.tolist()}
+    assert sum(tuple(row) not in theirs for row in mixed.train.batch(0, 80).input_ids.tolist()) == 20
+    assert mixed.test.fingerprint == own.test.fingerprint
+
+
+def test_a_run_for_a_format_leaves_the_packed_model_that_it_scored(tiny_llama, text_file, tmp_path):
+    options = SHORT | {"model": tiny_llama, "data": text_file, "out": tmp_path, "format": "packed-int4"}
+    report = maskllm.run(**options)
+    plain, packed = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("model", "packed"))
+    assert type(packed.model.layers[0].mlp.up_proj).__name__ == "SparseLinear"
+    ids = torch.arange(20)[None]
+    torch.testing.assert_close(packed(ids).logits, plain(ids).logits)
+
+    shutil.rmtree(tmp_path / "packed")
+    assert maskllm.run(**options) == report and (tmp_path / "packed/config.json").exists()
