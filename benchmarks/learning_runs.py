@@ -2,17 +2,24 @@
 
 import argparse
 import copy
+import json
 import logging
+import random
+import sysconfig
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from shapes import DEVICE
 
-from maskllm import models
 from maskllm.config import Config
+from maskllm.config.data import DataOptions
 from maskllm.data import open_splits
+from maskllm.evaluation.rounding import round_inputs
 from maskllm.learning import apply_with_weights, learn, make_prior
+from maskllm.model import loading
+from maskllm.model.weight_format import weight_format
 
 
 def new_parser(description):
@@ -29,18 +36,32 @@ def changes(words):
     return {key: value.split(",") if "," in value else value for key, value in pairs}
 
 
+def python_source(folder):
+    """Python's standard library, split by file, as the data options of a run."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    random.Random(0).shuffle(files)
+    splits = {"test_data": files[:16], "validation_data": files[16:32], "data": files[32:]}
+    for name, paths in splits.items():
+        lines = (json.dumps({"text": path.read_text("utf-8")}) + "\n" for path in paths)
+        Path(folder, f"{name}.jsonl").write_text("".join(lines))
+    return {name: f"{folder}/{name}.jsonl" for name in splits}
+
+
 class Runs:
     """One model and one text. A one-shot prior is made once, and serves every run that names it."""
 
     def __init__(self, args, **data):
         self.config = Config(model=args.model, **data, **changes(args.set))
-        self.tokenizer, self.dense = models.load_tokenizer(self.config), models.load_model(self.config)
-        self.seq_len = models.window_length(self.dense.config, self.config.seq_len)
+        self.tokenizer, self.dense = loading.load_tokenizer(self.config), loading.load_model(self.config)
+        self.seq_len = loading.window_length(self.dense.config, self.config.seq_len)
+        self._priors, self._splits = {}, {}
         self.splits = self.splits_for(self.config)
-        self._priors = {}
 
     def splits_for(self, options):
-        return open_splits(options, self.tokenizer, models.window_length(self.dense.config, options.seq_len))
+        if (text := options.section(DataOptions)) not in self._splits:
+            seq_len = loading.window_length(self.dense.config, options.seq_len)
+            self._splits[text] = open_splits(options, self.tokenizer, seq_len)
+        return self._splits[text]
 
     def prior(self, method):
         """The prior, and the seconds that it took."""
@@ -50,15 +71,18 @@ class Runs:
             self._priors[method] = prior, time.perf_counter() - start
         return self._priors[method]
 
-    def learn(self, prior=None, **settings):
+    def learn(self, prior=None, checkpoints=None, **settings):
         options = replace(self.config, **settings)
         prior = (prior or self.prior(options.prior)[0]).for_run(self.dense, options)
         with torch._dynamo.config.patch(recompile_limit=64):  # each run wraps the blocks anew
-            return learn(self.dense, self.splits_for(options), prior, options)
+            return learn(self.dense, self.splits_for(options), prior, options, checkpoints=checkpoints)
 
-    def model(self, sparse=None):
+    def model(self, sparse=None, format="hf"):
         """A copy on the device, under the mask and weights of a prior or a result."""
         model = copy.deepcopy(self.dense).to(DEVICE)
         if sparse:
             apply_with_weights(model, sparse.mask, sparse.weights)
+        if weight_format(format).rounds_activations:
+            for layer in sparse.mask.layers(model):
+                round_inputs(layer.module)
         return model

@@ -9,13 +9,13 @@ import torch
 from shapes import DEVICE, HARDWARE
 from triton.testing import do_bench
 
+from maskllm.io.tables import table
 from maskllm.kernels.mask_step import fused
-from maskllm.kernels.mask_step.state import Adam, MaskState, Sampling
-from maskllm.learning.layout import Layout, Shard
-from maskllm.learning.ranks import Group
+from maskllm.kernels.mask_step.state import Adam, MaskDraw, MaskState, WeightState
+from maskllm.learning.parallel.layout import Layout, Shard
+from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.recipes import RECIPES
-from maskllm.patterns import Pattern
-from maskllm.tables import table
+from maskllm.model.patterns import Pattern
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--momentum", type=float, default=RECIPES["graded"].momentum)
@@ -37,7 +37,7 @@ state = MaskState(
     momentum=torch.randint_like(weights, -20, 20, dtype=torch.int8) if args.momentum else None,
     per_pattern=False,
 )
-sampling = Sampling(0, 1, 100, 4, 0.3, False)
+sampling = MaskDraw(0, 1, 100, 4, 0.3, False)
 adam = Adam(0, 2, 5e-4, 1e-6, torch.ones((), device=DEVICE), args.momentum)
 size = weights.nbytes  # the logits and both gradients are as large
 moments = state.second_moment.nbytes + (state.momentum.nbytes if args.momentum else 0)
@@ -49,6 +49,13 @@ passes = {
 }
 timed = {name: (do_bench(work, return_mode="median"), moved) for name, (work, moved) in passes.items()}
 timed["all three"] = tuple(map(sum, zip(*list(timed.values())[1:], strict=True)))
+# What --update-weights adds, with a rate for each input.
+places = layout.tile_table([[index * 1024, 0, 4096 * 1024, 1024] for index in range(64)], 4).to(DEVICE)
+first, second = torch.zeros(2, *weights.shape, device=DEVICE, dtype=weights.dtype)
+rates = torch.ones(64 * 1024, 4, device=DEVICE)
+trained = WeightState(weights.float(), gradient, state.squares, first, second, rates, places)
+milliseconds = do_bench(lambda: fused.update_weights(trained, adam), return_mode="median")
+timed["update_weights"] = milliseconds, 9 * size
 copy = timed["device copy"][1] / timed["device copy"][0]
 rows = [(name, ms, moved / ms / 1e9, f"{moved / ms / copy:.0%}") for name, (ms, moved) in timed.items()]
 print(f"{weights.numel():,} weights, {HARDWARE}")

@@ -11,16 +11,19 @@ from contextlib import suppress
 import torch
 from shapes import HARDWARE, SHAPES, magnitude_mask, random_model, random_splits
 
+from maskllm.config.export import FORMATS
 from maskllm.config.learn import LearnOptions
+from maskllm.io.tables import table
 from maskllm.learning import Interrupted, Prior, check_run, learn
 from maskllm.learning.costs import GIB
 from maskllm.learning.plan import gpu_memory
 from maskllm.learning.recipes import RECIPES
-from maskllm.tables import table
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("shapes", nargs="+", choices=SHAPES)
 parser.add_argument("--recipe", choices=RECIPES, default="auto")
+parser.add_argument("--update-weights", action="store_true")
+parser.add_argument("--format", default="hf", choices=FORMATS)
 parser.add_argument("--layers", type=int)
 parser.add_argument("--seq-len", type=int, default=4096)
 parser.add_argument("--batch-size", type=int, default=8)
@@ -33,6 +36,8 @@ def measure(shape):
     model = random_model(shape, args.layers)
     options = LearnOptions(
         recipe=args.recipe,
+        update_weights=args.update_weights,
+        format=args.format,
         batch_size=args.batch_size,
         micro_batch=args.micro_batch,
         compile=args.compile,

@@ -9,12 +9,13 @@ import time
 
 import torch
 
-from maskllm import models, oneshot
+from maskllm import oneshot
 from maskllm.config import Config
 from maskllm.config.prune import PruneOptions
 from maskllm.data import open_splits
 from maskllm.evaluation import wikitext2
-from maskllm.tables import table
+from maskllm.io.tables import table
+from maskllm.model import loading
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", required=True)
@@ -26,9 +27,9 @@ args = parser.parse_args()
 
 config = Config(model=args.model, data=(args.train,))
 device, tokenizer, dense = (
-    models.pick_device(config),
-    models.load_tokenizer(config),
-    models.load_model(config),
+    loading.pick_device(config),
+    loading.load_tokenizer(config),
+    loading.load_model(config),
 )
 samples = open_splits(config, tokenizer, args.seq_len).train
 rows = []

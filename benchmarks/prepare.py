@@ -14,8 +14,10 @@ import multiprocessing
 import os
 import tempfile
 import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -23,15 +25,18 @@ import psutil
 
 from maskllm.config import Config
 from maskllm.data import read_documents
-from maskllm.tables import table
+from maskllm.data.prepare import Preparation
+from maskllm.data.tokens.chunks import CHUNK
+from maskllm.data.tokens.word_cache import WordTokenizer
+from maskllm.io.tables import table
 
 BATCH = 1000
 
 
 def load_tokenizer(config):
-    from maskllm import models
+    from maskllm.model import loading
 
-    return models.load_tokenizer(config)
+    return loading.load_tokenizer(config)
 
 
 def bare(config):
@@ -65,14 +70,35 @@ def datasets_map(config):
 
 
 def prepare(config):
-    from ray_jobs import cluster
-    from ray_jobs.prepare import Preparation
+    from ray_jobs.cluster import connection
+    from ray_jobs.prepare import chunks_on_ray
 
     preparation = Preparation(config, config.out, load_tokenizer(config))
-    with cluster.connect(config):
+    with connection.connect(config):
         start = time.perf_counter()
-        prepared = preparation.run()
+        prepared = preparation.run(partial(chunks_on_ray, workers=os.cpu_count(), wait=60))
         return prepared.tokens - prepared.documents, time.perf_counter() - start  # the peers add no EOS
+
+
+def word_cache_gain(model, documents):
+    """CPU seconds to encode the same chunks without and with the word cache: the best of three runs."""
+    backend = load_tokenizer(Config(model=model)).backend_tokenizer
+    texts = [document.text for document in documents]
+    count = max(1, len(texts) * CHUNK // sum(map(len, texts)))
+    chunks = [texts[start : start + count] for start in range(0, len(texts), count)]
+
+    def whole(chunk):
+        return [encoding.ids for encoding in backend.encode_batch_fast(chunk, add_special_tokens=False)]
+
+    def seconds(encode):
+        return min(timeit.repeat(lambda: [*map(encode, chunks)], timer=time.process_time, number=1, repeat=3))
+
+    without, cached = seconds(whole), seconds(WordTokenizer(backend).encode)
+    rows = [
+        ["Whole documents", f"{without:.2f}", "1.00"],
+        ["Word cache", f"{cached:.2f}", f"{without / cached:.2f}"],
+    ]
+    return table(["One worker's encoding", "CPU seconds", "Speed"], rows)
 
 
 def memory_of_children():
@@ -127,6 +153,8 @@ def main():
     print(table(["", "Text MB", "Tokens/s", "Of bare", "Seconds", "Start-up s", "Peak MB"], rows))
     growth = peaks[-1] / peaks[len(peers)] - 1
     print(f"{os.cpu_count()} cores. Peak memory of prepare from {sizes[0]} to {sizes[-1]} MB: {growth:+.1%}")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # as in a Ray Data worker
+    print(word_cache_gain(arguments.model, documents))
 
 
 if __name__ == "__main__":

@@ -1,164 +1,133 @@
-"""Streamed tokens a second through `maskllm serve`, beside bare `vllm serve` with the same engine settings.
+"""`vllm bench serve` against `maskllm serve`, and against bare `vllm serve` with the same engine settings.
 
-The servers take turns, so that a machine whose speed drifts slows both alike. Every request must be answered
-in full, or refused with Retry-After. Exits with 1 if one is lost, or if 16 clients get under 90 % of bare
-vLLM's speed.
+Both servers start together and stay up. They take turns, so that a machine whose speed drifts slows both
+alike. With no --model, the model has Llama-3-8B's shapes and random weights, in --form.
 
-python benchmarks/serving.py --model DIR [--clients 1 16 200] [--dtype float32]
+python benchmarks/serving.py [--model DIR | --form packed-fp8-dynamic] [--clients 16 200]
 """
 
 import argparse
-import asyncio
 import json
 import os
-import random
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
-from typing import NamedTuple
 
-import aiohttp
 import httpx
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from vllm_speed import CONFIG, FORMS
 
-from maskllm.tables import table
+from maskllm.io.tables import table
 
-TARGET_CLIENTS, TARGET_RATIO = 16, 0.9
-RUNNING, QUEUE, CONTEXT, PROMPT = 64, 64, 512, 4  # 200 clients overflow this queue, on purpose
-THREADS = max(1, len(os.sched_getaffinity(0)) - 1)
-ENVIRONMENT = {
+CONTEXT, CACHE_BYTES = 1024, 10 << 30 if torch.cuda.is_available() else 2 << 30
+os.environ |= {
     "MASKLLM_API_KEY": "",
-    "OMP_NUM_THREADS": str(THREADS),
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    **({} if torch.cuda.is_available() else {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}),
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
 
-class Round(NamedTuple):
-    speed: float
-    first_token: float
-    outcomes: Counter[str]
+def save_shapes(folder, form):
+    """A config, and a tokenizer with a word for each of its tokens."""
+    config = CONFIG | ({"quantization_config": FORMS[form]} if FORMS[form] else {})
+    Path(folder, "config.json").write_text(json.dumps(config))
+    words = Tokenizer(models.WordLevel({f"w{id}": id for id in range(CONFIG["vocab_size"])}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1").save_pretrained(folder)
+    return folder
 
 
-def commands(model: str, dtype: str) -> dict[str, list[object]]:
-    ours: list[object] = [sys.executable, "-m", "ray_jobs", "serve", "--model", model, "--engine", "vllm"]
-    ours += ["--max-context", CONTEXT, "--max-running", RUNNING, "--max-queue", QUEUE]
-    bare: list[object] = [Path(sys.executable).parent / "vllm", "serve", model, "--generation-config", "vllm"]
-    bare += ["--max-model-len", CONTEXT, "--max-num-seqs", RUNNING]
-    bare += ["--disable-log-stats", "--disable-uvicorn-access-log"]
-    if torch.cuda.is_available():  # the two share it
-        ours += ["--vllm-args", '{"gpu_memory_utilization": 0.4}']
-        bare += ["--gpu-memory-utilization", 0.4]
-    else:  # as `maskllm serve` sets them
-        bare += ["--enforce-eager", "--kv-cache-memory-bytes", 4 << 30]
-    return {"vllm serve": [*bare, "--dtype", dtype], "maskllm serve": [*ours, "--dtype", dtype]}
+def commands(model, random_weights):
+    engine = {"kv_cache_memory_bytes": CACHE_BYTES, "gpu_memory_utilization": 0.2}  # the two share the GPU
+    engine |= {"load_format": "dummy"} if random_weights else {}
+    ours = [sys.executable, "-m", "ray_jobs", "serve", "--model", model, "--max-context", CONTEXT]
+    bare = ["vllm", "serve", model, "--max-model-len", CONTEXT, "--generation-config", "vllm"]
+    bare += [f"--{name.replace('_', '-')}={value}" for name, value in engine.items()]
+    bare += ["--disable-uvicorn-access-log"] + ["--enforce-eager"] * (not torch.cuda.is_available())
+    return {"vllm serve": bare, "maskllm serve": [*ours, "--vllm-args", json.dumps(engine)]}
 
 
 @contextmanager
-def server(command: list[object]) -> Iterator[str]:
+def server(command):
+    """Gives its URL, and a function that says whether it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, words = f"http://127.0.0.1:{port}", [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
 
-    def ready() -> bool:
+    def ready():
+        if process.poll() is not None:
+            sys.exit(Path(log.name).read_text())
         with suppress(httpx.TransportError):
-            return httpx.get(f"{url}/health").is_success
-        return False
+            return httpx.get(f"{url}/health", timeout=0.5).is_success
 
-    with (
-        tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(words, env=os.environ | ENVIRONMENT, stdout=log, stderr=log) as process,
-    ):
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log) as process:
         try:
-            while not ready():
-                if process.poll() is not None:
-                    sys.exit(Path(log.name).read_text())
-                time.sleep(1)
-            yield url
+            yield url, ready
         finally:
             process.terminate()
 
 
-async def request(http: aiohttp.ClientSession, prompt: list[int], tokens: int) -> tuple[str, float]:
-    """The outcome, and the seconds to the first token."""
-    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    began, first, events = time.perf_counter(), 0.0, []
-    with suppress(aiohttp.ClientError, TimeoutError, LookupError, TypeError, ValueError):
-        async with http.post("/v1/completions", json=body) as response:
-            if response.status in (429, 503) and "Retry-After" in response.headers:
-                return "refused", 0.0
-            async for line in response.content:
-                first = first or time.perf_counter() - began
-                events += [line[len("data: ") :].strip()] * line.startswith(b"data: ")
-        if events[-1] == b"[DONE]" and json.loads(events[-2])["usage"]["completion_tokens"] == tokens:
-            return "answered", first
-    return "lost", 0.0
+def bench(url, model, clients, requests, tokens, seed):
+    from vllm.benchmarks import serve
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    serve.add_cli_args(parser := FlexibleArgumentParser())
+    flags = ["--base-url", url, "--model", model, "--max-concurrency", clients, "--num-prompts", requests]
+    flags += ["--dataset-name", "random", "--random-input-len", tokens // 2, "--random-output-len", tokens]
+    flags += ["--ignore-eos", "--seed", seed, "--disable-tqdm"]
+    with redirect_stdout(sys.stderr):
+        found = serve.main(parser.parse_args(list(map(str, flags))))
+    if found["completed"] != requests:
+        sys.exit(f"{url} answered {found['completed']} of {requests} requests.")
+    return found["output_throughput"], found["median_ttft_ms"]
 
 
-async def one_round(url: str, prompts: list[list[int]], tokens: int) -> Round:
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(900)
-    async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as http:
-        began = time.perf_counter()
-        replies = await asyncio.gather(*(request(http, prompt, tokens) for prompt in prompts))
-        seconds = time.perf_counter() - began
-    waits = [wait for outcome, wait in replies if outcome == "answered"]
-    return Round(
-        len(waits) * tokens / seconds, statistics.median(waits or [0]), Counter(o for o, _ in replies)
-    )
-
-
-def measure(urls: list[str], clients: int, tokens: int, rounds: int) -> list[Round]:
-    """Each server's median round, of rounds that take turns. All requests count in the outcomes."""
-    rng, turns = random.Random(clients * tokens), []
-    for _ in range(rounds):
-        prompts = [[rng.randrange(10, 500) for _ in range(PROMPT)] for _ in range(clients)]
-        turns.append([asyncio.run(one_round(url, prompts, tokens)) for url in urls])
-        speeds = " and ".join(f"{result.speed:.1f}" for result in turns[-1])
-        print(f"{clients} clients: {speeds} tokens/s", file=sys.stderr)
-    return [
-        sorted(own)[rounds // 2]._replace(outcomes=sum((result.outcomes for result in own), Counter()))
-        for own in zip(*turns, strict=True)
-    ]
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--model", required=True, help="a folder or hub name, packed or not")
-    parser.add_argument("--dtype", default="bfloat16" if torch.cuda.is_available() else "float32")
-    parser.add_argument("--clients", type=int, nargs="+", default=[1, TARGET_CLIENTS, 200])
-    parser.add_argument("--tokens", type=int, default=32, help="a request; fewer beyond 16 clients")
-    parser.add_argument("--rounds", type=int, default=9)
-    arguments = parser.parse_args()
-    kinds, rows, failed = ("answered", "refused", "lost"), [], False
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="a folder or hub name, packed or not")
+    parser.add_argument("--form", choices=[x for x in FORMS if x != "dense-fp8"], default="dense-bf16")
+    parser.add_argument("--clients", type=int, nargs="+", default=[16, 200])
+    parser.add_argument("--tokens", type=int, default=256, help="of a reply; a prompt has half as many")
+    parser.add_argument("--rounds", type=int, default=3, help="in each, a client sends two requests")
+    args = parser.parse_args()
     with ExitStack() as stack:
-        print("Starting both servers.", file=sys.stderr)
-        servers = commands(arguments.model, arguments.dtype)
-        urls = [stack.enter_context(server(command)) for command in servers.values()]
-        measure(urls, TARGET_CLIENTS, tokens=2, rounds=1)  # warms them up
-        for clients in arguments.clients:
-            tokens = max(2, arguments.tokens * min(clients, TARGET_CLIENTS) // clients)
-            bare, ours = measure(urls, clients, tokens, arguments.rounds)
-            for name, (speed, first_token, outcomes) in zip(servers, (bare, ours), strict=True):
-                rows.append([clients, name, speed, speed / bare.speed, first_token])
-                rows[-1] += [outcomes[kind] for kind in kinds]
-            slow = clients == TARGET_CLIENTS and ours.speed < TARGET_RATIO * bare.speed
-            failed |= slow or ours.outcomes["lost"] > 0
-    print(table(["clients", "server", "tokens/s", "of bare", "first token, s", *kinds], rows))
-    return int(failed)
+        model = args.model or save_shapes(stack.enter_context(tempfile.TemporaryDirectory()), args.form)
+        began, ready_after = time.monotonic(), {}
+        servers = {
+            name: stack.enter_context(server(x)) for name, x in commands(model, not args.model).items()
+        }
+        while len(ready_after) < len(servers):
+            time.sleep(0.5)
+            for name in (name for name, (_, ready) in servers.items() if name not in ready_after and ready()):
+                ready_after[name] = time.monotonic() - began
+        print(table(["Server", "Ready after, s"], list(ready_after.items())), flush=True)
+        for url, _ in servers.values():  # warms them up
+            bench(url, model, max(args.clients), max(args.clients), 16, seed=0)
+        for clients in args.clients:
+            turns = [
+                [
+                    bench(url, model, clients, 2 * clients, args.tokens, clients + n)
+                    for url, _ in servers.values()
+                ]
+                for n in range(args.rounds)
+            ]
+            medians = [
+                list(map(statistics.median, zip(*own, strict=True))) for own in zip(*turns, strict=True)
+            ]
+            rows = [
+                [name, x[0], x[0] / medians[0][0], x[1]] for name, x in zip(servers, medians, strict=True)
+            ]
+            print(table([f"{clients} clients", "Tokens/s", "Of bare", "First token, ms"], rows), flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

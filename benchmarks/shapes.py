@@ -5,9 +5,9 @@ import torch
 import transformers
 
 from maskllm.data import Splits, token_samples
-from maskllm.layers import prunable_layers
 from maskllm.masks import Mask
-from maskllm.patterns import Pattern
+from maskllm.model.layers import prunable_layers
+from maskllm.model.patterns import Pattern
 
 _KEYS = (
     "hidden_size",

@@ -1,9 +1,13 @@
-"""Time `sparse_linear` against dense cuBLAS and tuned cuSPARSELt on Llama-3-8B's four linear shapes.
+"""Time the packed formats against dense bf16, FP8 and int4 on Llama-3-8B's four linear shapes.
 
-python benchmarks/sparse_linear.py [--rows 1 16 512] [--plot docs/images/sparse-linear.png]
+The dense FP8 peer is the faster of cuBLASLt and vLLM's CUTLASS kernel for each shape and row count, and the
+int4 peer the faster of vLLM's Marlin and Machete. It needs vLLM and a Hopper GPU.
+
+python benchmarks/sparse_linear.py [--rows 1 16 512] [--mma-sp] [--plot docs/images/sparse-linear.png]
 """
 
 import argparse
+import itertools
 import time
 from collections import defaultdict
 from functools import partial
@@ -12,16 +16,21 @@ import torch
 import torch.nn.functional as F
 
 from maskllm.bench.timing import seconds
-from maskllm.kernels import arrange, kernel_name, sparse_linear
-from maskllm.kernels.fp8 import row_scales, to_fp8
-from maskllm.packed import pack
-from maskllm.patterns import Pattern
-from maskllm.tables import table
+from maskllm.io.tables import table
+from maskllm.kernels.sparse_linear import arrange, sparse_linear, tuning
+from maskllm.kernels.sparse_linear.activations import rounded_activations
+from maskllm.kernels.sparse_linear.candidates import candidates
+from maskllm.kernels.sparse_linear.linear import reference_linear
+from maskllm.kernels.sparse_linear.packing import pack
+from maskllm.kernels.sparse_linear.tiles import Encoding
+from maskllm.model.patterns import Pattern
+from maskllm.model.weight_format import PACKED, WEIGHT_FORMATS
 
 SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # qkv, o, gate and up, down
 # The odd counts spill one row into a further tile, the worst case.
-ROWS = [1, 8, 16, 32, 64, 65, 128, 129, 256, 257, 385, 512, 513, 769, 1024, 2048, 4096]
-GPU, FP8 = torch.device("cuda"), torch.float8_e4m3fn
+ROWS = [1, 16, 32, 64, 128, 129, 256, 257, 512, 1024, 2048, 4096]
+GPU, FP8, PEER_GROUP = torch.device("cuda"), torch.float8_e4m3fn, 128
+DYNAMIC = "packed-fp8-dynamic"
 
 
 def random_weight(rows, columns):
@@ -30,108 +39,144 @@ def random_weight(rows, columns):
     return torch.randn(rows, columns, device=GPU, dtype=torch.bfloat16) * 0.02 * keep.view(rows, columns)
 
 
-def packed_weight(weight, fp8=False):
-    """Return (values, meta, scale), ready for `sparse_linear`."""
-    values, meta = pack(weight)
-    scale = row_scales(values) if fp8 else None
-    return *arrange(to_fp8(values, scale) if fp8 else values, meta, scale), scale
+# Each form returns the arguments that hold its weight, and a product for each way to multiply by it.
 
 
-def tuned_cusparselt(x, compressed):
-    """Its best case: padding is not timed, and the result is left transposed."""
-    x = F.pad(x, (0, 0, 0, -len(x) % 16)).T
-    algorithm, split, mode, _ = torch._C._cusparselt.mm_search(compressed, x, None, None, None, False)
-    return partial(torch._cslt_sparse_mm, dense_B=x, alg_id=algorithm, split_k=split, split_k_mode=mode)
+def dense_bf16(weight):
+    return (weight.clone(),), [F.linear]
 
 
-def microseconds(product, weights, between=None):
-    def work():
-        for weight in weights:
-            product(weight)
-            if between is not None:
-                between.add_(1)
+def dense_fp8(weight):
+    """Its products take activations that are rounded already."""
+    from vllm import _custom_ops as ops
 
-    return seconds(work, GPU) * 1e6 / len(weights)
+    def cublas(x, _, weight, one):
+        return torch._scaled_mm(x, weight, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+    def cutlass(x, x_scale, weight, one):
+        return ops.cutlass_scaled_mm(x, weight, x_scale, one, torch.bfloat16)
+
+    return ((weight * 1024).to(FP8).T, torch.ones(1, 1, device=GPU)), [cublas, cutlass]
 
 
-def time_shape(shape, row_counts, peer, totals):
+def dense_int4(weight):
+    """Random codes, in both kernels' layouts: their speed does not depend on the values."""
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+    from vllm.scalar_type import scalar_types
+
+    (rows, columns), kind = weight.shape, scalar_types.uint4b8
+    codes = torch.randint(-(2**31), 2**31, (rows, columns // 8), device=GPU, dtype=torch.int32).T
+    none, workspace = codes.new_empty(0), marlin_utils.marlin_make_workspace_new(GPU)
+
+    def marlin(x, codes, _, scales):
+        unused = none, none, none  # zero points, and the two tables of a reordering
+        return marlin_utils.apply_gptq_marlin_linear(
+            x, codes, scales, *unused, workspace, kind, rows, columns, True
+        )
+
+    def machete(x, _, codes, scales):
+        return ops.machete_mm(x, codes, kind, b_group_scales=scales, b_group_size=PEER_GROUP)
+
+    arguments = (
+        ops.gptq_marlin_repack(codes.contiguous(), none, columns, rows, 4),
+        ops.machete_prepack_B(codes, weight.dtype, kind, weight.dtype),
+        weight.new_full((columns // PEER_GROUP, rows), 0.01),
+    )
+    return arguments, [marlin, machete]
+
+
+def packed(format, weight):
+    return (arrange(pack(weight, format=format)),), [sparse_linear]
+
+
+def microseconds(product, copies, rows):
+    time.sleep(0.1 if rows > 256 else 0)  # so that none inherits a clock that another's heat lowered
+    copies = copies if rows <= 512 else copies[:3]
+    return seconds(lambda: [product(*arguments) for arguments in copies], GPU) * 1e6 / len(copies)
+
+
+def ways_to_time(name, product, x):
+    """FP8 products are timed with and without the kernel that rounds their activations."""
+    if name == "dense FP8":
+        x = F.pad(x, (0, 0, 0, -len(x) % 16)) if product.__name__ == "cublas" else x
+        return {
+            name: lambda *weight: product(*rounded_activations(x), *weight),
+            f"{name}, product alone": partial(product, *rounded_activations(x)),
+        }
+    return {name: partial(product, x)}
+
+
+def time_shape(shape, forms, row_counts, totals):
     weight = random_weight(*shape)
     # Enough copies that even the smallest form is several times the L2 cache.
-    copies = range(max(3, 12 * torch.cuda.get_device_properties(GPU).L2_cache_size // weight.nbytes + 1))
-    dense, dense_fp8 = ([weight.to(kind, copy=True) for _ in copies] for kind in (weight.dtype, FP8))
-    packed, packed_fp8 = ([packed_weight(weight, fp8) for _ in copies] for fp8 in (False, True))
-    compressed = [torch._cslt_compress(weight) for _ in copies if peer]
-    small, one = torch.zeros(4096, device=GPU), torch.ones((), device=GPU)
-    for rows in row_counts:
-        x = torch.randn(rows, shape[1], device=GPU, dtype=torch.bfloat16)
-        x_fp8 = F.pad(x, (0, 0, 0, -rows % 16)).to(FP8)  # the peer is not charged for this
-
-        def ours(weight, x=x):
-            return sparse_linear(x, *weight[:2], None, shape[0], weight[2])
-
-        def scaled(weight, x=x_fp8):
-            return torch._scaled_mm(x, weight.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
-
-        exact = x.float() @ weight.float().T
-        assert (ours(packed[0]) - exact).norm() < 4e-3 * exact.norm()
-        assert (ours(packed_fp8[0]) - exact).norm() < 4e-2 * exact.norm()
-        runs = {
-            "dense": (partial(F.linear, x), dense, None),
-            "ours": (ours, packed, None),
-            "dense apart": (partial(F.linear, x), dense, small),
-            "ours apart": (ours, packed, small),
-            "dense fp8": (scaled, dense_fp8, None),
-            "ours fp8": (ours, packed_fp8, None),
-        }
-        if peer:
-            runs["peer"] = tuned_cusparselt(x, compressed[0]), compressed, None
-        for name, (product, weights, between) in runs.items():
-            time.sleep(0.1 if rows > 512 else 0)  # so that none inherits a clock that another's heat lowered
-            totals[rows][name] += microseconds(product, weights[: None if rows <= 512 else 3], between)
+    count = max(4, 16 * torch.cuda.get_device_properties(GPU).L2_cache_size // weight.nbytes + 1)
+    for name, form in forms.items():
+        made = [form(weight) for _ in range(count)]
+        copies, products = [arguments for arguments, _ in made], made[0][1]
+        for rows in row_counts:
+            x, best = torch.randn(rows, shape[1], device=GPU, dtype=torch.bfloat16), defaultdict(list)
+            if name in WEIGHT_FORMATS:
+                expected = reference_linear(x, *copies[0]).float()
+                assert (sparse_linear(x, *copies[0]) - expected).norm() < 6e-3 * expected.norm()
+            for product in products:
+                for label, call in ways_to_time(name, product, x).items():
+                    best[label].append(microseconds(call, copies, rows))
+            for label, times in best.items():
+                totals[label][rows] += min(times)
 
 
-def plot(path, row_counts, curves, title):
+def compile_ahead(row_counts):
+    """On all cores at once, where tuning would compile a few kernels at a time."""
+    gpu = tuning.describe_gpu(0)
+    encodings = {Encoding(f.bits, f.rounds_activations) for f in WEIGHT_FORMATS.values() if gpu.hopper}
+    cases = itertools.product(map(tuning.tuned_rows, row_counts), SHAPES, encodings or [Encoding()])
+    variants = [variant for rows, shape, each in cases for variant in candidates(gpu, rows, *shape, each)]
+    tuning.build_all(variants, torch.bfloat16, 0)
+
+
+def plot(path, totals):
     from matplotlib.figure import Figure
 
-    axes = Figure(figsize=(7.5, 4.2), layout="constrained").subplots()
-    for label, speedups in curves.items():
-        axes.plot(row_counts, speedups, marker=".", label=label)
-    axes.axhline(1, color="gray", linestyle="--", label="dense bf16")
-    axes.set(xscale="log", xlabel="Rows (tokens in a step)", ylabel="Speed-up over dense", title=title)
+    axes = Figure(figsize=(7.5, 4.6), layout="constrained").subplots()
+    for label, times in totals.items():
+        if "alone" not in label:
+            speedups = [totals["dense bf16"][rows] / time for rows, time in times.items()]
+            axes.plot(list(times), speedups, "--" if "dense" in label else ".-", label=label)
+    axes.set(xscale="log", xlabel="Rows (tokens in a step)", ylabel="Speed-up over dense bf16")
+    axes.set_title(f"Llama-3-8B's linear layers, {torch.cuda.get_device_name()}")
     axes.set_xticks(ticks := [4**power for power in range(7)], map(str, ticks))
     axes.minorticks_off()
-    axes.figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    axes.figure.legend(loc="outside lower center", ncols=4, frameon=False)
     axes.figure.savefig(path)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=ROWS)
-    parser.add_argument("--no-peer", action="store_true", help="Skip cuSPARSELt, whose tuning is slow.")
+    parser.add_argument("--mma-sp", action="store_true", help="Time the other GPUs' kernel against bf16.")
     parser.add_argument("--plot", help="Also draw the table into this image file.")
     arguments = parser.parse_args()
+    forms = {"dense bf16": dense_bf16, "packed": partial(packed, PACKED)}
+    ratios = [("packed", "dense bf16")]
+    if arguments.mma_sp:
+        gpu = tuning.describe_gpu(0)._replace(hopper=False)
+        tuning.describe_gpu = lambda device: gpu
+    else:
+        forms |= {name: partial(packed, format) for name, format in WEIGHT_FORMATS.items()}
+        forms |= {"dense FP8": dense_fp8, "dense int4": dense_int4}
+        ratios += [(DYNAMIC, "dense FP8"), (DYNAMIC, "dense FP8, product alone")]
+        ratios += [("packed-fp8", "dense FP8, product alone"), ("packed-int4", "dense int4")]
+    compile_ahead(arguments.rows)
     totals = defaultdict(lambda: defaultdict(float))
     for shape in SHAPES:
-        time_shape(shape, arguments.rows, not arguments.no_peer, totals)
-    times = [totals[rows] for rows in arguments.rows]
-    curves = {
-        "maskllm": [t["dense"] / t["ours"] for t in times],
-        "maskllm, a kernel between": [t["dense apart"] / t["ours apart"] for t in times],
-    }
-    curves["maskllm fp8"] = [t["dense"] / t["ours fp8"] for t in times]
-    curves["dense fp8"] = [t["dense"] / t["dense fp8"] for t in times]
-    if not arguments.no_peer:
-        curves["cuSPARSELt, tuned"] = [t["dense"] / t["peer"] for t in times]
-    columns = arguments.rows, [t["dense"] for t in times], [t["ours"] for t in times], *curves.values()
-    print(f"{kernel_name(GPU, torch.bfloat16)}, torch {torch.__version__}")
-    print(table(["Rows", "Dense µs", "maskllm µs", *curves], zip(*columns, strict=True)))
+        time_shape(shape, forms, arguments.rows, totals)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\nMicroseconds")
+    print(table(["Rows", *totals], [[rows, *(t[rows] for t in totals.values())] for rows in arguments.rows]))
+    speedups = [[rows, *(totals[b][rows] / totals[a][rows] for a, b in ratios)] for rows in arguments.rows]
+    print("\nSpeed-ups\n" + table(["Rows", *(f"{a} over {b}" for a, b in ratios)], speedups))
     if arguments.plot:
-        plot(
-            arguments.plot,
-            arguments.rows,
-            curves,
-            f"Llama-3-8B's linear layers, {torch.cuda.get_device_name()}",
-        )
+        plot(arguments.plot, totals)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from shapes import DEVICE, HARDWARE, SHAPES, random_model
 from maskllm import oneshot
 from maskllm.config.prune import PruneOptions
 from maskllm.data import token_samples
-from maskllm.tables import table
+from maskllm.io.tables import table
 
 
 def prunable_model(shape, layers):

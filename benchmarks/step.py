@@ -21,13 +21,13 @@ from shapes import DEVICE, HARDWARE, SHAPES, random_model, random_splits
 from torch.nn.utils import parametrize
 
 from maskllm.config.learn import LearnOptions
-from maskllm.layers import prunable_layers
+from maskllm.io.tables import table
+from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.plan import make_plan
-from maskllm.learning.ranks import Group
 from maskllm.learning.recipes import RECIPES
 from maskllm.learning.trainer import Trainer
-from maskllm.patterns import Pattern
-from maskllm.tables import table
+from maskllm.model.layers import prunable_layers
+from maskllm.model.patterns import Pattern
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--shape", choices=SHAPES, default="llama-2-7b")

@@ -3,22 +3,18 @@
 python benchmarks/transfer.py --model DIR --general c4-train.jsonl.gz [--domain TEXT]
 
 The domain is by default the source of Python's standard library, split by file. All are scored on its test
-split, which chose nothing. Exits with 1 unless the transfer beats both.
+split, which is never used to pick a mask. Exits with 1 unless the transfer beats both.
 """
 
-import json
-import random
 import sys
-import sysconfig
 import tempfile
-from pathlib import Path
 
-from learning_runs import Runs, new_parser
+from learning_runs import Runs, new_parser, python_source
 from shapes import HARDWARE
 
 from maskllm.evaluation import perplexity
+from maskllm.io.tables import table
 from maskllm.learning import Prior
-from maskllm.tables import table
 
 parser = new_parser(__doc__)
 parser.add_argument("--general", required=True)
@@ -26,16 +22,6 @@ parser.add_argument("--domain")
 parser.add_argument("--general-steps", type=int, default=2000)
 parser.add_argument("--steps", type=int, default=100, help="of the transfer, and of the fresh run")
 args = parser.parse_args()
-
-
-def python_source(folder):
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    random.Random(0).shuffle(files)
-    splits = {"test_data": files[:16], "validation_data": files[16:32], "data": files[32:]}
-    for name, paths in splits.items():
-        lines = (json.dumps({"text": path.read_text("utf-8")}) + "\n" for path in paths)
-        Path(folder, f"{name}.jsonl").write_text("".join(lines))
-    return {name: f"{folder}/{name}.jsonl" for name in splits}
 
 
 with tempfile.TemporaryDirectory() as folder:

@@ -1,21 +1,24 @@
-"""Dense against packed tokens a second inside vLLM, on a Llama-3-8B-shaped model with random weights.
+"""Tokens a second inside vLLM, for the packed formats and their dense peers, on Llama-3-8B's shapes.
 
-Both engines start together, with vLLM's default compilation and CUDA graphs, and are then timed in turn.
+Weights are random. The engines start together, with vLLM's default compilation and CUDA graphs, and are then
+timed in turn. The default ones fill an 80 GB GPU; --forms picks others.
 
-python benchmarks/vllm_speed.py [--batches 1 16 64 128] [--context 256]
+python benchmarks/vllm_speed.py [--forms dense-bf16 packed packed-fp8] [--batches 1 16 64] [--context 256]
 """
 
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import statistics
 import tempfile
-import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from maskllm.tables import table
+from maskllm.config.export import PACKED_FORMATS
+from maskllm.io.tables import table
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -33,73 +36,115 @@ LAYERS = [f"self_attn.{name}_proj" for name in "qkvo"] + [
     f"mlp.{name}_proj" for name in ("gate", "up", "down")
 ]
 MODULES = [f"model.layers.{block}.{layer}" for block in range(32) for layer in LAYERS]
-PACKED = {"quantization_config": {"quant_method": "maskllm", "version": 1, "modules": MODULES}}
-NEW_TOKENS = 64
-CACHE_BYTES_A_TOKEN = 128 << 10
+NEW_TOKENS, PREFILL_TOKENS, CACHE_BYTES_A_TOKEN = 64, 4096, 128 << 10
 
 
-def measure(config, batches, context, ready, turn):
-    """Return (prefill, decoding) tokens a second by batch size."""
-    from vllm import LLM, SamplingParams
+def packed(format, head=None):
+    return {"quant_method": "maskllm", "version": 2, "format": format, "modules": MODULES, "head": head}
 
-    length = context + NEW_TOKENS + 32
+
+INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+INT4["modules_in_block_to_quantize"] = LAYERS  # with no weight files to look at, vLLM would quantise none
+# Each form's quantization_config.
+FORMS = {
+    "dense-bf16": None,
+    "dense-fp8": None,  # vLLM rounds it while loading
+    "dense-int4-machete": INT4,
+    "dense-int4-marlin": INT4,
+    **{format: packed(format) for format in PACKED_FORMATS},
+    "packed-int4-fp8-head": packed("packed-int4", "lm_head"),
+}
+DEFAULT_FORMS = [form for form in FORMS if "int4" in form or form in ("dense-fp8", "packed-fp8-dynamic")]
+
+
+def tune(forms):
+    """Tune our kernels while the GPU is quiet. The engines then read the choices from the cache."""
+    from sparse_linear import SHAPES, random_weight
+
+    from maskllm.kernels.sparse_linear import arrange, warm_up
+    from maskllm.kernels.sparse_linear.packing import pack, pack_dense
+    from maskllm.model.weight_format import weight_format
+
+    for entry in (FORMS[form] for form in forms if form.startswith("packed")):
+        for shape in SHAPES:
+            warm_up(arrange(pack(random_weight(*shape), format=weight_format(entry["format"]))))
+        if entry["head"]:
+            warm_up(arrange(pack_dense(random_weight(CONFIG["vocab_size"], CONFIG["hidden_size"]))))
+
+
+def start(form, batches, context):
+    if form == "dense-int4-marlin":
+        os.environ["VLLM_DISABLED_KERNELS"] = "MacheteLinearKernel"
+    from vllm import LLM
+
+    config = CONFIG | ({"quantization_config": FORMS[form]} if FORMS[form] else {})
+    tokens = max(2 * PREFILL_TOKENS, max(batches) * (context + 2 * NEW_TOKENS))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        try:
-            engine = LLM(
-                folder,
-                load_format="dummy",
-                skip_tokenizer_init=True,
-                enable_prefix_caching=False,
-                max_model_len=length,
-                max_num_seqs=max(batches),
-                # All prompts are read in one step, so that every later step is a full batch of decoding.
-                max_num_batched_tokens=max(batches) * length,
-                kv_cache_memory_bytes=max(batches) * length * CACHE_BYTES_A_TOKEN,
-                gpu_memory_utilization=0.3,
-                compilation_config={"cudagraph_capture_sizes": batches},
-            )
-        except BaseException:
-            ready.abort()
-            raise
+        return LLM(
+            folder,
+            load_format="dummy",
+            quantization="fp8" if form == "dense-fp8" else None,
+            skip_tokenizer_init=True,
+            enable_prefix_caching=False,
+            max_model_len=max(context, PREFILL_TOKENS) + 2 * NEW_TOKENS,
+            max_num_seqs=max(batches),
+            max_num_batched_tokens=2 * PREFILL_TOKENS,
+            kv_cache_memory_bytes=tokens * CACHE_BYTES_A_TOKEN,
+            gpu_memory_utilization=0.05,
+            compilation_config={"cudagraph_capture_sizes": batches},
+        )
 
-    def seconds(batch, tokens):
-        prompts = [{"prompt_token_ids": random.choices(range(100_000), k=context)} for _ in range(batch)]
-        times = []
-        for _ in range(3):
-            start = time.perf_counter()
-            engine.generate(
-                prompts, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True), use_tqdm=False
-            )
-            times.append(time.perf_counter() - start)
+
+def measure(form, batches, context, ready, turn):
+    """Return tokens a second: of decoding at each batch size, and then of prefill."""
+    try:
+        engine = start(form, batches, context)
+    finally:
+        ready.wait()
+    from vllm import SamplingParams
+
+    def seconds(batch, length, tokens, repeats=3):
+        prompts = [{"prompt_token_ids": random.choices(range(100_000), k=length)} for _ in range(batch)]
+        sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+        times = timeit.repeat(
+            lambda: engine.generate(prompts, sampling, use_tqdm=False), number=1, repeat=repeats
+        )
         return statistics.median(times)
 
-    ready.wait()
-    rates = {}
     with turn:
-        for batch in batches:
-            whole, prefill = seconds(batch, 1 + NEW_TOKENS), seconds(batch, 1)
-            rates[batch] = batch * context / prefill, batch * NEW_TOKENS / (whole - prefill)
+        # The difference between two lengths of reply leaves only steps in which the whole batch decodes.
+        steps = [seconds(batch, context, 8 + NEW_TOKENS) - seconds(batch, context, 8) for batch in batches]
+        rates = [batch * NEW_TOKENS / time for batch, time in zip(batches, steps, strict=True)]
+        rates.append(PREFILL_TOKENS / seconds(1, PREFILL_TOKENS, 1, repeats=7))
     engine.llm_engine.engine_core.shutdown()
     return rates
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64, 128])
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=DEFAULT_FORMS)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64])
     parser.add_argument("--context", type=int, default=256)
     arguments = parser.parse_args()
-    spawn = multiprocessing.get_context("spawn")
-    with spawn.Manager() as manager, ProcessPoolExecutor(2, spawn) as pool:
-        shared = arguments.batches, arguments.context, manager.Barrier(2), manager.Lock()
-        jobs = [pool.submit(measure, config, *shared) for config in (CONFIG, CONFIG | PACKED)]
-        dense, packed = (job.result() for job in jobs)
-    rows = [
-        [phase, batch, round(dense[batch][i]), round(packed[batch][i]), packed[batch][i] / dense[batch][i]]
-        for i, phase in [(1, "decoding"), (0, "prefill")]
-        for batch in arguments.batches
-    ]
-    print(table(["Phase", "Batch", "Dense tokens/s", "Packed tokens/s", "Speed-up"], rows))
+    forms, spawn = arguments.forms, multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as pool:
+        pool.submit(tune, forms).result()
+    with spawn.Manager() as manager, ProcessPoolExecutor(len(forms), spawn) as pool:
+        shared = arguments.batches, arguments.context, manager.Barrier(len(forms)), manager.Lock()
+        jobs = {form: pool.submit(measure, form, *shared) for form in forms}
+    rates = {form: job.result() for form, job in jobs.items() if not job.exception()}
+    phases = [*(f"Decoding, batch {batch}" for batch in arguments.batches), f"Prefill of {PREFILL_TOKENS}"]
+    print(table(["Tokens/s", *phases], [[form, *map(round, found)] for form, found in rates.items()]))
+    speedups = []
+    for form in (form for form in rates if form.startswith("packed")):
+        kind = "dense-int4" if "int4" in form else "dense-fp8" if "fp8" in form else "dense-bf16"
+        if peers := [found for peer, found in rates.items() if peer.startswith(kind)]:
+            ratios = [ours / max(theirs) for ours, *theirs in zip(rates[form], *peers, strict=True)]
+            speedups.append([f"{form} over {kind}", *ratios])
+    print("\n" + table(["Speed-up", *phases], speedups))
+    for job in jobs.values():
+        job.result()  # raises for an engine that failed
 
 
 if __name__ == "__main__":

@@ -1,0 +1,66 @@
+"""Which text gives the best mask for a domain: selected, random, the sample alone, or its continuations.
+
+python benchmarks/domain.py --model HuggingFaceTB/SmolLM2-135M --web c4-train.jsonl.gz
+
+The corpus is web text and 5 % Python, and the sample is 20,000 tokens of other Python. The random and the
+generated text are as long as the selected. Each text also calibrates its own prior. All masks are scored on
+held-out Python files.
+"""
+
+import random
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from code_corpus import code_corpus, write_texts
+from learning_runs import Runs, new_parser
+from shapes import HARDWARE
+
+from maskllm.config import Config
+from maskllm.data import read_documents
+from maskllm.evaluation import perplexity
+from maskllm.generation.parts import Generation
+from maskllm.io.storage import Location
+from maskllm.io.tables import table
+from maskllm.model.loading import load_tokenizer
+from maskllm.pipeline.executor import InProcess
+from maskllm.pipeline.indexing import index_corpus
+from maskllm.pipeline.selecting import select_text
+
+parser = new_parser(__doc__)
+parser.add_argument("--web", required=True)
+parser.add_argument("--tokens", type=int, default=2_000_000, help="of the corpus")
+parser.add_argument("--steps", type=int, default=125)
+args = parser.parse_args()
+
+with tempfile.TemporaryDirectory() as folder:
+    config = Config(model=args.model, engine="transformers", out=f"{folder}/index")
+    files, _ = code_corpus(args.web, tokenizer := load_tokenizer(config), args.tokens, folder)
+    corpus, sample = files.pop("data"), files.pop("like")
+    index_corpus(replace(config, data=corpus), InProcess())
+    tokens = select_text(Config(index=config.out, like=sample, out=f"{folder}/near"), InProcess()).tokens
+
+    def texts(path):
+        return [document.text for document in read_documents(replace(config, data=path))]
+
+    documents = texts(corpus)
+    random.Random(0).shuffle(documents)
+    pieces = [text[start : start + 600] for text in texts(sample) for start in range(0, len(text), 600)]
+    prompts = write_texts(f"{folder}/prompts.jsonl", pieces)
+    Generation(replace(config, prompts=prompts), Location(f"{folder}/written"), tokens).run()
+    sources = {
+        "Selected": f"{folder}/near/text.jsonl",
+        "Random": write_texts(Path(folder, "random.jsonl"), documents),
+        "The sample alone": sample,
+        "The model's continuations of the sample": f"{folder}/written",
+    }
+    scores = {}
+    for name, source in sources.items():
+        runs = Runs(args, data=source, max_tokens=tokens, **files)
+        for row, result in (*[("Dense", None)] * (not scores), (name, runs.learn(steps=args.steps))):
+            scores[row] = perplexity(
+                runs.model(result), runs.splits.test, runs.config.eval_windows
+            ).perplexity
+print(f"{args.model}, {args.steps} steps on {tokens:,} tokens, windows of {runs.seq_len}, {HARDWARE}")
+rows = [(name, score, f"{score / scores['Random'] - 1:+.1%}") for name, score in scores.items()]
+print(table(["Text", "Perplexity on held-out Python", "Against random"], rows))
