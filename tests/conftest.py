@@ -71,3 +71,15 @@ def tiny_llama(tmp_path_factory):
     from support.models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """An empty bucket, with its credentials in the environment."""
+    from maskllm.io.storage import Location
+    from support.s3 import BUCKET, s3_server
+
+    with s3_server() as environment, pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        yield Location(f"s3://{BUCKET}")

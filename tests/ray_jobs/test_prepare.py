@@ -7,23 +7,13 @@ from maskllm.config import Config
 from maskllm.data import describe_store, open_samples, open_splits
 from maskllm.data import prepare as stage
 from maskllm.data.tokens import writer
-from maskllm.io.storage import Location
 from maskllm.model.loading import load_tokenizer
 from ray_jobs.cluster import connection
 from support.cli import run_cli, run_json
 from support.data import contents, jsonl, options, write_store
 from support.models import english
-from support.s3 import BUCKET, s3_server
 
 PARAGRAPHS = [paragraph for paragraph in english().split("\n\n") if paragraph.strip()]
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with s3_server() as environment, pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
-            patch.setenv(name, value)
-        yield Location(f"s3://{BUCKET}")
 
 
 @pytest.fixture(scope="module")

@@ -7,15 +7,6 @@ import pytest
 
 from maskllm.errors import UserError
 from maskllm.io.storage import Location, is_url
-from support.s3 import BUCKET, s3_server
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with s3_server() as env, pytest.MonkeyPatch.context() as patch:
-        for name, value in env.items():
-            patch.setenv(name, value)
-        yield Location(f"s3://{BUCKET}")
 
 
 @pytest.fixture(params=["folder", "s3"])
