@@ -2,18 +2,19 @@
 
 python benchmarks/domain.py --model HuggingFaceTB/SmolLM2-135M --web c4-train.jsonl.gz
 
-The corpus is web text and 5 % Python, and the sample is 20,000 tokens of other Python. The random and the
-generated text are as long as the selected. Each text also calibrates its own prior. All masks are scored on
-held-out Python files.
+The corpus is web text and 5 % Python, and the sample is 20,000 tokens of other Python. The random text is as
+long as the selected. The continuations are tried at that length, and at the length that `run --prompts` would
+generate. Each text also calibrates its own prior. All masks are scored on held-out Python files.
 """
 
 import random
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from code_corpus import code_corpus, write_texts
-from learning_runs import Runs, new_parser
+from learning_runs import Runs, changes, new_parser
 from shapes import HARDWARE
 
 from maskllm.config import Config
@@ -22,7 +23,7 @@ from maskllm.evaluation import perplexity
 from maskllm.generation.parts import Generation
 from maskllm.io.storage import Location
 from maskllm.io.tables import table
-from maskllm.model.loading import load_tokenizer
+from maskllm.model.loading import load_config, load_tokenizer, window_length
 from maskllm.pipeline.executor import InProcess
 from maskllm.pipeline.indexing import index_corpus
 from maskllm.pipeline.selecting import select_text
@@ -34,7 +35,7 @@ parser.add_argument("--steps", type=int, default=125)
 args = parser.parse_args()
 
 with tempfile.TemporaryDirectory() as folder:
-    config = Config(model=args.model, engine="transformers", out=f"{folder}/index")
+    config = Config(model=args.model, engine="transformers", out=f"{folder}/index", **changes(args.set))
     files, _ = code_corpus(args.web, tokenizer := load_tokenizer(config), args.tokens, folder)
     corpus, sample = files.pop("data"), files.pop("like")
     index_corpus(replace(config, data=corpus), InProcess())
@@ -47,20 +48,23 @@ with tempfile.TemporaryDirectory() as folder:
     random.Random(0).shuffle(documents)
     pieces = [text[start : start + 600] for text in texts(sample) for start in range(0, len(text), 600)]
     prompts = write_texts(f"{folder}/prompts.jsonl", pieces)
-    Generation(replace(config, prompts=prompts), Location(f"{folder}/written"), tokens).run()
+    fresh = args.steps * config.batch_size * window_length(load_config(config), config.seq_len)
+    Generation(replace(config, prompts=prompts), Location(f"{folder}/written"), max(tokens, fresh)).run()
     sources = {
-        "Selected": f"{folder}/near/text.jsonl",
-        "Random": write_texts(Path(folder, "random.jsonl"), documents),
-        "The sample alone": sample,
-        "The model's continuations of the sample": f"{folder}/written",
+        "Selected": (f"{folder}/near/text.jsonl", tokens),
+        "Random": (write_texts(Path(folder, "random.jsonl"), documents), tokens),
+        "The sample alone": (sample, tokens),
+        "The model's continuations of the sample": (f"{folder}/written", tokens),
+        "As many continuations as the steps need": (f"{folder}/written", None),
     }
     scores = {}
-    for name, source in sources.items():
-        runs = Runs(args, data=source, max_tokens=tokens, **files)
+    for name, (source, limit) in sources.items():
+        runs = Runs(args, data=source, max_tokens=limit, **files)
         for row, result in (*[("Dense", None)] * (not scores), (name, runs.learn(steps=args.steps))):
             scores[row] = perplexity(
                 runs.model(result), runs.splits.test, runs.config.eval_windows
             ).perplexity
+            print(row, scores[row], file=sys.stderr, flush=True)
 print(f"{args.model}, {args.steps} steps on {tokens:,} tokens, windows of {runs.seq_len}, {HARDWARE}")
 rows = [(name, score, f"{score / scores['Random'] - 1:+.1%}") for name, score in scores.items()]
 print(table(["Text", "Perplexity on held-out Python", "Against random"], rows))

@@ -55,6 +55,8 @@ runs = Runs(args, data=data, validation_data=args.validation, test_data=args.val
 with tempfile.TemporaryDirectory() as folder:
     python = runs.splits_for(replace(runs.config, **python_source(folder))).test
 rows, unrounded = [], {}
+generated = runs.splits.train.parts[0] if len(blend) > 2 else runs.splits.train
+generated_tokens = len(generated) * runs.seq_len * (real_share < 1)
 
 
 def score(name, sparse=None, tokens=None, seconds=None, settings=None):
@@ -71,7 +73,7 @@ def score(name, sparse=None, tokens=None, seconds=None, settings=None):
         for samples in (runs.splits.validation, python)
     )
     if settings and args.generation_rate:
-        generation = tokens * (1 - real_share) / args.generation_rate
+        generation = min(tokens * (1 - real_share), generated_tokens) / args.generation_rate
     if format == "hf":
         unrounded[str(settings)] = wiki or validation
     elif str(settings) in unrounded:
@@ -130,7 +132,8 @@ with suppress(KeyboardInterrupt):
             measured = WINDOWS * runs.seq_len if RECIPES[learned.recipe].saliency else 0
             score(name, learned, learned.tokens + measured, learned.seconds, settings)
 
-print(f"{args.model}, windows of {runs.seq_len}, {1 - real_share:.1%} generated text, {HARDWARE}")
+text = f"{1 - real_share:.1%} of them from {generated_tokens:,} generated tokens"
+print(f"{args.model}, windows of {runs.seq_len}, {text}, {HARDWARE}")
 header = ["Run", "Tokens", "Learning, s", "WikiText-2", "Validation", "Python", "LAMBADA"]
 print(table([*header, "Generating, s", "Over 16 bits"], rows))
 if args.plot:

@@ -32,6 +32,7 @@ os.environ |= {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # else both servers wait for one nvcc, and are ready together
     "GLOO_SOCKET_IFNAME": "lo",
 }
 

@@ -24,6 +24,7 @@ from maskllm.errors import UserError
 from ray_jobs.cluster import connection
 
 if TYPE_CHECKING:
+    from maskllm.config.generate import GenerationOptions
     from maskllm.data.prepare import Preparation, Prepared
     from maskllm.generation.author import Assignment
     from maskllm.generation.parts import Generated, Generation, Parts
@@ -93,8 +94,10 @@ class OnRay:
             device = self._device()
             split = shards(assignment.options, device == "cuda")
             options = replace(assignment.options, device=device, tensor_parallel=split)
-            start = partial(Author, replace(assignment, options=options))
-            return self._in_pool(start, parts, math.ceil(len(parts) / 8), whole_nodes=True, gpus=split)
+            most = math.ceil(len(parts) / 8)
+            engines = self._engines_per_gpu(options, most) if device == "cuda" else 1
+            start = partial(Author, replace(assignment, options=options, alone=engines == 1))
+            return self._in_pool(start, parts, most, whole_nodes=True, gpus=split, sharing=engines)
 
         return generation.run(write)
 
@@ -156,6 +159,22 @@ class OnRay:
     def _device(self) -> str:
         return "cuda" if self._request().gpu else "cpu"
 
+    def _engines_per_gpu(self, options: GenerationOptions, most: int) -> int:
+        """Each needs a core, and no GPU gets a second one while `most` leaves another without any."""
+        self._dismiss_workers()
+        from maskllm.generation.samplers import engines_per_gpu
+        from ray_jobs.cluster import resources, tasks
+
+        gpus = max(1, min(self._options.workers, resources.total("GPU")))
+        wanted = int(min(most, resources.total("CPU")) // gpus)
+        if wanted < 2:
+            return 1
+        if self.holds_model:
+            return min(wanted, engines_per_gpu(options))
+        return min(
+            wanted, tasks.run(engines_per_gpu, options, gpu=True, wait=self._options.wait_for_resources)
+        )
+
     def _in_pool(
         self,
         start: Callable[[], Callable[[int], T]],
@@ -163,6 +182,7 @@ class OnRay:
         most: int,
         whole_nodes: bool = False,
         gpus: int = 1,
+        sharing: int = 1,
     ) -> Generator[T, None, None]:
         """On up to `most` actors of `gpus` each. With no GPU, one has a CPU, or with `whole_nodes` a node."""
         self._dismiss_workers()
@@ -174,7 +194,7 @@ class OnRay:
         cpus = min(cores, default=1) if whole_nodes and not gpu else 1
         each = gpus if gpu else 1
         request = resources.Request(min(options.workers, most * each), cpus, gpu, together=each)
-        return pool.in_order(start, items, request, options.wait_for_resources)
+        return pool.in_order(start, items, request, options.wait_for_resources, sharing)
 
     def _dismiss_workers(self) -> None:
         """They hold all of the machine."""

@@ -15,16 +15,20 @@ T = TypeVar("T")
 
 
 def in_order(
-    start: Callable[[], Callable[[int], T]], items: Sequence[int], request: resources.Request, wait: float
+    start: Callable[[], Callable[[int], T]],
+    items: Sequence[int],
+    request: resources.Request,
+    wait: float,
+    sharing: int = 1,
 ) -> Generator[T, None, None]:
     """Each actor calls `start` for the function that does an item. The first is given `wait` seconds.
 
-    An actor holds what a group of the request's workers would.
+    `sharing` actors hold what one group of the request's workers would.
     """
     size = request.together
     resources.place(resources.Request(size, 1, request.gpu, size), wait)  # Ray Data would wait in silence
     room = sum(request.room(node) // size for node in resources.nodes().values())
-    actors = max(1, min(request.workers // size, room))
+    actors = sharing * max(1, min(request.workers // size, room))
     starter = ray.put(start)
 
     class Actor:
@@ -48,8 +52,8 @@ def in_order(
             compute=ray.data.ActorPoolStrategy(
                 min_size=1, max_size=actors, initial_size=actors, max_tasks_in_flight_per_actor=1
             ),
-            num_cpus=size * request.cpus,
-            num_gpus=size * request.gpu,
+            num_cpus=size * request.cpus / sharing,
+            num_gpus=size * request.gpu / sharing,
         )
     for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         for cell in block["result"]:

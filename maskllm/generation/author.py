@@ -44,6 +44,7 @@ class Assignment:
     context: int  # the most tokens of a prompt and its continuation
     cues: list[Cue]  # from --prompts, shuffled; empty where the model writes freely
     documents: int = 1  # in a part
+    alone: bool = True  # whether an author has its GPU to itself
 
 
 def assignment_for(options: GenerationOptions) -> Assignment:
@@ -101,7 +102,7 @@ class Author:
     def __init__(self, assignment: Assignment) -> None:
         self.task = assignment
         self.tokenizer: Any = loading.load_tokenizer(assignment.options)
-        self.sample = open_sampler(assignment.options, self.tokenizer, assignment.context)
+        self.sample = open_sampler(assignment.options, self.tokenizer, assignment.context, assignment.alone)
 
     def __call__(self, part: int) -> WrittenPart:
         seeds = random.Random(f"{self.task.options.seed} {part}")

@@ -5,7 +5,7 @@ import os
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import transformers
@@ -19,6 +19,12 @@ from maskllm.model.replies import generate_replies
 
 MOST_AT_ONCE = 1024  # sequences on one GPU; more are no faster
 MOST_FILLED = 0.8  # of a GPU, by the weights; the sequences' keys and values need the rest
+MOST_ENGINES = 4  # on one GPU
+_TAKEN = 0.85  # of a GPU's free memory, by all its engines
+_TYPICAL_TOKENS = 512  # of a sequence that is being written
+_WORKING_BYTES = 3 << 30  # of an engine: its CUDA context, graphs and logits
+# Left alone, vLLM records many small batches as CUDA graphs, and none above 512.
+_GRAPH_SIZES = [1, 4, 16, 32, *range(64, MOST_AT_ONCE + 1, 64)]
 _VLLM_SETTINGS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # in this process, so that our seeds reach its sampler
     "VLLM_HOST_IP": "127.0.0.1",  # else it asks the network for its address
@@ -27,6 +33,7 @@ _VLLM_SETTINGS = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # nvcc would build it at the start, for top-k and top-p alone
 }
 
 
@@ -58,12 +65,34 @@ def shards(options: GenerationOptions, gpu: bool) -> int:
     return math.gcd(options.tensor_parallel, heads)
 
 
+class _EngineBytes(NamedTuple):
+    weights: int
+    cache: int  # the keys and values of a full batch
+    working: int = _WORKING_BYTES
+
+
+def _engine_bytes(options: GenerationOptions) -> _EngineBytes:
+    model = loading.empty_model(loading.load_config(options), options.trust_remote_code)
+    config, itemsize = model.config.get_text_config(), 4 if options.dtype == "float32" else 2
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    token = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width
+    return _EngineBytes(model.num_parameters() * itemsize, MOST_AT_ONCE * _TYPICAL_TOKENS * token * itemsize)
+
+
+def engines_per_gpu(options: GenerationOptions, free_bytes: float | None = None) -> int:
+    """As many as fit with full batches. A small model's GPU would wait for a single engine's Python."""
+    if engine_for(options, gpu=True) != "vllm" or shards(options, gpu=True) > 1:
+        return 1
+    free = free_bytes or torch.cuda.mem_get_info()[0]
+    return max(1, min(MOST_ENGINES, int(_TAKEN * free // sum(_engine_bytes(options)))))
+
+
 def require_room(options: GenerationOptions, gpu_bytes: float) -> None:
     config = loading.load_config(options)
     if hasattr(config, "quantization_config"):  # its weights' number does not give their size
         return
-    model = loading.empty_model(config, options.trust_remote_code)
-    size, gpus = model.num_parameters() * (4 if options.dtype == "float32" else 2), shards(options, gpu=True)
+    size, gpus = _engine_bytes(options).weights, shards(options, gpu=True)
     if (needed := size / (MOST_FILLED * gpu_bytes)) > gpus:
         raise UserError(
             f"To write text, the model's {size / 2**30:.1f} GiB of weights must fit {gpus} x "
@@ -72,13 +101,13 @@ def require_room(options: GenerationOptions, gpu_bytes: float) -> None:
         )
 
 
-def open_sampler(options: GenerationOptions, tokenizer: Any, context: int) -> Continuer:
-    """`context` is the most tokens that a prompt and its continuation have together."""
+def open_sampler(options: GenerationOptions, tokenizer: Any, context: int, alone: bool = True) -> Continuer:
+    """`context` is the most tokens of a prompt and its continuation. Unless `alone`, others share the GPU."""
     device = loading.pick_device(options)
     if device.type == "cuda":
         require_room(options, gpu_capacity(device))
     if engine_for(options, device.type == "cuda") == "vllm":
-        return _OnVllm(options, device, context)
+        return _OnVllm(options, device, context, alone)
     return _OnTransformers(options, device, tokenizer)
 
 
@@ -106,7 +135,7 @@ class _OnTransformers:
 
 
 class _OnVllm:
-    def __init__(self, options: GenerationOptions, device: torch.device, context: int) -> None:
+    def __init__(self, options: GenerationOptions, device: torch.device, context: int, alone: bool) -> None:
         for name, value in _VLLM_SETTINGS.items():
             os.environ.setdefault(name, value)
         import vllm
@@ -121,7 +150,14 @@ class _OnVllm:
                 arguments["dtype"] = "float32"
         else:  # vLLM asks for a share of the whole GPU, and fails if another program holds some of it
             free, total = torch.cuda.mem_get_info(device)
-            arguments["gpu_memory_utilization"] = 0.85 * free / total
+            arguments["gpu_memory_utilization"] = _TAKEN * free / total
+            arguments["compilation_config"] = {"cudagraph_capture_sizes": _GRAPH_SIZES}
+            if not alone:  # it cannot measure what is free while the others start
+                size = _engine_bytes(options)
+                arguments |= {
+                    "kv_cache_memory_bytes": size.cache,
+                    "gpu_memory_utilization": size.cache / total,
+                }
         self.engine = vllm.LLM(
             loading.model_source(options.model),
             trust_remote_code=options.trust_remote_code,

@@ -15,7 +15,7 @@ from maskllm.config.generate import GenerationOptions
 from maskllm.data import read_documents
 from maskllm.errors import UserError
 from maskllm.generation.parts import RECORD, Generation, in_place
-from maskllm.generation.samplers import open_sampler, require_room
+from maskllm.generation.samplers import engines_per_gpu, open_sampler, require_room
 from maskllm.io.storage import Location
 from support.cli import run_cli, run_json
 from support.data import contents, jsonl
@@ -100,6 +100,30 @@ def test_a_model_that_is_larger_than_one_gpu_must_be_split_by_vllm(tmp_path):
     for options in ({}, {"tensor_parallel": 6}, {"tensor_parallel": 4, "engine": "transformers"}):
         with pytest.raises(UserError, match="Use vLLM with --tensor-parallel 4"):
             require_room(GenerationOptions(model=str(tmp_path), **options), 4 << 30)
+
+
+@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+@pytest.mark.parametrize(
+    ("shape", "gibs", "options", "engines"),
+    [
+        ((576, 1536, 30, 9, 3), 79, {}, 4),  # SmolLM2-135M
+        ((576, 1536, 30, 9, 3), 23, {}, 1),
+        ((576, 1536, 30, 9, 3), 79, {"engine": "transformers"}, 1),
+        ((576, 1536, 30, 9, 3), 79, {"tensor_parallel": 3}, 1),
+        ((960, 2560, 32, 15, 5), 79, {}, 2),  # SmolLM2-360M
+        ((2048, 8192, 24, 32, 32), 79, {}, 1),  # SmolLM2-1.7B, whose full batch is larger than the GPU
+    ],
+)
+def test_only_engines_with_room_for_full_batches_share_a_gpu(tmp_path, shape, gibs, options, engines):
+    names = (
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "num_key_value_heads",
+    )
+    LlamaConfig(**dict(zip(names, shape, strict=True))).save_pretrained(tmp_path)
+    assert engines_per_gpu(GenerationOptions(model=str(tmp_path), **options), gibs << 30) == engines
 
 
 def test_the_command_writes_text_that_data_takes(base, tmp_path):
