@@ -1,5 +1,6 @@
 """The Ray Serve application. Its import path is `serve.deployment:build`."""
 
+import gc
 import json
 import logging
 import os
@@ -65,6 +66,7 @@ class Model:
             from serve.routes.vllm_handlers import VllmHandlers
 
             self._vllm = await VllmHandlers.start(self._model)
+        gc.freeze()  # else a full collection walks all of torch and vLLM, and stalls every stream
         log.info("Serving %s: %s", self._model.name, json.dumps(self.describe()))
 
     def __serve_build_asgi_app__(self) -> "FastAPI":

@@ -23,8 +23,10 @@ log = logging.getLogger(__name__)
 
 APPLICATION = "maskllm"
 _NOTICE_SECONDS = 8
-# By default Ray kills a proxy that takes over 15 s to start, as it does on a busy machine.
-_PATIENCE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30"}
+_PROXY_SETTINGS = {
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30",  # at Ray's 15, it is killed on a busy machine
+    "RAY_SERVE_PROXY_GC_THRESHOLD": "50000",  # at Ray's 700, the collector takes a tenth of its time
+}
 
 
 def main(config: Config) -> Result:
@@ -121,7 +123,7 @@ def _serve_instance(config: Config) -> Iterator[None]:
             proxy_location="HeadOnly",
             http_options={"host": config.host, "port": config.port},
             logging_config={"enable_access_log": False},
-            controller_options={"runtime_env": {"env_vars": proxy_environment() | _PATIENCE}},
+            controller_options={"runtime_env": {"env_vars": proxy_environment() | _PROXY_SETTINGS}},
         )
     try:
         yield
