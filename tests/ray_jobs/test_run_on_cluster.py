@@ -19,15 +19,12 @@ from support.data import contents
 from support.models import save_tiny_embedder
 from support.ray import ROOT, kill_tree, loopback_cluster, started_by
 from support.runs import STEPS, TINY, losses, maskllm, one_thread, started
-from support.s3 import s3_server
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    cache = {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
-    with s3_server() as env, pytest.MonkeyPatch.context() as patch:
-        for name, value in (env | cache).items():
-            patch.setenv(name, value)
+def cluster(s3, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         with loopback_cluster(head_cpus=0, worker_cpus=()) as cluster:
             cluster.add_node(cpus=1, gpus=1)
             cluster.add_node(cpus=1)
@@ -90,6 +87,32 @@ def test_tasks_get_a_gpu_and_survive_a_death_and_groups_share_a_node(cluster, tm
     assert (gpu, nodes, refusal) == ("1 GPU", "2 nodes", "Just this.")
     assert wide_worker.startswith("Asked for 1 worker with 2 CPUs") and "1 node with 1 CPU" in wide_worker
     assert "in groups of 2 on one node" in wide_group
+
+
+SHARING = """
+import os, pathlib, sys, time
+import ray
+from maskllm.config.cluster import ClusterOptions
+from ray_jobs import pool
+from ray_jobs.cluster import connection, resources
+
+folder = pathlib.Path(sys.argv[1])
+
+def work(item):
+    (folder / str(os.getpid())).touch()
+    deadline = time.monotonic() + 120
+    while len(os.listdir(folder)) < 3 and time.monotonic() < deadline:  # until all are at work
+        time.sleep(0.1)
+    return item, len(os.listdir(folder)), len(ray.get_gpu_ids())
+
+with connection.connect(ClusterOptions()):
+    print(list(pool.in_order(lambda: work, range(4), resources.Request(8, 1, True), 0, sharing=3)))
+"""
+
+
+def test_several_actors_work_on_one_gpu_at_once(cluster, tmp_path):
+    with started([sys.executable, "-c", SHARING, tmp_path], env=cluster.env) as run:
+        assert run.wait().stdout.splitlines()[-1] == str([(item, 3, 1) for item in range(4)])
 
 
 def test_prune_runs_as_a_task_with_the_users_relative_paths(cluster, tmp_path, tiny_llama):
