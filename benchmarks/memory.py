@@ -3,7 +3,7 @@
 python benchmarks/memory.py llama-2-7b llama-3-8b llama-3.2-1b
 python benchmarks/memory.py llama-3.2-1b --workers 2 --tensor-parallel 2
 
-The measured memory is the first worker's: the peak of its tensors, and what ending NCCL gives back.
+The measured memory is the first worker's: the peak of its tensors, and what NCCL holds beside them.
 Workers share a GPU if there are too few. NCCL then talks over loopback, and the speed means nothing.
 """
 
@@ -44,27 +44,36 @@ args = parser.parse_args()
 
 
 def join(rank, folder):
+    """The bytes that NCCL takes once and never gives back."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(args.workers))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     if args.workers > torch.cuda.device_count():  # NCCL refuses two ranks on one GPU of a host
         os.environ["NCCL_HOSTID"] = str(rank)
+    one = torch.ones(1, device="cuda")
+    before = beside_tensors()
     dist.init_process_group("nccl", Path(folder, "store").as_uri(), rank=rank, world_size=args.workers)
+    dist.all_reduce(one, group=(trial := dist.new_group()))
+    torch.cuda.synchronize()
+    dist.destroy_process_group(trial)
+    return beside_tensors() - before
 
 
-def end_nccl():
-    """The bytes that this process gets back. Other programs on the GPU do not count."""
+def leave():
+    """The bytes of NCCL's buffers."""
+    before = beside_tensors()
+    dist.destroy_process_group()
+    return before - beside_tensors()
+
+
+def beside_tensors():
+    """The GPU's bytes that this process holds outside torch's allocator."""
     import pynvml
 
-    def held():
-        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)
-        return next(process.usedGpuMemory for process in processes if process.pid == os.getpid())
-
     pynvml.nvmlInit()
-    gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
     torch.cuda.synchronize()
-    before = held() - torch.cuda.memory_reserved()
-    dist.destroy_process_group()
-    return before - (held() - torch.cuda.memory_reserved())
+    gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
+    held = {each.pid: each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)}
+    return held[os.getpid()] - torch.cuda.memory_reserved()
 
 
 def measure(rank, shape, folder, rows):
@@ -74,8 +83,7 @@ def measure(rank, shape, folder, rows):
     splits, prior, ends = random_splits(model, args.seq_len), magnitude_mask(model), []
     torch.cuda.set_device(rank % torch.cuda.device_count())
     plan = check_run(model.config, options, args.seq_len, gpu_memory(torch.device("cuda")))
-    if distributed:
-        join(rank, folder)
+    nccl = join(rank, folder) if distributed else 0
     torch.cuda.reset_peak_memory_stats()
 
     def after_step():
@@ -86,7 +94,7 @@ def measure(rank, shape, folder, rows):
     with suppress(Interrupted):
         learn(model, splits, Prior(prior), options, distributed=distributed, should_stop=after_step)
     peak, held = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-    nccl = end_nccl() if distributed else 0
+    nccl += leave() if distributed else 0
     step_tokens = args.batch_size * args.seq_len
     speed = 2 * step_tokens / (ends[2] - ends[0]) / args.workers
     expected = options.steps * step_tokens / plan.h100_hours / 3600
