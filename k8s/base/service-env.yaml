@@ -21,3 +21,6 @@ patch: |
     path: *head
     value: &errors {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: "serve.proxy:middleware"}
   - {op: add, path: *workers, value: *errors}
+  # At Ray's 700, the garbage collector takes a tenth of the proxy's time.
+  - {op: add, path: *head, value: &collector {name: RAY_SERVE_PROXY_GC_THRESHOLD, value: "50000"}}
+  - {op: add, path: *workers, value: *collector}
