@@ -5,7 +5,7 @@
 #
 # VENV is created if missing. The wheel is compiled once and kept under CACHE_DIR
 # (default ~/.cache/maskllm/vllm-cpu); later calls only install it.
-# Optional: VLLM_CPU_VERSION (default 0.32.0; 0.26.0 works too), MAX_JOBS (default 2), and those of venv.sh.
+# Optional: VLLM_CPU_VERSION (default 0.32.0, which the server needs), MAX_JOBS (default 2), and those of venv.sh.
 # Needs Linux x86-64, g++ 12 or newer and libnuma-dev (installed here if root).
 #
 # Time on 2 idle cores: 6.5 min from nothing (4.3 min of it compiling), about 2 min from the

@@ -14,14 +14,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from maskllm import UserError
 from maskllm.exports import export_model, verify_weights
 from maskllm.io.export_manifest import ExportManifest
-from maskllm.io.storage import Location
 from maskllm.masks import load_mask
 from maskllm.model.layers import prunable_layers
 from maskllm.model.patterns import Pattern
 from support.cli import run_cli, run_json
 from support.masks import make_mask, same_bits, save_npz
 from support.models import save_tiny_model, tiny_model, tiny_tokenizer
-from support.s3 import s3_server
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 Q = "model.layers.0.self_attn.q_proj.weight"
@@ -235,17 +233,14 @@ def test_the_card_of_a_runs_mask_has_the_runs_figures(tiny_llama, mask_file, tmp
     )
 
 
-def test_an_object_store_can_hold_the_mask_and_the_export(tiny_llama, mask_file, tmp_path, monkeypatch):
-    with s3_server() as env:
-        for name, value in (env | {"XDG_CACHE_HOME": str(tmp_path)}).items():
-            monkeypatch.setenv(name, value)
-        bucket = Location("s3://my-bucket")
-        (bucket / "run" / "mask.safetensors").write_bytes(mask_file.read_bytes())
-        for format in ("hf", "packed"):
-            export(tiny_llama, bucket / "out", "--mask", bucket / "run", "--format", format)
-            found = run_json("inspect", bucket / "out")
-            assert (found["format"], found["pattern"], found["checksums"]) == (format, "2:4", "match")
-        assert "something else" in refusal("export", "--model", bucket / "out", "--out", bucket / "run")
+def test_an_object_store_can_hold_the_mask_and_the_export(tiny_llama, mask_file, s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (s3 / "run" / "mask.safetensors").write_bytes(mask_file.read_bytes())
+    for format in ("hf", "packed"):
+        export(tiny_llama, s3 / "out", "--mask", s3 / "run", "--format", format)
+        found = run_json("inspect", s3 / "out")
+        assert (found["format"], found["pattern"], found["checksums"]) == (format, "2:4", "match")
+    assert "something else" in refusal("export", "--model", s3 / "out", "--out", s3 / "run")
 
 
 @pytest.mark.parametrize("damage", ["truncate", "alter", "claim", "delete"])
