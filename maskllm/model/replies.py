@@ -11,6 +11,7 @@ from transformers import GenerationConfig, StoppingCriteriaList
 
 from maskllm.errors import UserError
 from maskllm.io.progress import progress_bar
+from maskllm.model.attention import changing_lengths
 from maskllm.model.loading import max_positions
 
 # Prompt and reply tokens in one batch. They set the size of the attention cache.
@@ -82,7 +83,7 @@ def generate_replies(
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     replies: dict[int, Reply] = {}
     bar: Any = progress_bar(total=len(prompts), desc="Generating", unit="reply", disable=not progress)
-    with bar, _generating(model, settings, seed):
+    with bar, changing_lengths(), _generating(model, settings, seed):
         while waiting:
             room = rooms[waiting[0]]
             size = batch_size or max(1, tokens // (len(prompts[waiting[0]]) + room))

@@ -9,6 +9,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from maskllm.errors import UserError
+from maskllm.model.attention import changing_lengths
 
 
 def require_plain_cache(model: PreTrainedModel) -> None:
@@ -32,7 +33,8 @@ def prefill(model: PreTrainedModel, ids: list[int], all_logits: bool) -> tuple[D
     """Read one sequence alone. Returns its cache, and the logits of its last position or of all."""
     cache = DynamicCache()  # given no config, it keeps whole rows even for sliding-window layers
     row = torch.tensor([ids], device=model.device)
-    output = model(row, past_key_values=cache, use_cache=True, logits_to_keep=int(not all_logits))
+    with changing_lengths():
+        output = model(row, past_key_values=cache, use_cache=True, logits_to_keep=int(not all_logits))
     return cache, output.logits[0]
 
 
@@ -64,13 +66,14 @@ class CachedBatch:
         """Append one token to each row. Returns logits [rows, vocabulary]."""
         device, width = self._model.device, max(self._lengths)
         lengths = torch.tensor(self._lengths, device=device)[:, None]
-        output = self._model(
-            torch.tensor(ids, device=device)[:, None],
-            attention_mask=(torch.arange(width + 1, device=device) >= width - lengths).long(),
-            position_ids=lengths,
-            past_key_values=self._cache,
-            use_cache=True,
-        )
+        with changing_lengths():
+            output = self._model(
+                torch.tensor(ids, device=device)[:, None],
+                attention_mask=(torch.arange(width + 1, device=device) >= width - lengths).long(),
+                position_ids=lengths,
+                past_key_values=self._cache,
+                use_cache=True,
+            )
         self._lengths = [length + 1 for length in self._lengths]
         logits: Tensor = output.logits[:, -1]
         return logits

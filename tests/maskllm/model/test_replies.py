@@ -36,3 +36,10 @@ def test_sampling_follows_its_own_seed(tokenizer):
     )
     assert first == again != other
     assert torch.get_rng_state().equal(state)
+
+
+def test_replies_do_without_cudnn_attention_and_leave_it_on(tokenizer):
+    model, allowed = tiny_model(), []
+    model.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    generate_replies(model, tokenizer, [[5, 6]], 3)
+    assert set(allowed) == {False} and torch.backends.cuda.cudnn_sdp_enabled()
