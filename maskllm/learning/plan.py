@@ -28,7 +28,9 @@ from maskllm.model.placement import gpu_capacity
 GPU_TOKENS, CPU_TOKENS = 16_384, 2_048  # in a micro-batch; more is no faster
 GRAPH_WEIGHTS = 1_000_000_000  # a larger model keeps the GPU busy without a CUDA graph
 COMPILE_STEPS = 100  # a shorter run does not earn back the time that compiling takes
-COMMUNICATOR_BYTES = GIB  # NCCL's own buffers; others have measured 0.5 to 1.6 GB
+# NCCL's own buffers. We measured 0.2 GiB over sockets, and others report 0.5 to 1.6 GB.
+COMMUNICATOR_BYTES = GIB // 2
+COMMUNICATOR_MARGIN = GIB // 2  # kept free besides, since NCCL cannot take memory back from torch
 MOST_PATTERNS = 255  # a group's choice is stored in one byte
 
 
@@ -45,6 +47,11 @@ class Plan:
     cuda_graph: bool
     memory: int  # the most bytes on one GPU, of tensors and NCCL's buffers
     h100_hours: float  # summed over the GPUs
+
+    def usable(self, gpu_bytes: float) -> float:
+        """The most that `memory` may be, in this layout."""
+        margin = COMMUNICATOR_MARGIN * _communicators(self.workers, self.tensor_parallel)
+        return usable_memory(gpu_bytes) - margin
 
     def __str__(self) -> str:
         return (
@@ -128,7 +135,7 @@ def make_plan(
     if fault := _layout_fault(model, options):
         raise UserError(fault)
     shape = Shape.of(model, prunable_layers(model), layers)
-    usable = math.inf if gpu_bytes is None else max(usable_memory(gpu_bytes), 0)
+    total = math.inf if gpu_bytes is None else gpu_bytes
 
     def plans(trial: LearnOptions) -> Iterator[Plan]:
         for split in range(trial.tensor_parallel, trial.workers + 1):
@@ -138,7 +145,7 @@ def make_plan(
                 yield from _plans(shape, trial, seq_len, split, gpu_bytes is not None)
 
     def fitting(trial: LearnOptions) -> Plan | None:
-        return next((plan for plan in plans(trial) if plan.memory <= usable), None)
+        return next((plan for plan in plans(trial) if plan.memory <= plan.usable(total)), None)
 
     if plan := fitting(options):
         return plan
@@ -153,10 +160,16 @@ def make_plan(
         fixes[f"use {workers} GPUs with --batch-size {batch}"] = more
     working = (text for text, trial in fixes.items() if fitting(trial))
     fix = next(working, "use larger GPUs or a shorter --seq-len")
+    nearest = min(plans(options), key=lambda plan: plan.memory - plan.usable(total))
     raise UserError(
-        f"This run needs at least {min(p.memory for p in plans(options)) / GIB:.1f} GiB on each GPU, and "
-        f"{usable / GIB:.1f} GiB can be used. To make it fit, {fix}."
+        f"This run needs at least {nearest.memory / GIB:.1f} GiB on each GPU, and "
+        f"{max(nearest.usable(total), 0) / GIB:.1f} GiB can be used. To make it fit, {fix}."
     )
+
+
+def _communicators(workers: int, split: int) -> int:
+    """One for all workers, and one for each kind of parallelism."""
+    return (workers > 1) + (workers > split) + (split > 1)
 
 
 def _plans(shape: Shape, options: LearnOptions, seq_len: int, split: int, gpu: bool) -> Iterator[Plan]:
@@ -171,7 +184,7 @@ def _plans(shape: Shape, options: LearnOptions, seq_len: int, split: int, gpu: b
     sizes = [options.micro_batch] if options.micro_batch else sizes
     counts = range(shape.blocks + 1) if options.recompute is None else [min(options.recompute, shape.blocks)]
     tokens = options.steps * options.batch_size * seq_len
-    communicators = gpu * ((options.workers > 1) + (replicas > 1) + (split > 1))
+    communicators = gpu * _communicators(options.workers, split)
     for recompute in counts:
         for size in sizes:
             rounds = windows // size if recipe.fresh_noise else 1

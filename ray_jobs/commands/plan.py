@@ -47,7 +47,7 @@ def main(given: Config) -> Result:
     rows = [
         ("Run", f"{data['recipe']} recipe, {config.steps:,} steps, {data['tokens']:,} tokens"),
         ("Layout", plan),
-        ("Memory on each GPU", f"{plan.memory / GIB:.1f} of {usable_memory(gpu_bytes) / GIB:.1f} usable GiB"),
+        ("Memory on each GPU", f"{plan.memory / GIB:.1f} of {plan.usable(gpu_bytes) / GIB:.1f} usable GiB"),
         ("Host memory", f"about {data['host_memory'] / GIB:,.0f} GiB, if all GPUs are in one node"),
         ("Disk", f"{data['disk'] / 1e9:,.1f} GB, and up to 4 bytes for each token of text"),
         (

@@ -12,6 +12,9 @@ from support.models import tiny_model
 
 LLAMA_2_7B = transformers.LlamaConfig(max_position_embeddings=4096)
 LLAMA_3_8B = transformers.LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
+LLAMA_3_1B = transformers.LlamaConfig(
+    hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_key_value_heads=8, vocab_size=128256
+)
 
 
 def plan(config, gigabytes, **options):
@@ -33,6 +36,17 @@ def test_the_plan_gives_the_peak_that_was_measured_on_an_h100(config, recipe, re
     assert chosen.memory / GIB == pytest.approx(measured, rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("config", "options", "measured"),
+    [
+        (LLAMA_3_1B, {}, 27.60 + 0.38),
+        (transformers.LlamaConfig(num_hidden_layers=16), {"batch_size": 2}, 32.62 + 0.38),
+    ],
+)
+def test_the_plan_is_near_the_tensors_and_buffers_that_were_measured_with_nccl(config, options, measured):
+    assert measured < plan(config, 80, workers=2, **options).memory / GIB < 1.05 * measured
+
+
 def test_recomputation_and_tensor_parallelism_go_only_as_far_as_memory_demands():
     tight = plan(LLAMA_2_7B, 64)
     assert 0 < tight.recompute < 32
@@ -43,13 +57,15 @@ def test_recomputation_and_tensor_parallelism_go_only_as_far_as_memory_demands()
 
 
 def test_several_gpus_leave_room_for_nccl(monkeypatch):
-    def memory(**layout):
-        return plan(LLAMA_2_7B, 80, micro_batch=1, recompute=32, **layout).memory
+    def spare(**layout):
+        chosen = plan(LLAMA_2_7B, 80, micro_batch=1, recompute=32, **layout)
+        return (chosen.usable(80 * GIB) - chosen.memory) / GIB
 
     layouts = [{}, {"workers": 2}, {"workers": 4, "tensor_parallel": 2}]
-    planned = [memory(**layout) for layout in layouts]
+    planned = [spare(**layout) for layout in layouts]
     monkeypatch.setattr("maskllm.learning.plan.COMMUNICATOR_BYTES", 0)
-    room = [(whole - memory(**layout)) / GIB for whole, layout in zip(planned, layouts, strict=True)]
+    monkeypatch.setattr("maskllm.learning.plan.COMMUNICATOR_MARGIN", 0)
+    room = [spare(**layout) - left for left, layout in zip(planned, layouts, strict=True)]
     assert room == pytest.approx([0, 2, 3])
 
 
