@@ -72,7 +72,7 @@ def run(spec: RunSpec, bench: Workbench, executor: Executor) -> RunReport:
 def _prepare_text(bench: Workbench, state: State, executor: Executor) -> list[str]:
     """Point `bench` at token stores, and return what the user should know about the text."""
     config, folder = bench.config, bench.folder
-    if config.data:
+    if config.data or config.validation_data:
         own = executor.tokenise(Preparation(config, str(folder.tokens), bench.tokenizer))
         bench.config = own.apply(config)
     if config.like:

@@ -29,6 +29,7 @@ from maskllm.pipeline.budget import disk_bytes
 from maskllm.pipeline.folder import GENERATED, RunFolder
 from maskllm.pipeline.needs import Needs
 from maskllm.pipeline.selecting import settings_fingerprint
+from maskllm.pipeline.text import given_text
 from maskllm.pipeline.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -82,8 +83,8 @@ def resolve(name: str, given: Config, holds_model: bool) -> tuple[RunSpec, Workb
     if given.format == "npz":  # from a config file that `export` reads too, perhaps
         log.warning("A run writes no .npz. Use `maskllm export --format npz` afterwards.")
         given = replace(given, format="hf")
-    if given.data:
-        data.check_sources(given)
+    if given_text(given).data:
+        data.check_sources(given_text(given))
     given = learning.as_begun(given, folder.begun_as())
     named = with_absolute_paths(expand_mask_option(given))
     selection = settings_fingerprint(named)
@@ -98,8 +99,8 @@ def resolve(name: str, given: Config, holds_model: bool) -> tuple[RunSpec, Workb
         span_layout(config, tokenizer, seq_len)
     if config.share:
         engine_for(config, gpu=False)
-    if holds_model and config.data:
-        sample = data.open_splits(config, tokenizer, seq_len, enough=seq_len)  # refuses too little text
+    if holds_model and (own := given_text(config)).data:
+        sample = data.open_splits(own, tokenizer, seq_len, enough=seq_len)  # refuses too little text
         fit_splits(model, sample)
     prior = None if config.prior in METHODS else load_mask(config.prior, model)
     sparsity_budget.spare_weights(model, layers_to_prune(model, config, prior), config)

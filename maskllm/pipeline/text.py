@@ -24,7 +24,7 @@ def tokens_to_generate(config: Config) -> int:
 
 
 def open_text(config: Config, generated: Sequence[str], selected: str, tokenizer: Any) -> Splits:
-    """`generated` are token stores, one more for each extension. Held-out text is --data's, if given."""
+    """`generated` are token stores, one more for each extension. Held-out text is the user's, if given."""
     seq_len = config.seq_len
     assert seq_len
     shared: dict[str, Any] = {
@@ -36,7 +36,8 @@ def open_text(config: Config, generated: Sequence[str], selected: str, tokenizer
     def shuffled(store: str) -> Samples:
         return Shuffled(open_samples(DataOptions(data=(store,), **shared), tokenizer, seq_len), config.seed)
 
-    own = config if config.data else DataOptions(data=(generated[0],), **shared)
+    held_out = {name: getattr(config, name) for name in ("split", "validation_data", "test_data")}
+    own = config if config.data else DataOptions(data=(generated[0],), **held_out, **shared)
     splits = open_splits(own, tokenizer, seq_len)
     if selected:
         splits = replace(splits, train=shuffled(selected))
@@ -49,7 +50,14 @@ def open_text(config: Config, generated: Sequence[str], selected: str, tokenizer
     return replace(splits, train=Blend([splits.train, _Continued(written)], [1 - config.share, config.share]))
 
 
+def given_text(config: Config) -> Config:
+    """For checking the user's text early. Held-out text stands in for a --data that is yet to be written."""
+    return config if config.data else replace(config, data=config.validation_data, max_tokens=None)
+
+
 def notes_on(config: Config, splits: Splits) -> list[str]:
+    if not config.data and config.validation_data:
+        return ["The test perplexities are on held-out real text, which you gave."]
     if not config.data:
         return [
             "The test perplexities are on held-out text that the dense model generated, not on real text. "

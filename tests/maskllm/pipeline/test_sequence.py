@@ -57,6 +57,24 @@ def test_a_refusal_leaves_nothing_behind(tiny_llama, text_file, tmp_path, option
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("named", [["validation_data"], ["validation_data", "test_data"]])
+def test_with_no_data_the_users_held_out_text_is_scored(tiny_llama, text_file, tmp_path, named):
+    options = SHORT | {"model": tiny_llama}
+    for index, name in enumerate(named):
+        options[name] = tmp_path / f"{name}.txt"
+        options[name].write_text(english()[index * 5000 :][:5000])
+    written = maskllm.run(**options, out=tmp_path / "written")
+    given = maskllm.run(**options, data=text_file, out=tmp_path / "given")
+    assert written.perplexity["dense"] == given.perplexity["dense"]
+    assert not any("not on real text" in note for note in written.notes)
+    assert maskllm.run(**options, out=tmp_path / "written").perplexity == written.perplexity
+
+    options["validation_data"].write_text("Too little.")
+    with pytest.raises(maskllm.UserError, match="tokens"):
+        maskllm.run(**options, out=tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+
+
 def test_with_no_data_a_run_writes_its_text_and_stops_do_not_change_an_extension(tiny_llama, tmp_path):
     def run(name, steps):
         return maskllm.run(
