@@ -8,6 +8,7 @@ from typing import Any
 
 from maskllm.errors import UserError
 from maskllm.evaluation.uncertainty import Interval, Z
+from maskllm.model.attention import changing_lengths
 
 BATCH_SIZE = 8
 BOOTSTRAP_SAMPLES = 1000
@@ -50,14 +51,15 @@ class Harness:
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
-        found = simple_evaluate(
-            model=HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=BATCH_SIZE),
-            tasks=list(self.tasks.values()),
-            task_manager=self.manager,
-            limit=self.limit,
-            bootstrap_iters=BOOTSTRAP_SAMPLES,
-            log_samples=False,
-        )["results"]
+        with changing_lengths():
+            found = simple_evaluate(
+                model=HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=BATCH_SIZE),
+                tasks=list(self.tasks.values()),
+                task_manager=self.manager,
+                limit=self.limit,
+                bootstrap_iters=BOOTSTRAP_SAMPLES,
+                log_samples=False,
+            )["results"]
         values, intervals = {}, {}
         for task, results in found.items():
             if task in self.summarised:

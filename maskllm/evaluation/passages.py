@@ -1,6 +1,7 @@
 """A task: the windows of tokens that every model in a table is scored on."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from maskllm.data import IGNORED, Batch, Samples
 from maskllm.evaluation.score import Score, batch_tokens, sample_batches, score
 from maskllm.evaluation.tokens import encode
 from maskllm.evaluation.windows import Window, sliding_windows
+from maskllm.model.attention import changing_lengths
 from maskllm.model.checks import fit_samples
 
 
@@ -42,7 +44,8 @@ class Task:
         return task
 
     def score(self, model: Any, reference: Any = None) -> Score:
-        return score(model, self.batches(batch_tokens(model)), self.windows, reference)
+        with changing_lengths() if self.samples is None else nullcontext():  # samples have one length
+            return score(model, self.batches(batch_tokens(model)), self.windows, reference)
 
     def rows(self) -> Iterator[Passage]:
         for batch in self.batches(1):

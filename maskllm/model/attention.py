@@ -6,5 +6,5 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def changing_lengths() -> AbstractContextManager[object]:
-    """For decoding. cuDNN, which torch may pick on a recent GPU, builds a plan for each new length."""
+    """Without cuDNN, torch's choice on Hopper. It plans each new length, in about a quarter of a second."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])

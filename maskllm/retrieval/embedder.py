@@ -15,6 +15,7 @@ from maskllm.config.common import ModelOptions
 from maskllm.errors import UserError
 from maskllm.io.files import read_json
 from maskllm.model import loading
+from maskllm.model.attention import changing_lengths
 
 Vectors: TypeAlias = NDArray[np.float32]
 
@@ -56,7 +57,7 @@ class Embedder:
         batches = [[rows[n] for n in order[start : start + size]] for start in range(0, len(rows), size)]
         # Each batch gets one thread. Sums then have one order, whatever the number of cores.
         threads = 1 if self._on_gpu else torch.get_num_threads()
-        with ExitStack() as stack:
+        with changing_lengths(), ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
             vectors = torch.cat(list(stack.enter_context(pool).map(self._embed, batches))).cpu()
