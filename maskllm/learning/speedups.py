@@ -77,6 +77,7 @@ def as_cuda_graph(work: Callable[[Batch], None], example: Batch) -> Callable[[Ba
     """Record `work` once and replay it, since a small model otherwise waits for its own launches."""
     inputs, stream, graph = example.map(torch.clone), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
+    torch.cuda.empty_cache()  # a new stream cannot reuse what is cached for another
     try:
         with torch.cuda.stream(stream):
             work(inputs)
