@@ -13,9 +13,9 @@ from serve.generation import Call
 from serve.routes.common import Json
 
 _LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-# Ray's proxy passes on a few thousand events a second. So after an event, a stream joins its tokens into one
-# for this long for each sequence in the engine. Its first and last tokens never wait.
-_PAUSE_SECONDS = 3e-4
+# A few thousand events a second fill Ray's proxy, and new requests then wait. So after an event, a stream
+# joins its tokens into one for this long for each sequence in the engine. Its first and last never wait.
+_PAUSE_SECONDS = 1e-3
 
 
 class MeteredClient:
