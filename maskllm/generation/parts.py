@@ -76,6 +76,7 @@ class Generation:
         if done.parts and not self.finished:
             log.info("Resuming after the %s tokens in %s.", f"{done.tokens:,}", self._out)
         shape: dict[str, Any] = {"desc": "Generating", "unit": " tokens", "unit_scale": True}
+        shape |= {"mininterval": 0, "miniters": 0, "smoothing": 0}  # parts come in bursts, minutes apart
         with progress_bar(total=self._tokens, initial=min(done.tokens, self._tokens), **shape) as bar:
             while not self.finished:
                 # The model may end its documents early, so ask for far more parts than full ones would take.

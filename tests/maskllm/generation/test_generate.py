@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 import sys
+import time
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
@@ -193,3 +194,17 @@ def test_version_1_is_read_and_a_newer_one_is_refused(base, tmp_path, monkeypatc
     (folder / RECORD).write_text((folder / RECORD).read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(UserError, match="version 2"):
         generate(base, folder)
+
+
+def test_the_bar_shows_the_last_part_of_a_burst_before_the_next_long_wait(base, tmp_path, capsys):
+    shown = []
+
+    def burst(assignment, parts):
+        part = next(in_place(assignment, parts))._replace(tokens=150)
+        time.sleep(1.1)  # shorter work shows no bar
+        yield from [part] * 3
+        shown.append(capsys.readouterr().err.rpartition("Generating")[2])
+        yield part
+
+    generate(base, tmp_path / "text", write=burst)
+    assert "450/600" in shown[0]
