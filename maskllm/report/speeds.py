@@ -13,7 +13,7 @@ TOKENS_PER_SECOND = {
     "packed-fp8-dynamic": (329, 14_704),
     "packed-int4": (407, 16_220),
 }
-MOST_GENERATED_A_SECOND = 41_000  # by `generate` on one GPU, however small the model: SmolLM2-135M's rate
+MOST_GENERATED_A_SECOND = 100_000  # on one GPU, however small the model: SmolLM2-135M's rate
 
 
 def speedups(format: str) -> tuple[float, ...]:

@@ -11,8 +11,8 @@ BASELINES = {"fp8": "Dense FP8", "int4": "Dense int4"}
 MOST_LOSS = 1.15  # times the dense perplexity; beyond it, no speed makes a model the better buy
 LEAST_EDGE = 1.1  # in speed or size, for which a model may cost more perplexity than a baseline
 MOST_NEW_FAULTS = 0.2  # of the replies, beyond the dense model's share
-# What is left of log(perplexity / dense) after four times the tokens: SmolLM2-135M, from 4M to 16M.
-LEFT_AFTER_FOURFOLD = 0.73
+# What is left of log(perplexity / dense) after four times the tokens: SmolLM2-135M, from 4M to 65M.
+LEFT_AFTER_FOURFOLD = 0.76
 _GOOD_REPLIES = {
     "stop_rate": "stop",
     "valid_json": "are valid JSON",

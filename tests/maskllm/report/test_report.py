@@ -81,7 +81,7 @@ def test_the_page_shows_the_run_and_keeps_text_as_text(report, tmp_path):
         assert sorted(range(5), key=lambda n: dots[n]["x"]) == [4, 2, 1, 3, 0]
         assert sorted(range(5), key=lambda n: -dots[n]["y"]) == [0, 1, 2, 3, 4]
         assert page.locator("#sources tbody tr").first.inner_text().split()[-2:] == ["5.50", "+10%"]
-        assert page.locator("#forecast td:first-of-type").all_inner_texts() == ["20.0", "16.6", "14.5"]
+        assert page.locator("#forecast td:first-of-type").all_inner_texts() == ["20.0", "16.9", "14.9"]
         assert page.locator("#curves polyline").count() == 3
         assert page.get_by_title("Block 1, mlp.up_proj: 25.00%").is_visible()
         assert page.get_by_title("Block 1, self_attn.q_proj: not pruned").count() == 1
