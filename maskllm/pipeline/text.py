@@ -9,18 +9,19 @@ from maskllm.config import Config
 from maskllm.config.data import DataOptions, ObjectiveOptions
 from maskllm.data import Samples, Splits, open_samples, open_splits
 from maskllm.data.samples.base import Blend, Joined, Row, Shuffled
+from maskllm.data.samples.splits import size_to_split
 
 _MARGIN = 1.05  # sampled text has fewer tokens once it is tokenised again
 _FEWEST_WINDOWS = 48  # so that 5 % of them is a whole window, twice over
 
 
 def tokens_to_generate(config: Config) -> int:
-    """Enough that no window repeats. Without --data, a tenth is held out."""
+    """Enough that no window repeats. Without the user's text, the held-out splits come from it too."""
     assert config.seq_len
     windows = config.share * config.steps * config.batch_size * _MARGIN
-    if not config.data:
-        windows = max(min(windows / 0.9, windows + (2 << 20) / config.seq_len), _FEWEST_WINDOWS)
-    return math.ceil(windows) * config.seq_len
+    if not (config.data or config.validation_data):
+        windows = size_to_split(windows * config.seq_len, config.shares()) / config.seq_len
+    return math.ceil(windows if config.data else max(windows, _FEWEST_WINDOWS)) * config.seq_len
 
 
 def open_text(config: Config, generated: Sequence[str], selected: str, tokenizer: Any) -> Splits:

@@ -78,6 +78,13 @@ def split_sources(
     return train, validation, test
 
 
+def size_to_split(train: float, shares: list[float] | None) -> float:
+    """The tokens that a source needs for `train` of them to be left for training."""
+    if shares and any(shares[1:]):
+        return train / shares[0]
+    return min(train / (1 - 2 * _HELD_OUT_SHARE), train + 2 * _HELD_OUT_TOKENS)
+
+
 def _open(
     words: Sequence[str],
     options: DataOptions,

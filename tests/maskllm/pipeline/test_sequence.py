@@ -15,7 +15,7 @@ from maskllm.config import Config
 from maskllm.generation.author import Author
 from maskllm.learning.trainer import Trainer
 from maskllm.model import loading
-from maskllm.pipeline.text import open_text
+from maskllm.pipeline.text import open_text, tokens_to_generate
 from support.models import english, tiny_tokenizer
 
 STOPPED = Path(__file__).parents[2] / "fixtures" / "stopped-run-v1"
@@ -73,6 +73,20 @@ def test_with_no_data_the_users_held_out_text_is_scored(tiny_llama, text_file, t
     with pytest.raises(maskllm.UserError, match="tokens"):
         maskllm.run(**options, out=tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
+
+
+@pytest.mark.parametrize("held_out", ["default", "20,40,40", "100,0,0", "validation_data"])
+def test_with_no_data_enough_is_written_whatever_is_held_out(tiny_llama, text_file, tmp_path, held_out):
+    given = {"default": {}, "validation_data": {held_out: (str(text_file),)}}
+    options = {"seq_len": 32, "steps": 20, "batch_size": 4} | given.get(held_out, {"split": (held_out,)})
+    maskllm.run(**SHORT | options, model=tiny_llama, out=tmp_path / "run")
+    config = Config(**options)
+    text = open_text(config, [str(tmp_path / "run/generated/0/tokens")], "", tiny_tokenizer())
+    assert len(text.train.batch(0, 80).input_ids.unique(dim=0)) == 80
+    if held_out == "20,40,40":
+        assert len(text.test) == pytest.approx(2 * len(text.train), rel=0.2)
+    if held_out == "validation_data":
+        assert tokens_to_generate(config) < 1.1 * 80 * 32
 
 
 def test_with_no_data_a_run_writes_its_text_and_stops_do_not_change_an_extension(tiny_llama, tmp_path):
