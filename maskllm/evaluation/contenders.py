@@ -13,7 +13,7 @@ from maskllm.errors import UserError
 from maskllm.evaluation.rounding import baseline_rounding, round_inputs, rounded
 from maskllm.kernels import kernel_name
 from maskllm.masks import Mask, find_mask, load_mask
-from maskllm.masks.load import load_unpacked
+from maskllm.masks.load import apply_with_weights, load_unpacked, run_weights
 from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import load_model
 from maskllm.model.placement import fits, placed
@@ -35,12 +35,12 @@ def contenders(options: EvalOptions) -> list[Contender]:
     """--model, then --compare, then --baselines. A mask that does not fit is refused here."""
     named = [(options.model, options.mask)]
     named += [(options.model, name) if find_mask(name) else (name, "") for name in options.compare]
-    base = None
+    base: Any = None
     if any(mask for _, mask in named):
         base = load_unpacked(replace(options, dtype="auto"))  # mapped, so only what a mask checks is read
     found = [Contender(model, name, load_mask(name, base) if name else None) for model, name in named]
     for each in found:
-        if each.mask is not None and base is not None:
+        if each.mask is not None and not run_weights(each.mask_name, each.mask, base):
             each.mask.require_applicable(base)
     dense = options.reference or options.model
     if options.baselines and not looks_dense(load_model(replace(options, model=dense, dtype="auto"))):
@@ -61,7 +61,7 @@ def running(
         log.info("%s is unpacked to be scored, so no 2:4 kernel runs.", contender.model)
         _unpack_to_score(model)
     if contender.mask is not None:
-        contender.mask.apply(model)
+        apply_with_weights(model, contender.mask, run_weights(contender.mask_name, contender.mask, model))
     if is_packed(model.config):
         log.info("%s runs on %s.", contender.model, kernel_name(device, model.dtype))
     names = {"model": contender.model, "mask": contender.mask_name or None}

@@ -5,9 +5,10 @@ from maskllm.learning.loop import Interrupted, learn
 from maskllm.learning.parallel.engine import import_deepspeed
 from maskllm.learning.plan import check_run, checkpoint_bytes
 from maskllm.learning.precompile import warm_up
-from maskllm.learning.prior import Prior, apply_with_weights, make_prior
+from maskllm.learning.prior import Prior, make_prior
 from maskllm.learning.record.checkpoints import stored_identity
 from maskllm.learning.record.events import Event, ProgressDisplay
+from maskllm.masks.load import apply_with_weights
 
 __all__ = [
     "Event",

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +18,6 @@ from maskllm.learning.recipes import recipe_of
 from maskllm.masks import Mask, changed_weights, load_mask
 from maskllm.model.layers import Selection
 from maskllm.model.loading import pick_device
-from maskllm.model.placement import change_weight
 from maskllm.oneshot import sparsity_budget
 from maskllm.oneshot.block import Solution
 
@@ -43,12 +41,6 @@ class Prior:
 
 
 @torch.no_grad()
-def apply_with_weights(model: Any, mask: Mask, weights: Mapping[str, Tensor]) -> None:
-    for name, weight in weights.items():
-        change_weight(model.get_parameter(name), partial(Tensor.copy_, other=weight))
-    mask.apply(model)
-
-
 def expand_mask_option(options: L) -> L:
     """`--mask FILE` is short for `--prior FILE --recipe fixed`."""
     if not options.mask:

@@ -2,7 +2,9 @@
 
 import re
 import zipfile
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from maskllm.masks.layer_mask import LayerMask, infer_pattern
 from maskllm.masks.mask import Mask
 from maskllm.masks.mask_file import read_mask_file, reading
 from maskllm.model.layers import bare_name, prunable_layers
+from maskllm.model.placement import change_weight
 
 MASK_FILE, WEIGHTS_FILE = "mask.safetensors", "weights.safetensors"
 # What a folder or a hub repository may hold, best first. The last is the name of the published masks.
@@ -121,6 +124,18 @@ def changed_weights(source: str, mask: Mask, model: Any = None) -> dict[str, tor
     sparse = load_unpacked(ModelOptions(model=source))
     mask.named_for(sparse).require_applicable(sparse)
     return _differing({name: weight.data for name, weight in sparse.named_parameters()}, mask, model)
+
+
+def run_weights(source: str, mask: Mask, model: Any) -> dict[str, torch.Tensor]:
+    """The weights that a run trained or rounded with `mask`, if `source` is a run and `model` lacks them."""
+    lacks = mask.weights_changed and mask.first_foreign_layer(model)
+    return changed_weights(source, mask, model) if lacks and _mask_folder(Location(source)) else {}
+
+
+def apply_with_weights(model: Any, mask: Mask, weights: Mapping[str, torch.Tensor]) -> None:
+    for name, weight in weights.items():
+        change_weight(model.get_parameter(name), partial(torch.Tensor.copy_, other=weight))
+    mask.apply(model)
 
 
 def _differing(weights: dict[str, torch.Tensor], mask: Mask, model: Any) -> dict[str, torch.Tensor]:

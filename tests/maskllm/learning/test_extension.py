@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
@@ -14,7 +15,9 @@ from maskllm.io.storage import Location
 from maskllm.learning import Interrupted, apply_with_weights, learn
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import load_mask
+from support.cli import run_json
 from support.learning import english_splits, magnitude_prior, state_of, stop_after, trained_model
+from support.models import english, tiny_tokenizer
 
 SHORT = LearnOptions(steps=4, update_weights=True, checkpoint_every=3, validate_every=3)
 LONG = replace(SHORT, steps=10)
@@ -97,3 +100,13 @@ def test_a_stopped_run_leaves_its_best_mask_and_weights_as_ordinary_files(folder
     apply_with_weights(model, load_mask(best / "mask.safetensors"), load_file(best / "weights.safetensors"))
     loss = perplexity(model, english_splits().validation).loss
     assert loss == pytest.approx(validated.validation_loss, abs=1e-4)
+
+    dense, text, stopped = folder.parent / "dense", folder.parent / "text.txt", folder.parent
+    trained_model().save_pretrained(dense)
+    tiny_tokenizer().save_pretrained(dense)
+    run_json("export", "--model", dense, "--mask", stopped, "--out", stopped / "hf")
+    exported = AutoModelForCausalLM.from_pretrained(stopped / "hf")
+    torch.testing.assert_close(exported.state_dict(), model.state_dict(), rtol=0, atol=0)
+    text.write_text(english()[:2000])
+    both = run_json("eval", "--model", dense, "--mask", stopped, "--compare", stopped / "hf", "--data", text)
+    assert both["results"][0]["loss"] == both["results"][1]["loss"]
