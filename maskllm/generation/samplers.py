@@ -39,7 +39,10 @@ _VLLM_SETTINGS = {
 
 class Continuer(Protocol):
     def __call__(self, prompts: list[list[int]], limit: int, seed: int) -> list[list[int]]:
-        """For each prompt, up to `limit` new tokens, without the one that ended them."""
+        """For each prompt, 1 to `limit` new tokens, without the one that ended them.
+
+        Left free, some models end nearly every text at its start token: SmolLM2-1.7B ends 99.8 % there.
+        """
 
 
 def engine_for(options: GenerationOptions, gpu: bool) -> str:
@@ -121,9 +124,8 @@ class _OnTransformers:
         size = self._batch_size(max(map(len, prompts)) + limit) if self.model.device.type == "cuda" else None
         how: dict[str, Any] = {"temperature": 1.0, "seed": seed, "batch_size": size, "progress": False}
         with fast_dtype(self.model):
-            return [
-                reply.ids for reply in generate_replies(self.model, self.tokenizer, prompts, limit, **how)
-            ]
+            replies = generate_replies(self.model, self.tokenizer, prompts, limit, may_be_empty=False, **how)
+        return [reply.ids for reply in replies]
 
     def _batch_size(self, tokens: int) -> int:
         """From the GPU's size and not from what is free, so that a resumed run makes the same batches."""
@@ -172,7 +174,7 @@ class _OnVllm:
 
         # A seed for each request would make vLLM sample them one by one.
         self.engine.collective_rpc(partial(_seed_worker, seed))
-        settings = vllm.SamplingParams(temperature=1.0, max_tokens=limit, detokenize=False)
+        settings = vllm.SamplingParams(temperature=1.0, min_tokens=1, max_tokens=limit, detokenize=False)
         done = self.engine.generate([{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False)
         outputs = (request.outputs[0] for request in done)
         return [list(out.token_ids[: -1 if out.finish_reason == "stop" else None]) for out in outputs]

@@ -66,6 +66,7 @@ def generate_replies(
     *,
     temperature: float = 0.0,
     seed: int = 0,
+    may_be_empty: bool = True,
     batch_size: int | None = None,
     progress: bool = True,
 ) -> list[Reply]:
@@ -90,9 +91,8 @@ def generate_replies(
             # A batch stops when its longest prompt runs out of positions, so that one goes with its equals.
             batch = [index for index in waiting[:size] if rooms[index] == room]
             del waiting[: len(batch)]
-            for index, ids in zip(
-                batch, _continue(model, [prompts[n] for n in batch], room, stops), strict=True
-            ):
+            written = _continue(model, [prompts[n] for n in batch], room, stops, may_be_empty)
+            for index, ids in zip(batch, written, strict=True):
                 end = next((place for place, token in enumerate(ids) if token in stops), len(ids))
                 text = tokenizer.decode(ids[:end], skip_special_tokens=True)
                 replies[index] = Reply(ids[:end], text, end < len(ids))
@@ -100,7 +100,9 @@ def generate_replies(
     return [replies[index] for index in range(len(prompts))]
 
 
-def _continue(model: Any, prompts: list[Sequence[int]], new_tokens: int, stops: list[int]) -> list[list[int]]:
+def _continue(
+    model: Any, prompts: list[Sequence[int]], new_tokens: int, stops: list[int], may_be_empty: bool = True
+) -> list[list[int]]:
     """transformers computes ended rows to the last, so once half have ended the rest go on as a new batch."""
     rows = [torch.tensor(ids) for ids in prompts]
     ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(model.device)
@@ -113,6 +115,7 @@ def _continue(model: Any, prompts: list[Sequence[int]], new_tokens: int, stops: 
         ids.clamp(min=0),
         attention_mask=(ids >= 0).long(),
         max_new_tokens=new_tokens,
+        min_new_tokens=None if may_be_empty else 1,
         stopping_criteria=StoppingCriteriaList([half_ended]),
         use_cache=True,
     )

@@ -21,7 +21,7 @@ from maskllm.io.storage import Location
 from support.cli import run_cli, run_json
 from support.data import contents, jsonl
 from support.models import tiny_model, tiny_tokenizer
-from support.runs import started
+from support.runs import maskllm, started
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "generated-v1"
 TEMPLATE = (
@@ -91,6 +91,24 @@ def test_samples_are_seeded_and_follow_stock_transformers_distribution(base, tmp
     expected = AutoModelForCausalLM.from_pretrained(base)(torch.tensor([[1]])).logits[0, -1].softmax(-1)
     for share, token in zip(*expected.detach().topk(5), strict=True):
         assert counts[int(token)] / 1000 == pytest.approx(share.item(), abs=4 * math.sqrt(share / 1000))
+
+
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+def test_a_model_that_would_end_at_its_start_token_still_writes(tmp_path, engine):
+    if engine == "vllm" and not find_spec("vllm"):
+        pytest.skip("needs vLLM")
+    tokenizer, model, start = tiny_tokenizer(), tiny_model(head_dim=32), torch.tensor([[1]])
+    assert tokenizer.bos_token_id == 1
+    hidden = model.model(start).last_hidden_state[0, 0]
+    model.lm_head.weight[tokenizer.eos_token_id] = 30 * hidden / hidden.square().sum()
+    assert model(start).logits[0, 0].softmax(-1)[tokenizer.eos_token_id] > 0.999999
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    flags = ["--model", tmp_path / "model", "--engine", engine, "--device", "cpu", "--seq-len", "16"]
+    with maskllm("generate", *flags, "--max-tokens", "320", "--out", tmp_path / "text") as generating:
+        generating.wait()
+    done = json.loads((tmp_path / "text" / RECORD).read_text())
+    assert {documents for documents, *_ in done["parts"]} == {done["documents_per_part"]} == {10}
 
 
 @pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
