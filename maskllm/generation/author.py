@@ -11,6 +11,7 @@ from maskllm.config.data import TextOptions
 from maskllm.config.generate import GenerationOptions
 from maskllm.data import Document, read_prompts
 from maskllm.errors import UserError
+from maskllm.generation.own_replies import as_learned
 from maskllm.generation.samplers import open_sampler
 from maskllm.model import loading
 from maskllm.model.replies import prompt_ids
@@ -45,6 +46,7 @@ class Assignment:
     cues: list[Cue]  # from --prompts, shuffled; empty where the model writes freely
     documents: int = 1  # in a part
     alone: bool = True  # whether an author has its GPU to itself
+    greedy: bool = False  # for a sparse model's own replies, which are stored as tokens
 
 
 def assignment_for(options: GenerationOptions) -> Assignment:
@@ -107,9 +109,10 @@ class Author:
     def __call__(self, part: int) -> WrittenPart:
         seeds = random.Random(f"{self.task.options.seed} {part}")
         cues = self._cues(part, seeds.getrandbits(31))
-        replies = (
-            self.sample([cue.ids for cue in cues], self.task.limit, seeds.getrandbits(31)) if cues else []
-        )
+        limit, greedy = self.task.limit, self.task.greedy
+        replies = self.sample([cue.ids for cue in cues], limit, seeds.getrandbits(31), greedy) if cues else []
+        if greedy:
+            replies = [as_learned(ids, limit, self.tokenizer.eos_token_id or 0) for ids in replies]
         kept = [(cue, ids) for cue, ids in zip(cues, replies, strict=True) if ids]
         lines = "".join(json.dumps(self._record(cue, ids), ensure_ascii=False) + "\n" for cue, ids in kept)
         tokens = sum(len(cue.ids) + len(ids) for cue, ids in kept)
@@ -133,6 +136,8 @@ class Author:
         return [cue for cue in cues if len(cue.ids) < self.task.context]
 
     def _record(self, cue: Cue, ids: list[int]) -> dict[str, Any]:
+        if self.task.greedy:
+            return {"prompt_ids": cue.ids, "reply_ids": ids}
         if cue.messages is None:  # decoded together, since a first token can lose its space
             return {"text": self.tokenizer.decode(cue.ids + ids, skip_special_tokens=True)}
         reply = {"role": "assistant", "content": self.tokenizer.decode(ids)}  # a tool call's markers stay

@@ -60,9 +60,11 @@ def made_from(options: GenerationOptions) -> dict[str, Any]:
 class Generation:
     """Making one does the quick checks, and writes nothing. A larger `tokens` adds to a finished folder."""
 
-    def __init__(self, options: GenerationOptions, out: Location, tokens: int) -> None:
+    def __init__(
+        self, options: GenerationOptions, out: Location, tokens: int, assignment: Assignment | None = None
+    ) -> None:
         out.require_output(RECORD)
-        self._out, self._tokens, assignment = out, tokens, assignment_for(options)
+        self._out, self._tokens, assignment = out, tokens, assignment or assignment_for(options)
         documents = min(MOST_DOCUMENTS, math.ceil(tokens / assignment.limit / 2))
         self.done = self._resumed(Generated(made_from(options), documents))
         self._assignment = replace(assignment, documents=self.done.documents_per_part)
@@ -93,31 +95,40 @@ class Generation:
     def _add(self, part: WrittenPart) -> None:
         if not self.done.parts:
             self._save()  # first, since it shows that the folder is ours
-        self._file(len(self.done.parts)).write_bytes(part.lines)
+        _file(self._out, len(self.done.parts)).write_bytes(part.lines)
         self.done.parts.append([part.documents, part.tokens, len(part.lines)])
         self._save()
 
     def _save(self) -> None:
         (self._out / RECORD).write_bytes(json.dumps({"version": VERSION, **asdict(self.done)}).encode())
 
-    def _file(self, part: int) -> Location:
-        return self._out / f"part-{part:05}.jsonl"
-
     def _resumed(self, new: Generated) -> Generated:
-        record = self._out / RECORD
-        if not record.exists():
+        if not (self._out / RECORD).exists():
             return new
-        try:
-            stored = json.loads(record.read_bytes())
-            check_version(str(record), stored.pop("version", None), VERSION)
-            earlier = Generated(**stored)
-            changed = [flag for flag, value in earlier.made_from.items() if value != new.made_from[flag]]
-            sizes = [size for _, _, size in earlier.parts]
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UserError(f"{record} is damaged ({error}). Choose another --out.") from error
-        if changed:
+        earlier = _recorded(self._out)
+        if changed := [flag for flag, value in new.made_from.items() if value != earlier.made_from.get(flag)]:
             raise UserError(f"{self._out} holds text made with another {changed[0]}. Choose another --out.")
-        for index, size in enumerate(sizes):
-            if not self._file(index).exists() or self._file(index).size() != size:
-                raise UserError(f"{self._file(index)} is missing or was changed. Choose another --out.")
         return earlier
+
+
+def read_parts(out: Location) -> list[bytes]:
+    return [_file(out, index).read_bytes() for index in range(len(_recorded(out).parts))]
+
+
+def _file(out: Location, part: int) -> Location:
+    return out / f"part-{part:05}.jsonl"
+
+
+def _recorded(out: Location) -> Generated:
+    record = out / RECORD
+    try:
+        stored = json.loads(record.read_bytes())
+        check_version(str(record), stored.pop("version", None), VERSION)
+        earlier = Generated(**stored | {"made_from": dict(stored["made_from"])})
+        sizes = [size for _, _, size in earlier.parts]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(f"{record} is damaged ({error}). Choose another --out.") from error
+    for index, size in enumerate(sizes):
+        if not (file := _file(out, index)).exists() or file.size() != size:
+            raise UserError(f"{file} is missing or was changed. Choose another --out.")
+    return earlier

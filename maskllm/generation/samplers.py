@@ -1,4 +1,4 @@
-"""Sampling continuations at temperature 1, with vLLM or with transformers."""
+"""Sampling continuations, greedily or at temperature 1, with vLLM or with transformers."""
 
 import math
 import os
@@ -38,7 +38,9 @@ _VLLM_SETTINGS = {
 
 
 class Continuer(Protocol):
-    def __call__(self, prompts: list[list[int]], limit: int, seed: int) -> list[list[int]]:
+    def __call__(
+        self, prompts: list[list[int]], limit: int, seed: int, greedy: bool = False
+    ) -> list[list[int]]:
         """For each prompt, 1 to `limit` new tokens, without the one that ended them.
 
         Left free, some models end nearly every text at its start token: SmolLM2-1.7B ends 99.8 % there.
@@ -120,9 +122,16 @@ class _OnTransformers:
         self.model.to(device)
         self.tokenizer = tokenizer
 
-    def __call__(self, prompts: list[list[int]], limit: int, seed: int) -> list[list[int]]:
+    def __call__(
+        self, prompts: list[list[int]], limit: int, seed: int, greedy: bool = False
+    ) -> list[list[int]]:
         size = self._batch_size(max(map(len, prompts)) + limit) if self.model.device.type == "cuda" else None
-        how: dict[str, Any] = {"temperature": 1.0, "seed": seed, "batch_size": size, "progress": False}
+        how: dict[str, Any] = {
+            "temperature": float(not greedy),
+            "seed": seed,
+            "batch_size": size,
+            "progress": False,
+        }
         with fast_dtype(self.model):
             replies = generate_replies(self.model, self.tokenizer, prompts, limit, may_be_empty=False, **how)
         return [reply.ids for reply in replies]
@@ -169,12 +178,16 @@ class _OnVllm:
             **arguments,
         )
 
-    def __call__(self, prompts: list[list[int]], limit: int, seed: int) -> list[list[int]]:
+    def __call__(
+        self, prompts: list[list[int]], limit: int, seed: int, greedy: bool = False
+    ) -> list[list[int]]:
         import vllm
 
         # A seed for each request would make vLLM sample them one by one.
         self.engine.collective_rpc(partial(_seed_worker, seed))
-        settings = vllm.SamplingParams(temperature=1.0, min_tokens=1, max_tokens=limit, detokenize=False)
+        settings = vllm.SamplingParams(
+            temperature=float(not greedy), min_tokens=1, max_tokens=limit, detokenize=False
+        )
         done = self.engine.generate([{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False)
         outputs = (request.outputs[0] for request in done)
         return [list(out.token_ids[: -1 if out.finish_reason == "stop" else None]) for out in outputs]

@@ -17,6 +17,7 @@ Identity: TypeAlias = dict[str, Any]
 L = TypeVar("L", bound=LearnOptions)
 
 SELECTED = "text that --like selects"  # the key of its fingerprint
+UNLOOP = "use of --unloop"  # the key of the step at which it began, or of 0
 
 # These say where and how fast a run goes, and how it is watched. They may change when it is resumed.
 _FREE = {
@@ -27,9 +28,16 @@ _FREE = {
 # These name files, which may move. Fingerprints of their content stand for them.
 _PATHS = {"model", "data", "validation_data", "test_data", "prior", "mask"}
 # These may change when a run is extended to more steps, since their defaults follow its length.
-_SCHEDULE = {"steps", "learning_rate", "weight_learning_rate", "embedding_learning_rate", "prior_strength"}
+_SCHEDULE = {
+    "steps",
+    "learning_rate",
+    "weight_learning_rate",
+    "embedding_learning_rate",
+    "prior_strength",
+    UNLOOP,
+}
 # What a stored run did, if it is from before these settings.
-_BEFORE = {"objective": "causal", SELECTED: ""}
+_BEFORE = {"objective": "causal", SELECTED: "", UNLOOP: 0}
 _OPTIONS = (options_of(DataOptions) | options_of(LearnOptions)).keys() - _FREE - _PATHS
 
 

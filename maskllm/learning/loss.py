@@ -9,15 +9,26 @@ from maskllm.learning.parallel.ranks import Group
 from maskllm.model.head import Head
 
 GPU_LOGITS, CPU_LOGITS = 1 << 26, 1 << 23  # in a chunk
+STRIKE = 20  # off the teacher's logit of a token that loops, which leaves it next to no probability
 
 
 def _loss(
-    head: Head, hidden: Tensor, teacher_head: Head, teacher: Tensor | None, targets: Tensor, weight: Tensor
+    head: Head,
+    hidden: Tensor,
+    teacher_head: Head,
+    teacher: Tensor | None,
+    targets: Tensor,
+    weight: Tensor,
+    struck: Tensor | None,
 ) -> Tensor:
     shares = (targets != IGNORED) * weight
     if teacher is None:
         return (F.cross_entropy(head(hidden), targets, reduction="none") * shares).sum()
-    wanted, found = teacher_head(teacher).log_softmax(-1), head(hidden).log_softmax(-1)
+    logits = teacher_head(teacher)
+    if struck is not None:  # inside a loop the teacher would go on with it too
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        logits = logits - STRIKE * (is_target & struck[:, None])
+    wanted, found = logits.log_softmax(-1), head(hidden).log_softmax(-1)
     return torch.sum((wanted.exp() * (wanted - found)).sum(-1) * shares)
 
 
@@ -30,10 +41,16 @@ class Loss:
         self._training_loss = torch.compile(_loss, dynamic=False) if compiled else _loss
 
     def __call__(
-        self, hidden: Tensor, teacher: Tensor | None, labels: Tensor, token_weight: Tensor
+        self,
+        hidden: Tensor,
+        teacher: Tensor | None,
+        labels: Tensor,
+        token_weight: Tensor,
+        struck: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The loss, and its gradient by `hidden`. A head that is trained gets its own gradient here."""
         states, targets = hidden.detach().flatten(0, 1), F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+        struck = None if struck is None else F.pad(struck[:, 1:], (0, 1)).flatten()
         loss, gradient = torch.zeros_like(token_weight), torch.zeros_like(states)
         size = chunk_tokens(self.head.projection.weight.shape[0], hidden.is_cuda)
         # Validation is too rare to earn back the time that compiling takes.
@@ -43,7 +60,10 @@ class Loss:
             rows = slice(start, start + size)
             chunk = states[rows].detach().requires_grad_(hidden.requires_grad)
             wanted = None if teacher is None else teacher.flatten(0, 1)[rows]
-            value = chunk_loss(self.head, chunk, self.teacher_head, wanted, targets[rows], token_weight)
+            marks = None if struck is None else struck[rows]
+            value = chunk_loss(
+                self.head, chunk, self.teacher_head, wanted, targets[rows], token_weight, marks
+            )
             loss += value.detach()
             if hidden.requires_grad:
                 gradient[rows], *by_head = torch.autograd.grad(value, [chunk, *self._trained])

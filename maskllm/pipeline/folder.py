@@ -78,6 +78,7 @@ class RunFolder:
         self.root = Location(out)
         self.tokens = self.root / "tokens"
         self.generated = self.root / "generated"
+        self.replies = self.root / "replies"
         self.index = self.root / "index"
         self.selected = self.root / "selected"
         self.prior = self.root / "prior.safetensors"
@@ -139,6 +140,7 @@ class RunFolder:
                 self.index.delete()
             if state.id != earlier.id:  # an extension keeps its id, and its text
                 self.selected.delete()
+                self.replies.delete()
             if GENERATED in changed:
                 self.generated.delete()
             else:

@@ -14,7 +14,8 @@ from maskllm.exports import export
 from maskllm.generation.parts import Generation
 from maskllm.io.files import naming_a_full_disk
 from maskllm.learning import Event, ProgressDisplay
-from maskllm.pipeline import lease, scoring
+from maskllm.learning.identity import UNLOOP
+from maskllm.pipeline import lease, scoring, unlooping
 from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.folder import RunFolder, State, Training
 from maskllm.pipeline.metrics import MetricsWriter, open_metrics
@@ -40,11 +41,15 @@ def run(spec: RunSpec, bench: Workbench, executor: Executor) -> RunReport:
         state = folder.state_for(spec.identity)
         device = executor.start(spec.config, spec.needs(writer, learned=bool(state.training)))
         with open_metrics(folder.root, spec.config.wandb_project, state.id, state.settings) as metrics:
-            folder.begin(state, spec.given)
             bench.config = replace(spec.config, device=device)
+            if unloops := spec.config.unloop:
+                unlooping.keep_model(bench, executor)
+            folder.begin(state, spec.given)
             log.info("[1/4] %s the text.", "Generating and tokenising" if spec.config.share else "Tokenising")
             for note in (notes := _prepare_text(bench, state, executor)):
                 log.info(note)
+            if unloops:
+                bench.replies = unlooping.write_replies(bench, executor, spec.identity[UNLOOP])
 
             if state.baseline is None or not folder.prior.exists():
                 log.info(
@@ -77,6 +82,7 @@ def _prepare_text(bench: Workbench, state: State, executor: Executor) -> list[st
         bench.config = own.apply(config)
     if config.like:
         bench.selected = select_for_run(bench, executor)
+    config = replace(config, steps=state.settings.get(UNLOOP) or config.steps)  # the rest read other text
     if (more := tokens_to_generate(config) - sum(state.generated)) > 0:
         state.generated.append(more)
         folder.save(state)

@@ -17,7 +17,7 @@ from maskllm.generation.parts import made_from
 from maskllm.generation.samplers import engine_for
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
-from maskllm.learning.identity import SELECTED, Identity, identity_of
+from maskllm.learning.identity import SELECTED, UNLOOP, Identity, identity_of
 from maskllm.learning.prior import expand_mask_option, layers_to_prune, with_usable_loss
 from maskllm.masks import load_mask
 from maskllm.model import loading
@@ -25,6 +25,7 @@ from maskllm.model.checks import fit_splits
 from maskllm.model.fingerprint import files_fingerprint
 from maskllm.model.layer_names import expand_lists
 from maskllm.oneshot import sparsity_budget
+from maskllm.pipeline import unlooping
 from maskllm.pipeline.budget import disk_bytes
 from maskllm.pipeline.folder import GENERATED, RunFolder
 from maskllm.pipeline.needs import Needs
@@ -86,6 +87,7 @@ def resolve(name: str, given: Config, holds_model: bool) -> tuple[RunSpec, Workb
     if given_text(given).data:
         data.check_sources(given_text(given))
     given = learning.as_begun(given, folder.begun_as())
+    unlooped_from = unlooping.first_step(given, folder.begun_as())
     named = with_absolute_paths(expand_mask_option(given))
     selection = settings_fingerprint(named)
     hf_config = loading.load_config(named)
@@ -99,13 +101,15 @@ def resolve(name: str, given: Config, holds_model: bool) -> tuple[RunSpec, Workb
         span_layout(config, tokenizer, seq_len)
     if config.share:
         engine_for(config, gpu=False)
+    sample = None
     if holds_model and (own := given_text(config)).data:
         sample = data.open_splits(own, tokenizer, seq_len, enough=seq_len)  # refuses too little text
         fit_splits(model, sample)
     prior = None if config.prior in METHODS else load_mask(config.prior, model)
     sparsity_budget.spare_weights(model, layers_to_prune(model, config, prior), config)
-    if prior:
-        with_usable_loss(model, prior, config)
+    usable = with_usable_loss(model, prior, config) if prior else config
+    if config.unloop:
+        unlooping.require_chats(usable, tokenizer, sample.train if sample else None)
 
     fingerprints = {
         "model": files_fingerprint(config.model),
@@ -114,7 +118,7 @@ def resolve(name: str, given: Config, holds_model: bool) -> tuple[RunSpec, Workb
         GENERATED: digest(made_from(config), config.share) if config.share else "",
         SELECTED: selection,
     }
-    identity = identity_of(config, seq_len, fingerprints)
+    identity = identity_of(config, seq_len, fingerprints) | {UNLOOP: unlooped_from}
     sizes = sum(weight.nbytes for weight in model.parameters()), learning.checkpoint_bytes(hf_config, config)
     return RunSpec(name, given, config, identity, *sizes), bench
 

@@ -8,6 +8,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from maskllm import data
 from maskllm.config import Config
+from maskllm.generation.own_replies import samples_of
+from maskllm.generation.parts import read_parts
+from maskllm.io.storage import Location
 from maskllm.model import loading
 from maskllm.model.checks import fit_splits
 from maskllm.pipeline.folder import RunFolder
@@ -21,6 +24,7 @@ class Workbench:
     config: Config  # from the tokenising stage on, it names the token stores and the device
     generated: tuple[str, ...] = ()  # the token stores of the text that the model wrote
     selected: str = ""  # the token store of the text that --like selected
+    replies: str = ""  # the folder of the replies that --unloop learns on
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}  # and not what is loaded
@@ -45,7 +49,11 @@ class Workbench:
     @cached_property
     def splits(self) -> data.Splits:
         """The text, as this model can take it."""
-        return fit_splits(self.model, self.text)
+        text = self.text
+        if self.replies:
+            parts = read_parts(Location(self.replies))
+            text = replace(text, train=samples_of(parts, text.train.seq_len, self.config.seed))
+        return fit_splits(self.model, text)
 
     def computing_model(self) -> PreTrainedModel:
         """The model in --dtype."""

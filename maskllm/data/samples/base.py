@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from maskllm.data.samples.loops import struck_labels
 from maskllm.data.samples.order import interleave, shuffled_index
 from maskllm.data.tokens.corpus import IGNORED
 from maskllm.io.digest import digest
@@ -33,6 +34,7 @@ class Batch:
     labels: torch.Tensor
     position_ids: torch.Tensor | None = None  # only if they restart at each segment, or with `reach`
     reach: torch.Tensor | None = None  # only if prompts attend both ways: the last place that a token sees
+    struck: torch.Tensor | None = None  # only in a sparse model's own replies: the labels that loop
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         return Batch(**{name: change(field) for name, field in vars(self).items() if field is not None})
@@ -72,6 +74,7 @@ class Samples(ABC):
     packed: bool  # whether a row holds several segments
     endless = False
     prompted = False  # whether the unscored tokens before a target attend to each other both ways
+    looping = False  # whether these are a sparse model's own replies, some of which break off in a loop
     joiner = "none"  # what stands between documents, and the rule for BOS, in words for a report
     bos = "as given"
     name = ""  # of the data, as the user gave it
@@ -100,7 +103,8 @@ class Samples(ABC):
             fields[:, position - start] = self.row(position)
         input_ids, labels, position_ids = map(torch.from_numpy, fields)
         reach = torch.from_numpy(_reach(fields[1], fields[2])) if self.prompted else None
-        return Batch(input_ids, labels, position_ids if self.packed or self.prompted else None, reach)
+        struck = torch.from_numpy(struck_labels(fields[1])) if self.looping else None
+        return Batch(input_ids, labels, position_ids if self.packed or self.prompted else None, reach, struck)
 
 
 def _reach(labels: Ids, positions: Ids) -> Ids:
@@ -129,7 +133,7 @@ class _Derived(Samples):
         self.parts = parts
         self.seq_len = parts[0].seq_len
         self.packed = any(part.packed for part in parts)
-        self.prompted = parts[0].prompted
+        self.prompted, self.looping = parts[0].prompted, parts[0].looping
         self.joiner = "; ".join(dict.fromkeys(part.joiner for part in parts))
         self.bos = "; ".join(dict.fromkeys(part.bos for part in parts))
         self.fingerprint = digest([part.fingerprint for part in parts], *settings)

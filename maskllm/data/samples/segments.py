@@ -27,7 +27,7 @@ class KnownTokens(Samples):
         self._samples, self._vocabulary = samples, vocabulary
         self.seq_len, self.fingerprint, self.packed = samples.seq_len, samples.fingerprint, samples.packed
         self.endless, self.joiner, self.bos = samples.endless, samples.joiner, samples.bos
-        self.prompted = samples.prompted
+        self.prompted, self.looping = samples.prompted, samples.looping
         for position in range(min(len(samples), ROWS_CHECKED_AT_ONCE)):
             self.row(position)
 
@@ -57,6 +57,7 @@ class OneExamplePerRow(Samples):
     def __init__(self, samples: Samples) -> None:
         self._samples, self.seq_len, self.bos = samples, samples.seq_len, samples.bos
         self.joiner, self.fingerprint = "one example a row", digest(samples.fingerprint, "one example a row")
+        self.looping = samples.looping
         counts = [len(_scored_segments(samples.row(position))) for position in range(len(samples))]
         self._firsts = np.r_[0, np.cumsum(counts)]
 

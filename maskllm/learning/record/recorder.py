@@ -178,7 +178,8 @@ class Recorder:
         loss = self.trainer.validate(self.splits.validation, choices)
         loss = self.ranks.host.exchange(loss)[0]  # one verdict, whatever the workers' rounding
         self._require_finite(loss)
-        if loss < progress.best_loss:
+        # Unlearning loops costs a little perplexity, so there the latest mask is the best.
+        if loss < progress.best_loss or self.splits.train.looping:
             progress.best_loss, progress.best_step = loss, progress.step
             self.best.update(choices)
         return loss

@@ -70,6 +70,7 @@ options = GenerationOptions(model=sys.argv[1], engine="vllm", device="cpu", tens
 sample = open_sampler(options, None, 64)
 assert len(sample.engine.collective_rpc(id)) == options.tensor_parallel
 found = [sample([[1]] * 1000, 2, 0), *(sample([[1]] * 8, 8, seed) for seed in (1, 1, 2))]
+found.append(sample([[1]] * 4, 4, 0, greedy=True))
 json.dump(found, open(sys.argv[2], "w"))
 """
 
@@ -81,14 +82,17 @@ def test_samples_are_seeded_and_follow_stock_transformers_distribution(base, tmp
             pytest.skip("needs vLLM")
         with started([sys.executable, "-c", SAMPLE, base, tmp_path / "ids.json", str(split)]) as sampling:
             sampling.wait()
-        many, first, again, other = json.loads((tmp_path / "ids.json").read_text())
+        many, first, again, other, greedy = json.loads((tmp_path / "ids.json").read_text())
     else:
         sample = open_sampler(GenerationOptions(model=base, device="cpu"), tiny_tokenizer(), 64)
         many, first, again, other = sample([[1]] * 1000, 2, 0), *(sample([[1]] * 8, 8, s) for s in (1, 1, 2))
+        greedy = sample([[1]] * 4, 4, 0, greedy=True)
     assert first == again != other
 
+    model, ids = AutoModelForCausalLM.from_pretrained(base), torch.tensor([[1]])
+    assert greedy == model.generate(ids, do_sample=False, max_new_tokens=4)[:, 1:].tolist() * 4
     counts = Counter(ids[0] for ids in many if ids)
-    expected = AutoModelForCausalLM.from_pretrained(base)(torch.tensor([[1]])).logits[0, -1].softmax(-1)
+    expected = model(ids).logits[0, -1].softmax(-1)
     for share, token in zip(*expected.detach().topk(5), strict=True):
         assert counts[int(token)] / 1000 == pytest.approx(share.item(), abs=4 * math.sqrt(share / 1000))
 

@@ -1,0 +1,98 @@
+"""`--unloop`: an extension that learns on the sparse model's own greedy replies, and against their loops."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from maskllm.config import Config
+from maskllm.config.export import ExportOptions
+from maskllm.config.generate import GenerationOptions
+from maskllm.data import Samples
+from maskllm.errors import UserError
+from maskllm.evaluation.prompts import held_out_prompts
+from maskllm.exports import export
+from maskllm.generation.author import Assignment, Cue
+from maskllm.generation.parts import Generation
+from maskllm.io.storage import Location
+from maskllm.learning.identity import UNLOOP, Identity
+from maskllm.learning.recipes import recipe_of
+from maskllm.pipeline.executor import Executor
+from maskllm.pipeline.workbench import Workbench
+
+log = logging.getLogger(__name__)
+
+LONGEST_REPLY = 512  # tokens; most loops have begun by then
+MOST_PROMPTS = 20_000  # every worker holds their replies in memory
+_WHOLE = "whole"  # a file that marks the replies as all written
+
+
+def first_step(config: Config, begun: Identity) -> int:
+    """The steps of the run that `--unloop` extends; 0 without the flag."""
+    if not config.unloop:
+        return 0
+    if not begun:
+        raise UserError(
+            f"--unloop extends a run, and {config.out} holds none. Run without it first, then add it with "
+            "half as many --steps again."
+        )
+    if not (first := begun["steps"] if config.steps > begun["steps"] else begun.get(UNLOOP)):
+        raise UserError(
+            f"--unloop adds steps to the {begun['steps']} of {config.out}. "
+            f"Raise --steps, for example to {begun['steps'] + -(-begun['steps'] // 2)}."
+        )
+    return int(first)
+
+
+def require_chats(config: Config, tokenizer: Any, sample: Samples | None) -> None:
+    """`sample` is of the user's training text, where this process has read some."""
+    if not tokenizer.chat_template or config.objective != "causal":
+        raise UserError("--unloop needs a model with a chat template, and --objective causal. Leave it out.")
+    if recipe_of(config).loss != "distill":
+        raise UserError("--unloop needs a run that learns from the dense model, with --loss distill.")
+    if sample and not config.share:
+        found = held_out_prompts(sample, tokenizer, 8, sample.seq_len)
+        if not any(prompt.has_end for prompt, _ in found):
+            raise UserError(
+                "--unloop answers the prompts of the run's text, and --data has none. Start a run on chats, "
+                "or with no --data."
+            )
+
+
+def keep_model(bench: Workbench, executor: Executor) -> None:
+    """Export the model that will reply. This comes first, since an extension removes the run's results."""
+    place = _place(bench)
+    if not (place / _WHOLE).exists() and not (place / "model" / "config.json").exists():
+        executor.call(_export, bench)
+
+
+def write_replies(bench: Workbench, executor: Executor, first: int) -> str:
+    """The folder of the replies that the steps after `first` learn on."""
+    config, place, train = bench.config, _place(bench), bench.text.train
+    if not (place / _WHOLE).exists():
+        log.info("The sparse model answers prompts of the training text.")
+        half = train.seq_len // 2
+        limit = min(LONGEST_REPLY, half)
+        typical = max(1, limit // 2)
+        count = min(MOST_PROMPTS, (config.steps - first) * config.batch_size * train.seq_len // typical)
+        prompts = held_out_prompts(train, bench.tokenizer, count, train.seq_len - limit)
+        if not prompts:
+            raise UserError(
+                "No prompt of the run's text leaves room for a reply in a window. Leave out --unloop and "
+                "raise --steps, or start a run with a larger --seq-len."
+            )
+        options = config.section(GenerationOptions, model=str(place / "model"), prompts=())
+        task = Assignment(options, limit, train.seq_len, [Cue(ids) for _, ids in prompts], greedy=True)
+        bench.unload()  # the sampler loads its own
+        executor.generate(Generation(options, place / "text", typical * len(prompts), task))
+        (place / _WHOLE).write_bytes(b"")
+    (place / "model").delete()
+    return str(place / "text")
+
+
+def _place(bench: Workbench) -> Location:
+    return bench.folder.replies / str(bench.config.steps)
+
+
+def _export(bench: Workbench) -> None:
+    paths = {"mask": str(bench.folder.root), "out": str(_place(bench) / "model")}
+    export(replace(bench.config, format="hf", fp8_head=False).section(ExportOptions, **paths))
