@@ -1,5 +1,5 @@
 # Llama-2 7B on 8 GPUs of 80 GB, for 2.1 billion tokens of C4, the budget of the MaskLLM paper.
-# NOT RUN at full size: the layout is an estimate, and the quality of this recipe was measured only up to 360M.
+# NOT RUN at full size: the layout is an estimate, and the quality of this recipe was measured only up to 1.7B.
 # `maskllm plan --config llama-2-7b --gpus N` gives the memory and the hours for your GPUs.
 model: meta-llama/Llama-2-7b-hf # gated: accept its licence, and set HF_TOKEN on each node
 data: allenai/c4:en
