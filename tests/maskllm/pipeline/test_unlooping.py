@@ -24,6 +24,7 @@ from maskllm.learning import loss
 from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.trainer import Trainer
 from maskllm.model.head import Head
+from support import runs
 from support.models import tiny_model, tiny_tokenizer
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "replies-v1"
@@ -153,6 +154,16 @@ def test_stops_do_not_change_the_result_and_the_flag_is_part_of_the_run(finished
     maskllm.run(out=out, **options)
     torch.testing.assert_close(load(out).state_dict(), load(tmp_path / "whole").state_dict(), rtol=0, atol=0)
     assert maskllm.run(out=out, **options | {"steps": 12, "unloop": False}).steps == 12
+
+
+def test_the_command_unloops_a_run_in_an_object_store_on_two_workers(chat, s3):
+    options = SHORT | {"model": chat, "out": str(s3 / "chat")}
+    maskllm.run(**options)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (options | {"steps": 8}).items()]
+    with runs.maskllm("run", *flags, "--unloop", "--workers", "2") as command:
+        assert "Resuming at step 4 of 8" in command.wait().stderr
+    assert json.loads((s3 / "chat" / "report.json").read_bytes())["best_step"] == 8
+    assert sorted(child.name for child in (s3 / "chat" / "replies" / "8").children()) == ["text", "whole"]
 
 
 @pytest.mark.parametrize(
