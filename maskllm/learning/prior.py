@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from maskllm import oneshot
@@ -40,7 +39,6 @@ class Prior:
         return Prior(self.mask.bound_to(model), notes=self.notes)
 
 
-@torch.no_grad()
 def expand_mask_option(options: L) -> L:
     """`--mask FILE` is short for `--prior FILE --recipe fixed`."""
     if not options.mask:

@@ -132,6 +132,7 @@ def run_weights(source: str, mask: Mask, model: Any) -> dict[str, torch.Tensor]:
     return changed_weights(source, mask, model) if lacks and _mask_folder(Location(source)) else {}
 
 
+@torch.no_grad()
 def apply_with_weights(model: Any, mask: Mask, weights: Mapping[str, torch.Tensor]) -> None:
     for name, weight in weights.items():
         change_weight(model.get_parameter(name), partial(torch.Tensor.copy_, other=weight))

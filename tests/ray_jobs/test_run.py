@@ -158,10 +158,12 @@ def test_a_model_that_was_pruned_elsewhere_recovers_under_its_own_mask(tiny_llam
     for name, weight in before.items():
         assert torch.equal(after[name] != 0, weight != 0)
         assert torch.equal(after[name], weight) == (name not in pruned)
-    code, _, err = run_cli(
-        "export", "--model", tiny_llama, "--mask", tmp_path / "run", "--out", tmp_path / "x"
-    )
+    export = ["export", "--model", tiny_llama, "--out", tmp_path / "x", "--mask"]
+    code, _, err = run_cli(*export, tmp_path / "run/mask.safetensors")
     assert code == 2 and "changed weights" in err, err
+    run_json(*export, tmp_path / "run")  # the run has the weights too
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "x").state_dict()
+    torch.testing.assert_close(exported, after, rtol=0, atol=0)
 
 
 def catch_in_a_write(run, out):
