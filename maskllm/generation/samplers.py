@@ -76,13 +76,20 @@ class _EngineBytes(NamedTuple):
     working: int = _WORKING_BYTES
 
 
-def _engine_bytes(options: GenerationOptions) -> _EngineBytes:
-    model = loading.empty_model(loading.load_config(options), options.trust_remote_code)
-    config, itemsize = model.config.get_text_config(), 4 if options.dtype == "float32" else 2
+def typical_cache_bytes(model_config: Any, itemsize: int = 2) -> int:
+    """The keys and values of a sequence that is being written. Each new token reads them all."""
+    config = model_config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     token = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width
-    return _EngineBytes(model.num_parameters() * itemsize, MOST_AT_ONCE * _TYPICAL_TOKENS * token * itemsize)
+    return int(_TYPICAL_TOKENS * token * itemsize)
+
+
+def _engine_bytes(options: GenerationOptions) -> _EngineBytes:
+    model = loading.empty_model(loading.load_config(options), options.trust_remote_code)
+    itemsize = 4 if options.dtype == "float32" else 2
+    cache = MOST_AT_ONCE * typical_cache_bytes(model.config, itemsize)
+    return _EngineBytes(model.num_parameters() * itemsize, cache)
 
 
 def engines_per_gpu(options: GenerationOptions, free_bytes: float | None = None) -> int:

@@ -26,10 +26,11 @@ def host_bytes(model_bytes: int, checkpoint_bytes: int, workers: int) -> int:
     return int(model_bytes + max(model_bytes, checkpoint_bytes) + (workers + 1) * PROCESS_BYTES)
 
 
-def generation_hours(tokens: int, weights: int) -> float:
-    """The GPU hours in which the dense model writes `tokens`. A token meets `weights` of its weights."""
-    rate = speeds.TOKENS_PER_SECOND["dense"][-1] * speeds.BENCHMARK_WEIGHTS / weights
-    return tokens / min(rate, speeds.MOST_GENERATED_A_SECOND) / 3600
+def generation_hours(tokens: int, weights: int, cache_bytes: int = 0) -> float:
+    """The GPU hours in which the dense model writes `tokens`. Each meets `weights`, and reads its cache."""
+    seconds = weights / speeds.BENCHMARK_WEIGHTS / speeds.TOKENS_PER_SECOND["dense"][-1]
+    seconds += cache_bytes / speeds.BYTES_A_SECOND
+    return tokens * max(seconds, 1 / speeds.MOST_GENERATED_A_SECOND) / 3600
 
 
 def payback(gpu_hours: float, weights: int) -> Payback:

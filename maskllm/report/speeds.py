@@ -14,6 +14,7 @@ TOKENS_PER_SECOND = {
     "packed-int4": (407, 16_220),
 }
 MOST_GENERATED_A_SECOND = 100_000  # on one GPU, however small the model: SmolLM2-135M's rate
+BYTES_A_SECOND = 3.0e12  # of an H100's memory, from benchmarks/mask_kernels.py
 
 
 def speedups(format: str) -> tuple[float, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from maskllm.config import Config
 from maskllm.config.schema import options_of
+from maskllm.generation.samplers import typical_cache_bytes
 from maskllm.io.tables import table
 from maskllm.learning import check_run, checkpoint_bytes
 from maskllm.learning.costs import GIB, Shape
@@ -43,7 +44,7 @@ def main(given: Config) -> Result:
     }
     weights = _weights_per_token(model)
     written = tokens_to_generate(replace(config, seq_len=seq_len))
-    data["generation_hours"] = budget.generation_hours(written, weights)
+    data["generation_hours"] = budget.generation_hours(written, weights, typical_cache_bytes(model_config))
     rows = [
         ("Run", f"{data['recipe']} recipe, {config.steps:,} steps, {data['tokens']:,} tokens"),
         ("Layout", plan),

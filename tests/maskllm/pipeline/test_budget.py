@@ -1,6 +1,8 @@
 import pytest
+import torch
 import transformers
 
+from maskllm.generation.samplers import typical_cache_bytes
 from maskllm.pipeline import budget
 from maskllm.report import speeds
 from support.cli import run_cli, run_json
@@ -27,10 +29,19 @@ def test_at_the_payback_both_ways_have_cost_the_same(command):
     assert all(words in out for words in ("Time on H100", "Repaid against dense FP8", "Disk", "Host memory"))
 
 
-def test_generating_takes_the_benchmark_s_time_for_each_token_of_the_run(command):
+def test_generating_takes_the_benchmark_s_time_for_each_token_and_reads_its_cache(command):
     found = run_json(*command, "--steps", 20_000)
-    written = found["generation_hours"] * 3600 * speeds.TOKENS_PER_SECOND["dense"][-1]
-    assert found["tokens"] < written < 1.1 * found["tokens"]
+    cache = 512 * 128 * 1024  # Llama-3-8B keeps 128 KiB a token
+    seconds = 1 / speeds.TOKENS_PER_SECOND["dense"][-1] + cache / speeds.BYTES_A_SECOND
+    assert found["tokens"] < found["generation_hours"] * 3600 / seconds < 1.1 * found["tokens"]
+
+
+@pytest.mark.parametrize("key_value_heads", [1, 4])
+def test_the_cache_is_as_large_as_the_one_that_transformers_fills(key_value_heads):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3, "vocab_size": 8}
+    config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=key_value_heads, **sizes)
+    cache = transformers.LlamaModel(config)(torch.zeros(1, 512, dtype=torch.long)).past_key_values
+    assert typical_cache_bytes(config, 4) == sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
 
 
 def test_a_run_that_makes_nothing_faster_is_never_repaid(monkeypatch):
