@@ -39,7 +39,7 @@ def contenders(options: EvalOptions) -> list[Contender]:
     if any(mask for _, mask in named):
         base = load_unpacked(replace(options, dtype="auto"))  # mapped, so only what a mask checks is read
     found = [Contender(model, name, load_mask(name, base) if name else None) for model, name in named]
-    for each in found:
+    for each in found:  # a run's weights are read again in their turn, so that no two are held at once
         if each.mask is not None and not run_weights(each.mask_name, each.mask, base):
             each.mask.require_applicable(base)
     dense = options.reference or options.model

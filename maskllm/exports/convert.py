@@ -15,7 +15,7 @@ from maskllm.exports.error_feedback import WINDOWS, Calibration
 from maskllm.exports.write import card_for, check_output, export_model
 from maskllm.io.storage import Location
 from maskllm.masks import MASK_FILE, load_mask, mask_of_model
-from maskllm.masks.load import apply_with_weights, load_unpacked, run_weights
+from maskllm.masks.load import load_unpacked, run_weights, set_weights
 from maskllm.model.checks import fit_splits
 from maskllm.model.loading import load_tokenizer, pick_device, window_length
 from maskllm.model.weight_format import weight_format
@@ -43,8 +43,8 @@ def export(options: ExportOptions) -> Exported:
     _check_destination(out, options)
     tokenizer, model = load_tokenizer(options), load_unpacked(replace(options, dtype="auto"))
     mask = load_mask(options.mask, model) if options.mask else mask_of_model(model, options.model)
-    if options.mask and options.format != "npz" and (weights := run_weights(options.mask, mask, model)):
-        apply_with_weights(model, mask, weights)
+    if options.mask and options.format != "npz":
+        set_weights(model, run_weights(options.mask, mask, model))
     card = card_for(mask, options.format, _run_report(options))
     write = partial(
         export_model, fp8_head=options.fp8_head, calibration=_calibration(model, tokenizer, options)

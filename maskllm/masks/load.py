@@ -133,9 +133,13 @@ def run_weights(source: str, mask: Mask, model: Any) -> dict[str, torch.Tensor]:
 
 
 @torch.no_grad()
-def apply_with_weights(model: Any, mask: Mask, weights: Mapping[str, torch.Tensor]) -> None:
+def set_weights(model: Any, weights: Mapping[str, torch.Tensor]) -> None:
     for name, weight in weights.items():
         change_weight(model.get_parameter(name), partial(torch.Tensor.copy_, other=weight))
+
+
+def apply_with_weights(model: Any, mask: Mask, weights: Mapping[str, torch.Tensor]) -> None:
+    set_weights(model, weights)
     mask.apply(model)
 
 

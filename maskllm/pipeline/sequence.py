@@ -42,13 +42,13 @@ def run(spec: RunSpec, bench: Workbench, executor: Executor) -> RunReport:
         device = executor.start(spec.config, spec.needs(writer, learned=bool(state.training)))
         with open_metrics(folder.root, spec.config.wandb_project, state.id, state.settings) as metrics:
             bench.config = replace(spec.config, device=device)
-            if unloops := spec.config.unloop:
+            if spec.config.unloop:
                 unlooping.keep_model(bench, executor)
             folder.begin(state, spec.given)
             log.info("[1/4] %s the text.", "Generating and tokenising" if spec.config.share else "Tokenising")
             for note in (notes := _prepare_text(bench, state, executor)):
                 log.info(note)
-            if unloops:
+            if spec.config.unloop:
                 bench.replies = unlooping.write_replies(bench, executor, spec.identity[UNLOOP])
 
             if state.baseline is None or not folder.prior.exists():

@@ -86,8 +86,9 @@ def resolve(name: str, given: Config, holds_model: bool) -> tuple[RunSpec, Workb
         given = replace(given, format="hf")
     if given_text(given).data:
         data.check_sources(given_text(given))
-    given = learning.as_begun(given, folder.begun_as())
-    unlooped_from = unlooping.first_step(given, folder.begun_as())
+    begun = folder.begun_as()
+    given = learning.as_begun(given, begun)
+    unlooped_from = unlooping.first_step(given, begun)
     named = with_absolute_paths(expand_mask_option(given))
     selection = settings_fingerprint(named)
     hf_config = loading.load_config(named)

@@ -14,7 +14,7 @@ from maskllm.exports import export
 from maskllm.generation.author import Assignment, Cue
 from maskllm.generation.parts import Generation
 from maskllm.io.storage import Location
-from maskllm.learning.identity import UNLOOP, Identity
+from maskllm.learning.identity import UNLOOP, Identity, extends
 from maskllm.learning.recipes import recipe_of
 from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.workbench import Workbench
@@ -35,7 +35,8 @@ def first_step(config: Config, begun: Identity) -> int:
             f"--unloop extends a run, and {config.out} holds none. Run without it first, then add it with "
             "half as many --steps again."
         )
-    if not (first := begun["steps"] if config.steps > begun["steps"] else begun.get(UNLOOP)):
+    first = begun["steps"] if extends(begun, {"steps": config.steps}) else begun.get(UNLOOP)
+    if not first:
         raise UserError(
             f"--unloop adds steps to the {begun['steps']} of {config.out}. "
             f"Raise --steps, for example to {begun['steps'] + -(-begun['steps'] // 2)}."
@@ -70,8 +71,7 @@ def write_replies(bench: Workbench, executor: Executor, first: int) -> str:
     config, place, train = bench.config, _place(bench), bench.text.train
     if not (place / _WHOLE).exists():
         log.info("The sparse model answers prompts of the training text.")
-        half = train.seq_len // 2
-        limit = min(LONGEST_REPLY, half)
+        limit = min(LONGEST_REPLY, train.seq_len // 2)
         typical = max(1, limit // 2)
         count = min(MOST_PROMPTS, (config.steps - first) * config.batch_size * train.seq_len // typical)
         prompts = held_out_prompts(train, bench.tokenizer, count, train.seq_len - limit)
