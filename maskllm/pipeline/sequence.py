@@ -83,7 +83,7 @@ def _prepare_text(bench: Workbench, state: State, executor: Executor) -> list[st
     if config.like:
         bench.selected = select_for_run(bench, executor)
     config = replace(config, steps=state.settings.get(UNLOOP) or config.steps)  # the rest read other text
-    if (more := tokens_to_generate(config) - sum(state.generated)) > 0:
+    if not config.unloop and (more := tokens_to_generate(config) - sum(state.generated)) > 0:
         state.generated.append(more)
         folder.save(state)
     for index, tokens in enumerate(state.generated):

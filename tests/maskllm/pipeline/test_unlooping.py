@@ -129,6 +129,15 @@ def test_the_extension_learns_against_the_sparse_models_own_loops(finished, tmp_
     assert goes_on(load(out)) < 0.9 * goes_on(load(tmp_path / "plain"))
 
 
+def test_a_second_round_generates_no_text_of_the_dense_model(finished, tmp_path):
+    run, options = finished
+    out = shutil.copytree(run, tmp_path / "run")
+    for steps in (20, 22):  # the first run's text is too short for 20 steps
+        maskllm.run(out=out, **options | {"steps": steps, "unloop": True})
+    assert [path.name for path in (out / "generated").iterdir()] == ["0"]
+    assert sorted(path.name for path in (out / "replies").iterdir()) == ["20", "22"]
+
+
 def load(run):
     return AutoModelForCausalLM.from_pretrained(run / "model")
 
