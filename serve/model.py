@@ -14,6 +14,7 @@ from maskllm.errors import UserError
 from maskllm.evaluation import encode
 from maskllm.kernels import kernel_name
 from maskllm.model import loading
+from maskllm.model.attention_sizes import common_heads
 from maskllm.model.weight_format import weight_format
 from maskllm.packed.spec import format_name, is_packed
 from serve.engines import choose_engine
@@ -39,12 +40,11 @@ def check_model(options: DeploymentOptions) -> PreTrainedConfig:
     choose_engine(options)
     config = loading.load_config(options)
     context_length(config, options)
-    heads = config.get_text_config().num_attention_heads if options.tensor_parallel > 1 else 1
-    if heads % options.tensor_parallel:
+    if (heads := common_heads(config)) % options.tensor_parallel:
         fitting = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         raise UserError(
-            f"--tensor-parallel {options.tensor_parallel} does not divide the model's {heads} attention "
-            f"heads. Use one of {fitting}."
+            f"--tensor-parallel {options.tensor_parallel} does not divide the attention heads of the model's "
+            f"layers. Use one of {fitting}."
         )
     return config
 

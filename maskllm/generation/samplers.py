@@ -13,6 +13,7 @@ import transformers
 from maskllm.config.generate import GenerationOptions
 from maskllm.errors import UserError
 from maskllm.model import loading
+from maskllm.model.attention_sizes import cached_values, common_key_value_heads
 from maskllm.model.placement import gpu_capacity
 from maskllm.model.precision import fast_dtype, is_slow
 from maskllm.model.replies import generate_replies
@@ -65,9 +66,7 @@ def shards(options: GenerationOptions, gpu: bool) -> int:
     """How many GPUs share one copy of the model. Only vLLM splits it, and only into equal parts."""
     if options.tensor_parallel == 1 or engine_for(options, gpu) != "vllm":
         return 1
-    config = loading.load_config(options).get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 1)
-    return math.gcd(options.tensor_parallel, heads)
+    return math.gcd(options.tensor_parallel, common_key_value_heads(loading.load_config(options)))
 
 
 class _EngineBytes(NamedTuple):
@@ -78,11 +77,7 @@ class _EngineBytes(NamedTuple):
 
 def typical_cache_bytes(model_config: Any, itemsize: int = 2) -> int:
     """The keys and values of a sequence that is being written. Each new token reads them all."""
-    config = model_config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    token = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width
-    return int(_TYPICAL_TOKENS * token * itemsize)
+    return _TYPICAL_TOKENS * cached_values(model_config) * itemsize
 
 
 def _engine_bytes(options: GenerationOptions) -> _EngineBytes:

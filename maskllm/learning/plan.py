@@ -19,7 +19,9 @@ from maskllm.learning.costs import (
     trained_bytes_per_weight,
 )
 from maskllm.learning.parallel.engine import BUCKET
+from maskllm.learning.parallel.splitting import can_split
 from maskllm.learning.recipes import recipe_of
+from maskllm.model.attention_sizes import common_key_value_heads
 from maskllm.model.layers import Layer, Selection, prunable_layers, select_layers
 from maskllm.model.loading import empty_model, require_dense
 from maskllm.model.patterns import Pattern, parse_pattern
@@ -215,14 +217,13 @@ def _plans(shape: Shape, options: LearnOptions, seq_len: int, split: int, gpu: b
 
 
 def _layout_fault(model: Any, options: LearnOptions) -> str | None:
-    config, workers, split = model.config.get_text_config(), options.workers, options.tensor_parallel
-    heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 1)
+    workers, split, heads = options.workers, options.tensor_parallel, common_key_value_heads(model.config)
     if workers % split:
         return (
             f"--workers counts all workers, and {workers} is no multiple of --tensor-parallel {split}. "
             f"Use --workers {math.ceil(workers / split) * split}."
         )
-    if split > 1 and (not config.base_model_tp_plan or any(p.ndim == 3 for p in model.parameters())):
+    if split > 1 and not can_split(model):
         return f"{type(model).__name__} cannot be split by tensor parallelism. Use --tensor-parallel 1."
     if split > heads:
         return (

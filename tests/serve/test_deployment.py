@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from http.client import HTTPConnection
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -29,6 +30,11 @@ from support.serving import ended, serving, wait_slowly
         (["--replicas", 3, "--max-replicas", 2], "below --replicas"),
         (["--engine", "transformers", "--tensor-parallel", 2], "needs the vLLM engine"),
         (["--vllm-args", "[1]"], "JSON object"),
+        pytest.param(
+            ["--engine", "vllm", "--tensor-parallel", 3],
+            "Use one of 1, 2, 4",
+            marks=pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM"),
+        ),
     ],
 )
 def test_bad_flags_are_refused_before_ray_starts(tiny_llama, flags, cause):

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 from maskllm.errors import UserError
 from maskllm.learning.parallel.flat_weights import ModelWeight
 from maskllm.learning.parallel.ranks import Group, Ranks
+from maskllm.learning.parallel.splitting import described_for_deepspeed
 from maskllm.model.patterns import Pattern
 
 BUCKET = 100_000_000  # gradient elements in one all-reduce
@@ -54,8 +56,11 @@ def start_deepspeed(
         ranks = Ranks(world, Group.of(groups.get_data_parallel_group()), tensor, host)
         return make_optimizer(_locate_shards(weights, pattern, ranks), ranks)
 
-    engine, *_ = deepspeed.initialize(model=decoder, optimizer=optimizer, config=config)
+    with described_for_deepspeed(decoder) if tensor_parallel > 1 else nullcontext():
+        engine, *_ = deepspeed.initialize(model=decoder, optimizer=optimizer, config=config)
     engine.enable_backward_allreduce = False
+    if tensor_parallel > 1:  # peers read the same batch, and this comparison fails on nested attention masks
+        engine.first_dataloader_check.remove()
     return engine
 
 

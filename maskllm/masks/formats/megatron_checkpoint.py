@@ -15,6 +15,7 @@ from maskllm.masks.formats.torch_save import load_tensors, stored_tensor
 from maskllm.masks.layer_mask import LayerMask
 from maskllm.masks.mask import Mask
 from maskllm.masks.mask_file import reading
+from maskllm.model.attention_sizes import common_heads, common_key_value_heads
 from maskllm.model.patterns import Pattern
 
 LATEST = "latest_checkpointed_iteration.txt"
@@ -38,8 +39,7 @@ def read_megatron(path: Path, model: Any) -> Mask:
     if model is None:
         raise UserError(f"{path} is a Megatron checkpoint. Give its Hugging Face model with --model.")
     assembler, config, block = Assembler(path, model), model.config, 0
-    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    heads = (config.num_attention_heads, kv_heads)
+    heads = (common_heads(config), common_key_value_heads(config))
     bar: Any = progress_bar(total=config.num_hidden_layers, desc="Reading the mask", unit="block")
     with reading(path), bar:
         for files in _stages(_iteration(path)):

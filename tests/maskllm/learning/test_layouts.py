@@ -12,6 +12,7 @@ from safetensors import safe_open
 from maskllm.learning.parallel.layout import Piece, Shard, assemble
 from maskllm.masks import difference, load_mask
 from support import layout_worker
+from support.architectures import tiny_architecture
 from support.models import english, save_tiny_model
 
 LAYOUTS = {"DP2": (2, 1), "DP3": (3, 1), "TP2": (2, 2), "TP2xDP2": (4, 2)}
@@ -25,6 +26,7 @@ TRAINED = {
     "fp8": {"recipe": "fixed", "update_weights": True, "format": "packed-fp8-dynamic"},
 }
 PROMPTED = {name: JOBS["fp32"] | {"objective": name, "model": "sentinels"} for name in ("prefix", "span")}
+GEMMA4 = {name: JOBS["fp32"] | {"model": name} for name in ("gemma4_text", "gemma4_unified")}
 EXTRA_JOBS = {
     "DP2": [
         {"name": "moved", **JOBS["fp32"], "stop_at": 4},
@@ -35,6 +37,7 @@ EXTRA_JOBS = {
         {"name": "moved", **JOBS["fp32"]},
         {"name": "moved-lean", **JOBS["lean"]},
         {"name": "moved-weights", **TRAINED["weights"]},
+        *({"name": f"split-{name}", **job} for name, job in GEMMA4.items()),
         {"name": "compiled", **JOBS["fp32"], "compile": True, "recompute": 2},
         {"name": "compiled-prefix", **PROMPTED["prefix"], "compile": True},
     ],
@@ -50,8 +53,12 @@ def folder(tmp_path_factory):
     save_tiny_model(folder / "model", initializer_range=0.1, tie_word_embeddings=True, **sizes)
     save_tiny_model(folder / "qwen3", "qwen3", initializer_range=0.1, **sizes)
     save_tiny_model(folder / "sentinels", initializer_range=0.1, vocab_size=532, **sizes)
+    # Cut by the 12 heads of some layers, two workers would each get half of a head in the others.
+    heads = {"num_attention_heads": 12, "num_key_value_heads": 12, "num_global_key_value_heads": 3}
+    tiny_architecture("gemma4_text", attention_k_eq_v=True, **heads).save_pretrained(folder / "gemma4_text")
+    tiny_architecture("gemma4_unified").save_pretrained(folder / "gemma4_unified")
     (folder / "text.txt").write_text(english()[:20_000])
-    for name, job in (JOBS | TRAINED | PROMPTED).items():
+    for name, job in (JOBS | TRAINED | PROMPTED | GEMMA4).items():
         layout_worker.run_job(folder, f"alone-{name}", **job)
     groups = []
     for layout, (workers, split) in LAYOUTS.items():
@@ -99,6 +106,12 @@ def test_lean_patterns_agree_with_one_worker(folder, run):
 @pytest.mark.parametrize("run", [*PROMPTED, "compiled-prefix"])
 def test_the_other_objectives_agree_with_one_worker(folder, run):
     found, expected = (final(folder, x, "logits") for x in (run, f"alone-{run.removeprefix('compiled-')}"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", GEMMA4)
+def test_a_model_whose_layers_have_different_heads_agrees_with_one_worker(folder, name):
+    found, expected = (final(folder, f"{layout}-{name}", "logits") for layout in ("split", "alone"))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 

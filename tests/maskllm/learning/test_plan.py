@@ -4,8 +4,10 @@ import transformers
 
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
-from maskllm.learning import check_run
+from maskllm.learning import check_run, import_deepspeed
 from maskllm.learning.costs import GIB
+from maskllm.learning.parallel import splitting
+from support.architectures import tiny_config
 from support.cli import run_cli, run_json
 from support.learning import english_splits, start_trainer
 from support.models import tiny_model
@@ -128,6 +130,27 @@ def test_a_run_that_cannot_fit_is_told_what_would():
 def test_an_impossible_layout_is_refused_with_one_that_works(family, options, message):
     with pytest.raises(UserError, match=message):
         check_run(tiny_model(family).config, LearnOptions(**options), 64)
+
+
+@pytest.mark.parametrize("name", ["phi3", "olmo2", "glm4", "minicpm3", "doge", "granite_swa", "qwen3_moe"])
+def test_a_model_that_deepspeed_would_fail_to_split_is_refused_from_its_config(name):
+    with pytest.raises(UserError, match="cannot be split by tensor parallelism"):
+        check_run(tiny_config(name), LearnOptions(workers=2, tensor_parallel=2), 64)
+
+
+def test_the_ways_to_cut_a_layer_are_those_of_deepspeed():
+    import_deepspeed(torch.device("cpu"))
+    from deepspeed.module_inject.tp_plan_converter import SUPPORTED_STYLES
+
+    assert splitting.STYLES == SUPPORTED_STYLES
+
+
+def test_the_layer_with_the_fewest_heads_limits_the_split(tmp_path):
+    heads = {"attention_k_eq_v": True, "num_key_value_heads": 4, "num_global_key_value_heads": 2}
+    tiny_config("gemma4_text", **heads).save_pretrained(tmp_path)
+    flags = ["plan", "--model", tmp_path, "--gpus", 4, "--tensor-parallel"]
+    assert run_json(*flags, 2)["generation_hours"] > 0
+    assert "2 key/value heads. Use --tensor-parallel 2" in run_cli(*flags, 4)[2]
 
 
 def test_the_command_needs_only_the_config(tmp_path):

@@ -5,6 +5,7 @@ import transformers
 from maskllm.generation.samplers import typical_cache_bytes
 from maskllm.pipeline import budget
 from maskllm.report import speeds
+from support.architectures import tiny_architecture
 from support.cli import run_cli, run_json
 
 
@@ -36,12 +37,21 @@ def test_generating_takes_the_benchmark_s_time_for_each_token_and_reads_its_cach
     assert found["tokens"] < found["generation_hours"] * 3600 / seconds < 1.1 * found["tokens"]
 
 
-@pytest.mark.parametrize("key_value_heads", [1, 4])
-def test_the_cache_is_as_large_as_the_one_that_transformers_fills(key_value_heads):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3, "vocab_size": 8}
-    config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=key_value_heads, **sizes)
-    cache = transformers.LlamaModel(config)(torch.zeros(1, 512, dtype=torch.long)).past_key_values
-    assert typical_cache_bytes(config, 4) == sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"num_key_value_heads": 1}),
+        ("gpt2", {"n_positions": 512}),
+        (
+            "gemma4_text",
+            {"num_kv_shared_layers": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        ),
+    ],
+)
+def test_the_cache_is_as_large_as_the_one_that_transformers_fills(name, changes):
+    model, cache = tiny_architecture(name, **changes), transformers.DynamicCache()
+    model(torch.ones(1, 512, dtype=torch.long), past_key_values=cache)
+    assert typical_cache_bytes(model.config, 4) == sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
 
 
 def test_a_run_that_makes_nothing_faster_is_never_repaid(monkeypatch):
