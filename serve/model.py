@@ -40,7 +40,8 @@ def check_model(options: DeploymentOptions) -> PreTrainedConfig:
     choose_engine(options)
     config = loading.load_config(options)
     context_length(config, options)
-    if (heads := common_heads(config)) % options.tensor_parallel:
+    heads = common_heads(config) if options.tensor_parallel > 1 else 1
+    if heads % options.tensor_parallel:
         fitting = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         raise UserError(
             f"--tensor-parallel {options.tensor_parallel} does not divide the attention heads of the model's "
