@@ -82,7 +82,6 @@ def _prepare_text(bench: Workbench, state: State, executor: Executor) -> list[st
         bench.config = own.apply(config)
     if config.like:
         bench.selected = select_for_run(bench, executor)
-    config = replace(config, steps=state.settings.get(UNLOOP) or config.steps)  # the rest read other text
     if not config.unloop and (more := tokens_to_generate(config) - sum(state.generated)) > 0:
         state.generated.append(more)
         folder.save(state)
@@ -94,7 +93,8 @@ def _prepare_text(bench: Workbench, state: State, executor: Executor) -> list[st
             executor.generate(generation)
         executor.tokenise(Preparation(DataOptions(data=(str(text),)), str(store), bench.tokenizer))
         bench.generated += (str(store),)
-    return notes_on(config, bench.text)
+    steps = state.settings.get(UNLOOP) or config.steps  # the rest read the sparse model's replies
+    return notes_on(replace(config, steps=steps), bench.text)
 
 
 def _pack(bench: Workbench) -> None:

@@ -5,6 +5,7 @@ import fnmatch
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from maskllm.model.attention_sizes import common_key_value_heads
 from maskllm.model.layers import text_decoder
@@ -29,15 +30,12 @@ def can_split(model: Any) -> bool:
 @contextmanager
 def described_for_deepspeed(decoder: Any) -> Iterator[None]:
     """It cuts the attention of all layers by one count of heads, and refuses styles that no layer uses."""
-    real, shown = (decoder.config, decoder._tp_plan), copy.deepcopy(decoder.config)
+    shown = copy.deepcopy(decoder.config)
     if shown.is_heterogeneous:
         shown.per_layer_config, shown.num_key_value_heads = None, common_key_value_heads(decoder.config)
-    shown.base_model_tp_plan = decoder._tp_plan = _plan_in_use(decoder)
-    decoder.config = shown
-    try:
+    shown.base_model_tp_plan = plan = _plan_in_use(decoder)
+    with patch.multiple(decoder, config=shown, _tp_plan=plan):
         yield
-    finally:
-        decoder.config, decoder._tp_plan = real
 
 
 def _plan_in_use(decoder: Any) -> dict[str, str]:
