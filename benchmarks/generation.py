@@ -17,9 +17,9 @@ from pathlib import Path
 from shapes import DEVICE, HARDWARE
 
 from maskllm.config import Config
-from maskllm.generation.author import Author, assignment_for
+from maskllm.generation.part_writer import PartWriter, job_for
 from maskllm.generation.parts import RECORD
-from maskllm.generation.samplers import engines_per_gpu
+from maskllm.inference.engines import engines_per_gpu
 from maskllm.io.tables import table
 
 
@@ -43,7 +43,7 @@ def main():
         sys.exit(f"{engines} engines wrote only {len(parts)} parts. Raise --max-tokens.")
     ours = sum(tokens for _, tokens, _ in parts[engines:]) / (stored[-1] - stored[engines - 1])
 
-    author = Author(task := assignment_for(options))
+    author = PartWriter(task := job_for(options))
     import vllm  # after the author, which keeps it on this machine
 
     tokenizer, engine = author.tokenizer, author.sample.engine

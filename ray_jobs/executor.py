@@ -26,7 +26,7 @@ from ray_jobs.cluster import connection
 if TYPE_CHECKING:
     from maskllm.config.generate import GenerationOptions
     from maskllm.data.prepare import Preparation, Prepared
-    from maskllm.generation.author import Assignment
+    from maskllm.generation.part_writer import GenerationJob
     from maskllm.generation.parts import Generated, Generation, Parts
     from maskllm.learning import Event
     from maskllm.pipeline.folder import Training
@@ -87,16 +87,16 @@ class OnRay:
         if self._is_alone_on_cpus():
             return generation.run()
 
-        def write(assignment: Assignment, parts: range) -> Parts:
-            from maskllm.generation.author import Author
-            from maskllm.generation.samplers import shards
+        def write(assignment: GenerationJob, parts: range) -> Parts:
+            from maskllm.generation.part_writer import PartWriter
+            from maskllm.inference.engines import shards
 
             device = self._device()
             split = shards(assignment.options, device == "cuda")
             options = replace(assignment.options, device=device, tensor_parallel=split)
             most = math.ceil(len(parts) / 8)
             engines = self._engines_per_gpu(options, most) if device == "cuda" else 1
-            start = partial(Author, replace(assignment, options=options, alone=engines == 1))
+            start = partial(PartWriter, replace(assignment, options=options, alone=engines == 1))
             return self._in_pool(start, parts, most, whole_nodes=True, gpus=split, sharing=engines)
 
         return generation.run(write)
@@ -162,7 +162,7 @@ class OnRay:
     def _engines_per_gpu(self, options: GenerationOptions, most: int) -> int:
         """Each needs a core, and no GPU gets a second one while `most` leaves another without any."""
         self._dismiss_workers()
-        from maskllm.generation.samplers import engines_per_gpu
+        from maskllm.inference.engines import engines_per_gpu
         from ray_jobs.cluster import resources, tasks
 
         gpus = max(1, min(self._options.workers, resources.total("GPU")))
@@ -234,9 +234,10 @@ def _import_libraries(gpu: bool) -> None:
 
 def _learn_on_rank(bench: Workbench, needs: Needs, relay: Relay) -> None:
     """Rank 0 sends the events and the outcome."""
+    from maskllm.io import lease
     from maskllm.io.storage import StoreError
     from maskllm.learning import Interrupted
-    from maskllm.pipeline import lease, training
+    from maskllm.pipeline import training
     from ray_jobs.cluster.relay import Finished
 
     try:

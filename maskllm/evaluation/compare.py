@@ -16,14 +16,14 @@ from maskllm.evaluation.contenders import Contender, contenders, running
 from maskllm.evaluation.figures import text_figures
 from maskllm.evaluation.harness import Harness
 from maskllm.evaluation.passages import Passage, Task, passage_task
-from maskllm.evaluation.prompts import load_prompts, tokenised
 from maskllm.evaluation.replies import judge, side_by_side
 from maskllm.evaluation.score import Score, WindowSums
 from maskllm.evaluation.tasks import open_task
 from maskllm.evaluation.uncertainty import FEW_PROMPTS, small_test_warning
+from maskllm.inference.prompts import load_prompts, tokenised
+from maskllm.inference.replies import Reply, generate_replies
 from maskllm.model.loading import load_config, load_tokenizer, max_positions, pick_device, window_length
 from maskllm.model.precision import fast_dtype
-from maskllm.model.replies import Reply, generate_replies
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from maskllm.evaluation.prompts import Prompt
-from maskllm.evaluation.reply_checks import json_value, loops, matches, repetition, tool_calls
 from maskllm.evaluation.uncertainty import Interval, mean_interval, share_interval
-from maskllm.model.replies import Reply
+from maskllm.inference.checks import json_value, loops, matches, repetition, tool_calls
+from maskllm.inference.prompts import Prompt
+from maskllm.inference.replies import Reply
 
 
 class ReplyFigures(NamedTuple):

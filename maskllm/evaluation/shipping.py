@@ -9,16 +9,16 @@ from maskllm.data import Samples
 from maskllm.evaluation.contenders import looks_dense
 from maskllm.evaluation.figures import text_figures
 from maskllm.evaluation.passages import samples_task
-from maskllm.evaluation.prompts import held_out_prompts
 from maskllm.evaluation.replies import judge, side_by_side
 from maskllm.evaluation.rounding import Rounding, baseline_rounding, packed_rounding, rounded
 from maskllm.evaluation.score import WindowSums
 from maskllm.evaluation.uncertainty import small_test_warning
+from maskllm.inference.prompts import held_out_prompts
+from maskllm.inference.replies import Reply, generate_replies
 from maskllm.model.layers import Layer, prunable_layers
 from maskllm.model.loading import max_positions
 from maskllm.model.placement import goes_by_blocks
 from maskllm.model.precision import fast_dtype
-from maskllm.model.replies import Reply, generate_replies
 from maskllm.model.weight_format import WeightFormat
 from maskllm.report.verdict import BASELINES, ServingChoice
 

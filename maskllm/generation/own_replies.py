@@ -10,9 +10,9 @@ from maskllm.data.samples.base import Shuffled
 from maskllm.data.samples.loops import repeats
 from maskllm.data.samples.packing import Packed
 from maskllm.data.tokens.corpus import Corpus
-from maskllm.evaluation.reply_checks import loops
+from maskllm.inference.checks import loops
+from maskllm.inference.replies import Reply
 from maskllm.io.digest import digest
-from maskllm.model.replies import Reply
 
 
 def as_learned(ids: list[int], limit: int, end: int) -> list[int]:

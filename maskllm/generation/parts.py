@@ -12,7 +12,7 @@ from maskllm.config.data import DataOptions
 from maskllm.config.generate import GenerationOptions
 from maskllm.data import sources_fingerprint
 from maskllm.errors import UserError
-from maskllm.generation.author import Assignment, Author, WrittenPart, assignment_for
+from maskllm.generation.part_writer import GenerationJob, PartWriter, WrittenPart, job_for
 from maskllm.io.files import check_version
 from maskllm.io.progress import progress_bar
 from maskllm.io.storage import Location
@@ -25,7 +25,7 @@ RECORD = ".generated.json"  # hidden, so that --data does not read it as text
 MOST_DOCUMENTS = 4096  # in a part: enough to keep a GPU busy, and the most that a kill can cost
 
 Parts: TypeAlias = Generator[WrittenPart, None, None]
-Write: TypeAlias = Callable[[Assignment, range], Parts]  # gives these parts in order, until it is closed
+Write: TypeAlias = Callable[[GenerationJob, range], Parts]  # gives these parts in order, until it is closed
 
 
 @dataclass
@@ -43,8 +43,8 @@ class Generated:
         return sum(part[1] for part in self.parts)
 
 
-def in_place(assignment: Assignment, parts: range) -> Parts:
-    yield from map(Author(assignment), parts)
+def in_place(assignment: GenerationJob, parts: range) -> Parts:
+    yield from map(PartWriter(assignment), parts)
 
 
 def made_from(options: GenerationOptions) -> dict[str, Any]:
@@ -61,10 +61,10 @@ class Generation:
     """Making one does the quick checks, and writes nothing. A larger `tokens` adds to a finished folder."""
 
     def __init__(
-        self, options: GenerationOptions, out: Location, tokens: int, assignment: Assignment | None = None
+        self, options: GenerationOptions, out: Location, tokens: int, assignment: GenerationJob | None = None
     ) -> None:
         out.require_output(RECORD)
-        self._out, self._tokens, assignment = out, tokens, assignment or assignment_for(options)
+        self._out, self._tokens, assignment = out, tokens, assignment or job_for(options)
         documents = min(MOST_DOCUMENTS, math.ceil(tokens / assignment.limit / 2))
         self.done = self._resumed(Generated(made_from(options), documents))
         self._assignment = replace(assignment, documents=self.done.documents_per_part)

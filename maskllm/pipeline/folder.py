@@ -15,7 +15,7 @@ from maskllm.config.file import config_text
 from maskllm.config.run import RunOptions
 from maskllm.config.schema import options_of
 from maskllm.errors import UserError
-from maskllm.io import files
+from maskllm.io import files, lease
 from maskllm.io.storage import Location
 from maskllm.learning import Prior, stored_identity
 from maskllm.learning.identity import (
@@ -28,7 +28,6 @@ from maskllm.learning.identity import (
     require_same,
 )
 from maskllm.masks import load_mask
-from maskllm.pipeline import lease
 
 VERSION = 2
 STATE = "run.json"
@@ -174,12 +173,6 @@ class RunFolder:
 
     def save(self, state: State) -> None:
         (self.root / STATE).write_bytes(json.dumps({"version": VERSION, **asdict(state)}, indent=1).encode())
-
-    def remove_leftovers(self) -> None:
-        """Remove what a killed run was writing. Only the folder's one writer may call this."""
-        for child in self.root.children():
-            if files.is_partial(child.name) and lease.FILE_NAME not in child.name:
-                child.delete()
 
     def _upgraded(self, given: dict[str, Any]) -> Identity:
         """Version 1 stored the options as they were given. Only the checkpoints say what `auto` meant."""

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from maskllm.errors import UserError
+from maskllm.io import lease
 from maskllm.io.shared import require_shared
 from maskllm.io.storage import Location
-from maskllm.pipeline import lease
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from dataclasses import asdict, replace
 from importlib import import_module
 
@@ -12,12 +11,12 @@ from maskllm.config.export import ExportOptions
 from maskllm.data.prepare import Preparation
 from maskllm.exports import export
 from maskllm.generation.parts import Generation
-from maskllm.io.files import naming_a_full_disk
+from maskllm.io import lease
 from maskllm.learning import Event, ProgressDisplay
 from maskllm.learning.identity import UNLOOP
-from maskllm.pipeline import lease, scoring, unlooping
+from maskllm.pipeline import scoring, unlooping
 from maskllm.pipeline.executor import Executor
-from maskllm.pipeline.folder import RunFolder, State, Training
+from maskllm.pipeline.folder import State, Training
 from maskllm.pipeline.metrics import MetricsWriter, open_metrics
 from maskllm.pipeline.selecting import select_for_run
 from maskllm.pipeline.spec import RunSpec
@@ -37,7 +36,7 @@ def run(spec: RunSpec, bench: Workbench, executor: Executor) -> RunReport:
         log.info("%s is finished already.", spec.given.out)
         return RunReport.load(folder.report.fetch().parent)
 
-    with _writing(folder) as writer, closing(executor):
+    with lease.writing(folder.root) as writer, closing(executor):
         state = folder.state_for(spec.identity)
         device = executor.start(spec.config, spec.needs(writer, learned=bool(state.training)))
         with open_metrics(folder.root, spec.config.wandb_project, state.id, state.settings) as metrics:
@@ -115,16 +114,3 @@ def _learn(bench: Workbench, executor: Executor, metrics: MetricsWriter) -> Trai
         training = executor.learn(bench, observe)
     metrics.complete(training.history)
     return training
-
-
-@contextmanager
-def _writing(folder: RunFolder) -> Iterator[str]:
-    existed = folder.root.exists()
-    try:
-        with naming_a_full_disk(folder.root), lease.exclusive(folder.root) as writer:
-            folder.remove_leftovers()
-            yield writer
-    finally:
-        with suppress(OSError):
-            if not existed and not folder.root.children():  # a refusal leaves nothing behind
-                folder.root.delete()

@@ -14,7 +14,7 @@ from maskllm.config.schema import options_of
 from maskllm.data.samples.objectives import span_layout
 from maskllm.errors import UserError
 from maskllm.generation.parts import made_from
-from maskllm.generation.samplers import engine_for
+from maskllm.inference.engines import engine_for
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
 from maskllm.learning.identity import SELECTED, UNLOOP, Identity, identity_of
@@ -26,9 +26,9 @@ from maskllm.model.fingerprint import files_fingerprint
 from maskllm.model.layer_names import expand_lists
 from maskllm.oneshot import sparsity_budget
 from maskllm.pipeline import unlooping
-from maskllm.pipeline.budget import disk_bytes
 from maskllm.pipeline.folder import GENERATED, RunFolder
 from maskllm.pipeline.needs import Needs
+from maskllm.pipeline.payback import disk_bytes
 from maskllm.pipeline.selecting import settings_fingerprint
 from maskllm.pipeline.text import given_text
 from maskllm.pipeline.workbench import Workbench

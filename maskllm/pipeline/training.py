@@ -10,7 +10,7 @@ import torch
 from maskllm import learning
 from maskllm.config import Config
 from maskllm.errors import UserError
-from maskllm.generation.samplers import require_room
+from maskllm.inference.engines import require_room
 from maskllm.model import loading
 from maskllm.model.placement import gpu_capacity
 from maskllm.pipeline.folder import Training, save_weights

@@ -9,10 +9,10 @@ from maskllm.config.export import ExportOptions
 from maskllm.config.generate import GenerationOptions
 from maskllm.data import Samples
 from maskllm.errors import UserError
-from maskllm.evaluation.prompts import held_out_prompts
 from maskllm.exports import export
-from maskllm.generation.author import Assignment, Cue
+from maskllm.generation.part_writer import Cue, GenerationJob
 from maskllm.generation.parts import Generation
+from maskllm.inference.prompts import held_out_prompts
 from maskllm.io.storage import Location
 from maskllm.learning.identity import UNLOOP, Identity, extends
 from maskllm.learning.recipes import recipe_of
@@ -81,7 +81,7 @@ def write_replies(bench: Workbench, executor: Executor, first: int) -> str:
                 "raise --steps, or start a run with a larger --seq-len."
             )
         options = config.section(GenerationOptions, model=str(place / "model"), prompts=())
-        task = Assignment(options, limit, train.seq_len, [Cue(ids) for _, ids in prompts], greedy=True)
+        task = GenerationJob(options, limit, train.seq_len, [Cue(ids) for _, ids in prompts], greedy=True)
         bench.unload()  # the sampler loads its own
         executor.generate(Generation(options, place / "text", typical * len(prompts), task))
         (place / _WHOLE).write_bytes(b"")

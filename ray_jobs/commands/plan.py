@@ -6,7 +6,7 @@ from typing import Any
 
 from maskllm.config import Config
 from maskllm.config.schema import options_of
-from maskllm.generation.samplers import typical_cache_bytes
+from maskllm.inference.engines import typical_cache_bytes
 from maskllm.io.tables import table
 from maskllm.learning import check_run, checkpoint_bytes
 from maskllm.learning.costs import GIB, Shape
@@ -14,7 +14,7 @@ from maskllm.learning.plan import usable_memory
 from maskllm.learning.recipes import recipe_of
 from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import empty_model, load_config, window_length
-from maskllm.pipeline import budget
+from maskllm.pipeline import payback
 from maskllm.pipeline.text import tokens_to_generate
 from maskllm.report import speeds
 from ray_jobs.commands import Result
@@ -39,12 +39,12 @@ def main(given: Config) -> Result:
         "seq_len": seq_len,
         "batch_size": config.batch_size,
         "gpu": GPU,
-        "disk": budget.disk_bytes(*sizes, config),
-        "host_memory": budget.host_bytes(*sizes, plan.workers),
+        "disk": payback.disk_bytes(*sizes, config),
+        "host_memory": payback.host_bytes(*sizes, plan.workers),
     }
     weights = _weights_per_token(model)
     written = tokens_to_generate(replace(config, seq_len=seq_len))
-    data["generation_hours"] = budget.generation_hours(written, weights, typical_cache_bytes(model_config))
+    data["generation_hours"] = payback.generation_hours(written, weights, typical_cache_bytes(model_config))
     rows = [
         ("Run", f"{data['recipe']} recipe, {config.steps:,} steps, {data['tokens']:,} tokens"),
         ("Layout", plan),
@@ -70,11 +70,11 @@ def main(given: Config) -> Result:
         more = f"and {data['generation_hours'] * config.gpu_price:,.2f} more without --data"
         rows.append(("Cost", f"{data['cost']:,.2f} at {config.gpu_price:,.2f} for a GPU hour, {more}"))
     if config.gpu_price and config.pattern == "2:4":
-        payback = budget.payback(plan.h100_hours, weights)
-        data |= {"payback_tokens": payback.tokens, "payback_format": payback.format}
-        when = f"after {payback.tokens / 1e6:,.0f} million generated tokens" if payback.tokens else "never"
+        repaid = payback.payback(plan.h100_hours, weights)
+        data |= {"payback_tokens": repaid.tokens, "payback_format": repaid.format}
+        when = f"after {repaid.tokens / 1e6:,.0f} million generated tokens" if repaid.tokens else "never"
         rows.append(
-            ("Repaid against dense FP8", f"{when} ({payback.format} is {payback.speedup:.2f} times as fast)")
+            ("Repaid against dense FP8", f"{when} ({repaid.format} is {repaid.speedup:.2f} times as fast)")
         )
         notes.append(
             f"Payback scales our benchmark ({speeds.BENCHMARK}, batch {speeds.BATCHES[-1]}) to this model's "

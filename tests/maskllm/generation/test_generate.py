@@ -16,7 +16,7 @@ from maskllm.config.generate import GenerationOptions
 from maskllm.data import read_documents
 from maskllm.errors import UserError
 from maskllm.generation.parts import RECORD, Generation, in_place
-from maskllm.generation.samplers import engines_per_gpu, open_sampler, require_room
+from maskllm.inference.engines import engines_per_gpu, open_engine, require_room
 from maskllm.io.storage import Location
 from support.cli import run_cli, run_json
 from support.data import contents, jsonl
@@ -65,9 +65,9 @@ def records(folder):
 SAMPLE = """
 import json, sys
 from maskllm.config.generate import GenerationOptions
-from maskllm.generation.samplers import open_sampler
+from maskllm.inference.engines import open_engine
 options = GenerationOptions(model=sys.argv[1], engine="vllm", device="cpu", tensor_parallel=int(sys.argv[3]))
-sample = open_sampler(options, None, 64)
+sample = open_engine(options, None, 64)
 assert len(sample.engine.collective_rpc(id)) == options.tensor_parallel
 found = [sample([[1]] * 1000, 2, 0), *(sample([[1]] * 8, 8, seed) for seed in (1, 1, 2))]
 found.append(sample([[1]] * 4, 4, 0, greedy=True))
@@ -84,7 +84,7 @@ def test_samples_are_seeded_and_follow_stock_transformers_distribution(base, tmp
             sampling.wait()
         many, first, again, other, greedy = json.loads((tmp_path / "ids.json").read_text())
     else:
-        sample = open_sampler(GenerationOptions(model=base, device="cpu"), tiny_tokenizer(), 64)
+        sample = open_engine(GenerationOptions(model=base, device="cpu"), tiny_tokenizer(), 64)
         many, first, again, other = sample([[1]] * 1000, 2, 0), *(sample([[1]] * 8, 8, s) for s in (1, 1, 2))
         greedy = sample([[1]] * 4, 4, 0, greedy=True)
     assert first == again != other

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import maskllm
 from maskllm.config import Config
-from maskllm.generation.author import Author
+from maskllm.generation.part_writer import PartWriter
 from maskllm.learning.trainer import Trainer
 from maskllm.model import loading
 from maskllm.pipeline.text import open_text, tokens_to_generate
@@ -111,9 +111,9 @@ def test_with_no_data_a_run_writes_its_text_and_stops_do_not_change_an_extension
     report = run("calm", 30)
     assert (report.steps, report.history[-1]["step"]) == (30, 30)
 
-    stopped("stormy", 10, Author, "__call__", 1)
+    stopped("stormy", 10, PartWriter, "__call__", 1)
     run("stormy", 10)
-    stopped("stormy", 30, Author, "__call__", 1)
+    stopped("stormy", 30, PartWriter, "__call__", 1)
     stopped("stormy", 30, Trainer, "step", 5)
     assert maskllm.load_mask(tmp_path / "stormy").names  # the best so far
     run("stormy", 30)

@@ -16,8 +16,8 @@ import maskllm
 from maskllm.data import IGNORED
 from maskllm.data.samples import loops
 from maskllm.data.samples.segments import OneExamplePerRow
-from maskllm.generation.author import Author
 from maskllm.generation.own_replies import as_learned, samples_of
+from maskllm.generation.part_writer import PartWriter
 from maskllm.generation.parts import RECORD, read_parts
 from maskllm.io.storage import Location
 from maskllm.learning import loss
@@ -147,7 +147,7 @@ def test_stops_do_not_change_the_result_and_the_flag_is_part_of_the_run(finished
     options = options | {"steps": 10, "unloop": True, "checkpoint_every": 2, "validate_every": 2}
     maskllm.run(out=shutil.copytree(run, tmp_path / "whole"), **options)
     out = shutil.copytree(run, tmp_path / "stopped")
-    for owner, name, after in ((Author, "__call__", 1), (Trainer, "step", 3)):
+    for owner, name, after in ((PartWriter, "__call__", 1), (Trainer, "step", 3)):
         real, calls = getattr(owner, name), itertools.count()
 
         def stopping(*arguments, real=real, calls=calls, after=after):

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from maskllm.evaluation.prompts import Prompt
 from maskllm.evaluation.replies import judge, side_by_side
-from maskllm.evaluation.reply_checks import json_value, loops, matches, tool_calls
-from maskllm.model.replies import Reply
+from maskllm.inference.checks import json_value, loops, matches, tool_calls
+from maskllm.inference.prompts import Prompt
+from maskllm.inference.replies import Reply
 
 WEATHER = [{"type": "function", "function": {"name": "weather", "parameters": {"required": ["city"]}}}]
 CALL = json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})

@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from maskllm.errors import UserError
+from maskllm.io.files import is_partial, naming_a_full_disk
 from maskllm.io.storage import Location
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,22 @@ def holder(folder: Location) -> dict[str, Any] | None:
     except (FileNotFoundError, ValueError):
         return None
     return record if isinstance(record, dict) and "id" in record else None
+
+
+@contextmanager
+def writing(folder: Location) -> Iterator[str]:
+    """Be the folder's one writer, after clearing what a killed one left. A refusal leaves nothing behind."""
+    existed = folder.exists()
+    try:
+        with naming_a_full_disk(folder), exclusive(folder) as writer:
+            for child in folder.children():
+                if is_partial(child.name) and FILE_NAME not in child.name:
+                    child.delete()
+            yield writer
+    finally:
+        with suppress(OSError):
+            if not existed and not folder.children():
+                folder.delete()
 
 
 @contextmanager

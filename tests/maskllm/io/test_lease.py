@@ -8,14 +8,14 @@ from contextlib import contextmanager
 import pytest
 
 from maskllm.errors import UserError
+from maskllm.io import lease
 from maskllm.io.storage import Location
-from maskllm.pipeline import lease
 
 BEAT = 0.2
 HOLD = f"""
 import sys, time
 from maskllm.io.storage import Location
-from maskllm.pipeline import lease
+from maskllm.io import lease
 lease.BEAT_SECONDS = {BEAT}
 with lease.exclusive(Location(sys.argv[1])):
     print("held", flush=True)

@@ -2,8 +2,8 @@ import pytest
 import torch
 import transformers
 
-from maskllm.generation.samplers import typical_cache_bytes
-from maskllm.pipeline import budget
+from maskllm.inference.engines import typical_cache_bytes
+from maskllm.pipeline import payback
 from maskllm.report import speeds
 from support.architectures import tiny_architecture
 from support.cli import run_cli, run_json
@@ -56,7 +56,7 @@ def test_the_cache_is_as_large_as_the_one_that_transformers_fills(name, changes)
 
 def test_a_run_that_makes_nothing_faster_is_never_repaid(monkeypatch):
     monkeypatch.setitem(speeds.TOKENS_PER_SECOND, "fp8", (1e6, 1e6))
-    assert budget.payback(1.0, 10**9).tokens is None
+    assert payback.payback(1.0, 10**9).tokens is None
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from maskllm.config.generate import GenerationOptions
 from maskllm.data import Document, read_prompts
 from maskllm.errors import UserError
 from maskllm.generation.own_replies import as_learned
-from maskllm.generation.samplers import open_sampler
+from maskllm.inference.engines import open_engine
+from maskllm.inference.replies import prompt_ids
 from maskllm.model import loading
-from maskllm.model.replies import prompt_ids
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class WrittenPart(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Assignment:
+class GenerationJob:
     options: GenerationOptions
     limit: int  # of new tokens in one document
     context: int  # the most tokens of a prompt and its continuation
@@ -49,13 +49,13 @@ class Assignment:
     greedy: bool = False  # for a sparse model's own replies, which are stored as tokens
 
 
-def assignment_for(options: GenerationOptions) -> Assignment:
+def job_for(options: GenerationOptions) -> GenerationJob:
     config, tokenizer = loading.load_config(options), loading.load_tokenizer(options)
     limit = min(LONGEST_TEXT, loading.window_length(config, options.seq_len))
     positions = min(loading.max_positions(config) or LONGEST_PROMPT + limit, LONGEST_PROMPT + limit)
     cues = _read_cues(options, tokenizer, limit, positions) if options.prompts else []
     longest = max((len(cue.ids) for cue in cues), default=2 * LONGEST_TEXT)  # a question, in any template
-    return Assignment(options, limit, min(positions, longest + limit), cues)
+    return GenerationJob(options, limit, min(positions, longest + limit), cues)
 
 
 def _read_cues(options: GenerationOptions, tokenizer: Any, limit: int, positions: int) -> list[Cue]:
@@ -98,13 +98,13 @@ def _asked(tokenizer: Any, question: str) -> Cue:
     return Cue(prompt_ids(tokenizer, question), [{"role": "user", "content": question}])
 
 
-class Author:
+class PartWriter:
     """Loads the model once, and writes any part."""
 
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: GenerationJob) -> None:
         self.task = assignment
         self.tokenizer: Any = loading.load_tokenizer(assignment.options)
-        self.sample = open_sampler(assignment.options, self.tokenizer, assignment.context, assignment.alone)
+        self.sample = open_engine(assignment.options, self.tokenizer, assignment.context, assignment.alone)
 
     def __call__(self, part: int) -> WrittenPart:
         seeds = random.Random(f"{self.task.options.seed} {part}")

@@ -12,11 +12,11 @@ import transformers
 
 from maskllm.config.generate import GenerationOptions
 from maskllm.errors import UserError
+from maskllm.inference.replies import generate_replies
 from maskllm.model import loading
 from maskllm.model.attention_sizes import cached_values, common_key_value_heads
 from maskllm.model.placement import gpu_capacity
 from maskllm.model.precision import fast_dtype, is_slow
-from maskllm.model.replies import generate_replies
 
 MOST_AT_ONCE = 1024  # sequences on one GPU; more are no faster
 MOST_FILLED = 0.8  # of a GPU, by the weights; the sequences' keys and values need the rest
@@ -38,7 +38,7 @@ _VLLM_SETTINGS = {
 }
 
 
-class Continuer(Protocol):
+class TextEngine(Protocol):
     def __call__(
         self, prompts: list[list[int]], limit: int, seed: int, greedy: bool = False
     ) -> list[list[int]]:
@@ -108,7 +108,7 @@ def require_room(options: GenerationOptions, gpu_bytes: float) -> None:
         )
 
 
-def open_sampler(options: GenerationOptions, tokenizer: Any, context: int, alone: bool = True) -> Continuer:
+def open_engine(options: GenerationOptions, tokenizer: Any, context: int, alone: bool = True) -> TextEngine:
     """`context` is the most tokens of a prompt and its continuation. Unless `alone`, others share the GPU."""
     device = loading.pick_device(options)
     if device.type == "cuda":

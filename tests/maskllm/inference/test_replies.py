@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from maskllm.errors import UserError
-from maskllm.model.replies import generate_replies
+from maskllm.inference.replies import generate_replies
 from support.models import english, tiny_model
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from maskllm.model.replies import Reply
+from maskllm.inference.replies import Reply
 
 PHRASE = 4  # tokens
 SHORTEST_LOOP, ENDING = 16, 48  # tokens

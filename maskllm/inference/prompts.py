@@ -10,7 +10,7 @@ import numpy as np
 from maskllm.config.evaluate import EvalOptions
 from maskllm.data import IGNORED, Document, Samples, read_prompts
 from maskllm.errors import UserError
-from maskllm.model.replies import prompt_ids
+from maskllm.inference.replies import prompt_ids
 
 OPENING_TOKENS = 32  # of running text, for the model to continue
 SHOWN_CHARACTERS = 600  # of a prompt's end
