@@ -19,6 +19,7 @@ from maskllm.io.scratch import Scratch
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _CHUNK = 16 << 20
+_LARGEST_COPY = 5 << 30  # bytes that S3 copies in one request
 
 
 class StoreError(UserError, OSError):
@@ -146,6 +147,20 @@ class Location:
         elif self.exists():
             self._store.delete_file(self._path)
 
+    def move(self, target: Location) -> None:
+        """Rename a file or folder within one disk or bucket. A move that was cut off can be repeated."""
+        if self.is_local:
+            os.makedirs(os.path.dirname(target._path), exist_ok=True)
+            os.rename(self._path, target._path)
+            return
+        for info in sorted(self._objects(), key=lambda info: _json_last(info.path)):
+            copy = Location(f"{target}{info.path.removeprefix(self._path)}")
+            if info.size <= _LARGEST_COPY:
+                self._store.copy_file(info.path, copy._path)
+            else:
+                copy._upload(Location(f"{self._scheme}://{info.path}"))
+        self.delete()
+
     def fetch(self) -> Path:
         """A local path with this content: itself, or a copy that is cached until the objects change."""
         if self.is_local:
@@ -178,7 +193,7 @@ class Location:
             return
         with Scratch() as scratch:
             yield Path(scratch, self.name)
-            self._upload(Path(scratch, self.name))
+            self._upload(Location(Path(scratch, self.name)))
 
     @contextmanager
     def writing_folder(self) -> Iterator[Path]:
@@ -192,10 +207,8 @@ class Location:
             folder.mkdir()
             yield folder
             self.delete()
-            # A store cannot rename a folder. Readers know a folder by its JSON files, so those go last.
-            written = [path for path in folder.rglob("*") if path.is_file()]
-            for path in sorted(written, key=lambda p: (p.suffix == ".json", p.name == "config.json", p)):
-                (self / path.relative_to(folder).as_posix())._upload(path)
+            for path in sorted(filter(Path.is_file, folder.rglob("*")), key=_json_last):
+                (self / path.relative_to(folder).as_posix())._upload(Location(path))
 
     @property
     def _store(self) -> Any:
@@ -233,17 +246,22 @@ class Location:
             with self._store.open_input_file(info.path) as source, path.open("wb") as sink:
                 shutil.copyfileobj(source, sink, _CHUNK)
 
-    def _upload(self, path: Path) -> None:
-        with path.open("rb") as source:
+    def _upload(self, file: Location) -> None:
+        with file.open() as source:
             sink = self._store.open_output_stream(self._path, compression=None)
             try:
                 with sink:
                     shutil.copyfileobj(source, sink, _CHUNK)
             except BaseException:
                 # Arrow cannot abandon an upload: closing the stream publishes the part that was sent.
-                if self.exists() and self.size() != path.stat().st_size:
+                if self.exists() and self.size() != file.size():
                     self.delete()
                 raise
+
+
+def _json_last(path: str | Path) -> tuple[bool, bool, Path]:
+    """A store cannot rename a folder. Readers know a folder by its JSON files, so those arrive last."""
+    return (file := Path(path)).suffix == ".json", file.name == "config.json", file
 
 
 @functools.cache

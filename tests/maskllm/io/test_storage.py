@@ -37,6 +37,18 @@ def test_a_file_is_written_read_listed_and_deleted(root):
         file.read_bytes()
 
 
+@pytest.mark.parametrize("largest_copy", [1 << 30, 0])
+def test_a_file_or_folder_is_moved(root, monkeypatch, largest_copy):
+    monkeypatch.setattr("maskllm.io.storage._LARGEST_COPY", largest_copy)
+    for name in ("model/a.json", "model/sub/b", "model2", "mask"):
+        (root / name).write_bytes(name.encode())
+    for name in ("model", "mask"):
+        (root / name).move(root / "kept" / "1" / name)
+    assert [child.name for child in root.children()] == ["kept", "model2"]
+    for name in ("model/a.json", "model/sub/b", "mask"):
+        assert (root / "kept" / "1" / name).read_bytes() == name.encode()
+
+
 def test_a_folder_is_replaced_whole_and_its_cached_copy_follows(root):
     for names in (["a", "sub/b"], ["c"]):
         with root.writing_folder() as folder:
