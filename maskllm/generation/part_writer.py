@@ -36,6 +36,7 @@ class WrittenPart(NamedTuple):
     lines: bytes
     documents: int
     tokens: int  # with the prompts'
+    engine: str
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class PartWriter:
         kept = [(cue, ids) for cue, ids in zip(cues, replies, strict=True) if ids]
         lines = "".join(json.dumps(self._record(cue, ids), ensure_ascii=False) + "\n" for cue, ids in kept)
         tokens = sum(len(cue.ids) + len(ids) for cue, ids in kept)
-        return WrittenPart(lines.encode(errors="replace"), len(kept), tokens)
+        return WrittenPart(lines.encode(errors="replace"), len(kept), tokens, self.sample.name)
 
     def _cues(self, part: int, seed: int) -> list[Cue]:
         tokenizer, given, count = self.tokenizer, self.task.cues, self.task.documents

@@ -1,11 +1,10 @@
 """A folder of generated text: numbered JSON Lines files, and a hidden record of those that are whole."""
 
-import json
 import logging
 import math
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from maskllm.config.data import DataOptions
@@ -13,42 +12,30 @@ from maskllm.config.generate import GenerationOptions
 from maskllm.data import sources_fingerprint
 from maskllm.errors import UserError
 from maskllm.generation.part_writer import GenerationJob, PartWriter, WrittenPart, job_for
-from maskllm.io.files import check_version
+from maskllm.io.digest import digest
+from maskllm.io.generated import RECORD, Generated, load_generated, part_file, whole_parts
 from maskllm.io.progress import progress_bar
+from maskllm.io.record import require_made_from
 from maskllm.io.storage import Location
 from maskllm.model.fingerprint import files_fingerprint
+from maskllm.model.loading import load_tokenizer
+
+__all__ = ["RECORD", "Generated", "Generation", "Parts", "in_place", "made_from", "read_parts"]
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
-RECORD = ".generated.json"  # hidden, so that --data does not read it as text
 MOST_DOCUMENTS = 4096  # in a part: enough to keep a GPU busy, and the most that a kill can cost
 
 Parts: TypeAlias = Generator[WrittenPart, None, None]
 Write: TypeAlias = Callable[[GenerationJob, range], Parts]  # gives these parts in order, until it is closed
 
 
-@dataclass
-class Generated:
-    made_from: dict[str, Any]
-    documents_per_part: int
-    parts: list[list[int]] = field(default_factory=list)  # the documents, tokens and bytes of each
-
-    @property
-    def documents(self) -> int:
-        return sum(part[0] for part in self.parts)
-
-    @property
-    def tokens(self) -> int:
-        return sum(part[1] for part in self.parts)
-
-
-def in_place(assignment: GenerationJob, parts: range) -> Parts:
-    yield from map(PartWriter(assignment), parts)
+def in_place(job: GenerationJob, parts: range) -> Parts:
+    yield from map(PartWriter(job), parts)
 
 
 def made_from(options: GenerationOptions) -> dict[str, Any]:
-    """All that decides the text, by the flag that sets it."""
+    """What a run's identity knows of its text. Stored runs hold a digest of it, so it must not change."""
     return {
         "--model": files_fingerprint(options.model),
         "--prompts": sources_fingerprint(DataOptions(data=options.prompts)),
@@ -57,24 +44,44 @@ def made_from(options: GenerationOptions) -> dict[str, Any]:
     }
 
 
+def _shaped_by(options: GenerationOptions) -> dict[str, Any]:
+    """All that decides the text, by the flag that sets it."""
+    reading = {
+        "--encoding": options.encoding,
+        "--text-field": options.text_field,
+        "--prompt-field": options.prompt_field,
+        "--skip-bad": options.skip_bad,
+    }
+    model = {"--dtype": options.dtype, "chat template": digest(load_tokenizer(options).chat_template)}
+    return made_from(options) | model | (reading if options.prompts else {})
+
+
 class Generation:
-    """Making one does the quick checks, and writes nothing. A larger `tokens` adds to a finished folder."""
+    """Making one does the quick checks, and writes nothing. A larger `tokens` adds to a finished folder.
+
+    The caller holds the lease of `out`, or of the run around it.
+    """
 
     def __init__(
-        self, options: GenerationOptions, out: Location, tokens: int, assignment: GenerationJob | None = None
+        self, options: GenerationOptions, out: Location, tokens: int, job: GenerationJob | None = None
     ) -> None:
-        out.require_output(RECORD)
-        self._out, self._tokens, assignment = out, tokens, assignment or job_for(options)
-        documents = min(MOST_DOCUMENTS, math.ceil(tokens / assignment.limit / 2))
-        self.done = self._resumed(Generated(made_from(options), documents))
-        self._assignment = replace(assignment, documents=self.done.documents_per_part)
+        self._out, self._tokens, job = out, tokens, job or job_for(options)
+        given = _shaped_by(options)
+        self.done = Generated(given, min(MOST_DOCUMENTS, math.ceil(tokens / job.limit / 2)))
+        if (out / RECORD).exists():
+            earlier = load_generated(out)
+            require_made_from(out, "text", given | earlier.made_from, given)  # version 1 knows fewer flags
+            self.done = replace(earlier, made_from=given)
+        if self.done.engine and options.engine != "auto" and not self.finished:
+            require_made_from(out, "text", {"--engine": self.done.engine}, {"--engine": options.engine})
+        self._job = replace(job, documents=self.done.documents_per_part)
 
     @property
     def finished(self) -> bool:
         return self.done.tokens >= self._tokens
 
     def run(self, write: Write = in_place) -> Generated:
-        done, task = self.done, self._assignment
+        done, task = self.done, self._job
         if done.parts and not self.finished:
             log.info("Resuming after the %s tokens in %s.", f"{done.tokens:,}", self._out)
         shape: dict[str, Any] = {"desc": "Generating", "unit": " tokens", "unit_scale": True}
@@ -94,41 +101,12 @@ class Generation:
 
     def _add(self, part: WrittenPart) -> None:
         if not self.done.parts:
-            self._save()  # first, since it shows that the folder is ours
-        _file(self._out, len(self.done.parts)).write_bytes(part.lines)
+            self.done.save(self._out)  # first, since it shows that the folder is ours
+        part_file(self._out, len(self.done.parts)).write_bytes(part.lines)
         self.done.parts.append([part.documents, part.tokens, len(part.lines)])
-        self._save()
-
-    def _save(self) -> None:
-        (self._out / RECORD).write_bytes(json.dumps({"version": VERSION, **asdict(self.done)}).encode())
-
-    def _resumed(self, new: Generated) -> Generated:
-        if not (self._out / RECORD).exists():
-            return new
-        earlier = _recorded(self._out)
-        if changed := [flag for flag, value in new.made_from.items() if value != earlier.made_from.get(flag)]:
-            raise UserError(f"{self._out} holds text made with another {changed[0]}. Choose another --out.")
-        return earlier
+        self.done.engine = part.engine
+        self.done.save(self._out)
 
 
 def read_parts(out: Location) -> list[bytes]:
-    return [_file(out, index).read_bytes() for index in range(len(_recorded(out).parts))]
-
-
-def _file(out: Location, part: int) -> Location:
-    return out / f"part-{part:05}.jsonl"
-
-
-def _recorded(out: Location) -> Generated:
-    record = out / RECORD
-    try:
-        stored = json.loads(record.read_bytes())
-        check_version(str(record), stored.pop("version", None), VERSION)
-        earlier = Generated(**stored | {"made_from": dict(stored["made_from"])})
-        sizes = [size for _, _, size in earlier.parts]
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise UserError(f"{record} is damaged ({error}). Choose another --out.") from error
-    for index, size in enumerate(sizes):
-        if not (file := _file(out, index)).exists() or file.size() != size:
-            raise UserError(f"{file} is missing or was changed. Choose another --out.")
-    return earlier
+    return [file.read_bytes() for file in whole_parts(out)]

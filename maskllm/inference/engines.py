@@ -39,6 +39,8 @@ _VLLM_SETTINGS = {
 
 
 class TextEngine(Protocol):
+    name: str
+
     def __call__(
         self, prompts: list[list[int]], limit: int, seed: int, greedy: bool = False
     ) -> list[list[int]]:
@@ -119,6 +121,8 @@ def open_engine(options: GenerationOptions, tokenizer: Any, context: int, alone:
 
 
 class _OnTransformers:
+    name = "transformers"
+
     def __init__(self, options: GenerationOptions, device: torch.device, tokenizer: Any) -> None:
         self.model: Any = loading.load_model(options)
         self.model.to(device)
@@ -148,6 +152,8 @@ class _OnTransformers:
 
 
 class _OnVllm:
+    name = "vllm"
+
     def __init__(self, options: GenerationOptions, device: torch.device, context: int, alone: bool) -> None:
         for name, value in _VLLM_SETTINGS.items():
             os.environ.setdefault(name, value)

@@ -17,13 +17,14 @@ from maskllm.data import read_documents
 from maskllm.errors import UserError
 from maskllm.generation.parts import RECORD, Generation, in_place
 from maskllm.inference.engines import engines_per_gpu, open_engine, require_room
+from maskllm.io import lease
 from maskllm.io.storage import Location
 from support.cli import run_cli, run_json
 from support.data import contents, jsonl
 from support.models import tiny_model, tiny_tokenizer
 from support.runs import maskllm, started
 
-FIXTURE = Path(__file__).parents[2] / "fixtures" / "generated-v1"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 TEMPLATE = (
     "{% if tools %}tools: {{ tools[0].function.name }}\n{% endif %}"
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
@@ -209,12 +210,41 @@ def test_a_folder_of_other_files_is_left_alone(base, tmp_path):
     assert code == 2 and "already holds something else" in err
 
 
-def test_version_1_is_read_and_a_newer_one_is_refused(base, tmp_path, monkeypatch):
+def test_a_second_writer_is_refused(base, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
+    generate(base, tmp_path, tokens=20)
+    before = contents(tmp_path)
+    with lease.writing(Location(tmp_path)):
+        flags = ("--max-tokens", 200, "--seq-len", 16)
+        code, _, err = run_cli("generate", "--model", base, "--out", tmp_path, *flags)
+    assert code == 2 and "Another run is writing" in err and contents(tmp_path) == before
+
+
+def test_a_folder_resumes_only_if_all_that_shaped_its_text_is_the_same(chat, tmp_path):
+    model, out = shutil.copytree(chat, tmp_path / "model"), tmp_path / "text"
+    prompts = jsonl(tmp_path / "prompts.jsonl", [{"prompt": "A", "other": "B"}])
+    generate(model, out, 20, prompts=prompts)
+    changes = {"encoding": "cp1250", "text_field": "other", "skip_bad": True, "dtype": "float16"}
+    for name, value in (changes | {"engine": "vllm"}).items():
+        with pytest.raises(UserError, match=f"another --{name.replace('_', '-')}"):
+            generate(model, out, 200, prompts=prompts, **{name: value})
+    assert generate(model, out, 200, prompts=prompts, engine="transformers").tokens >= 200
+    (model / "chat_template.jinja").write_text(TEMPLATE.replace("assistant", "model"))
+    with pytest.raises(UserError, match="another chat template"):
+        generate(model, out, 20, prompts=prompts)
+
+
+@pytest.mark.parametrize("version", [1])
+def test_stored_folders_resume_and_a_newer_one_is_refused(base, tmp_path, monkeypatch, version):
     monkeypatch.setattr("maskllm.generation.parts.files_fingerprint", lambda name: "the fixture's model")
-    folder = shutil.copytree(FIXTURE, tmp_path / "text")
+    folder = shutil.copytree(FIXTURES / f"generated-v{version}", tmp_path / "text")
+    before = records(folder)
     assert generate(base, folder, tokens=5).documents == 2
-    (folder / RECORD).write_text((folder / RECORD).read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(UserError, match="version 2"):
+    assert generate(base, folder, tokens=80).documents > 2 and records(folder)[:2] == before
+    with pytest.raises(UserError, match="another --dtype"):
+        generate(base, folder, dtype="float16")
+    (folder / RECORD).write_text((folder / RECORD).read_text().replace('"version": 2', '"version": 3'))
+    with pytest.raises(UserError, match="version 3"):
         generate(base, folder)
 
 

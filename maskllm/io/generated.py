@@ -1,0 +1,50 @@
+"""The record of a folder of generated text: what made it, and which of its parts are whole."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from maskllm.errors import UserError
+from maskllm.io import record
+from maskllm.io.storage import Location
+
+VERSION = 2
+RECORD = ".generated.json"  # hidden, so that --data does not read it as text
+_FIX = "Copy the folder again, or generate it anew."
+
+
+@dataclass
+class Generated:
+    made_from: dict[str, Any]  # by flag; version 1 has only the model, prompts, seed and length
+    documents_per_part: int
+    parts: list[list[int]] = field(default_factory=list)  # the documents, tokens and bytes of each
+    engine: str = ""  # that wrote the last part
+
+    @property
+    def documents(self) -> int:
+        return sum(part[0] for part in self.parts)
+
+    @property
+    def tokens(self) -> int:
+        return sum(part[1] for part in self.parts)
+
+    def save(self, folder: Location) -> None:
+        record.write(folder / RECORD, VERSION, asdict(self))
+
+
+def part_file(folder: Location, part: int) -> Location:
+    return folder / f"part-{part:05}.jsonl"
+
+
+def load_generated(folder: Location) -> Generated:
+    """Refuses a folder that has lost a part, or some of one."""
+    with record.reading(folder / RECORD, VERSION, _FIX) as (fields, _):
+        found = Generated(**fields | {"made_from": dict(fields["made_from"])})
+        sizes = [size for _, _, size in found.parts]
+    for index, size in enumerate(sizes):
+        if not (file := part_file(folder, index)).exists() or file.size() != size:
+            raise UserError(f"{file} is missing or was changed. {_FIX}")
+    return found
+
+
+def whole_parts(folder: Location) -> list[Location]:
+    return [part_file(folder, index) for index in range(len(load_generated(folder).parts))]
