@@ -6,7 +6,7 @@ from maskllm.learning.parallel.engine import import_deepspeed
 from maskllm.learning.plan import check_run, checkpoint_bytes
 from maskllm.learning.precompile import warm_up
 from maskllm.learning.prior import Prior, make_prior
-from maskllm.learning.record.checkpoints import stored_identity
+from maskllm.learning.record.checkpoints import newest_checkpoint, stored_identity
 from maskllm.learning.record.events import Event, ProgressDisplay
 from maskllm.masks.load import apply_with_weights
 
@@ -22,6 +22,7 @@ __all__ = [
     "import_deepspeed",
     "learn",
     "make_prior",
+    "newest_checkpoint",
     "stored_identity",
     "warm_up",
 ]

@@ -53,15 +53,24 @@ def identity_of(options: LearnOptions, seq_len: int, fingerprints: Mapping[str, 
     return as_stored
 
 
-def extends(stored: Identity, now: Identity) -> bool:
-    """Whether `now` asks for more steps than the stored run had."""
-    return "steps" in stored and now["steps"] > stored["steps"]
+def rescheduled(stored: Identity, now: Identity) -> bool:
+    """Whether `now` asks for other steps than the stored run: an extension, or a mistyped one put right."""
+    return "steps" in stored and now["steps"] != stored["steps"]
+
+
+def require_steps_left(stored: Identity, now: Identity, done: int, folder: object) -> None:
+    """`stored` is the identity of the newest checkpoint, which has `done` steps."""
+    if rescheduled(stored, now) and now["steps"] <= done:
+        raise UserError(
+            f"{folder} has learned {done} steps: --steps was {stored['steps']}, now {now['steps']}. "
+            f"Give more than {done}, or choose a new folder."
+        )
 
 
 def changes(stored: Identity, now: Identity) -> list[str]:
     """What differs, in words. Any other setting that only one of two releases knows was not changed."""
     stored = _BEFORE | stored if stored else stored
-    free = _SCHEDULE if extends(stored, now) else set()
+    free = _SCHEDULE if rescheduled(stored, now) else set()
     if bool(stored.get("embedding_learning_rate")) != bool(now.get("embedding_learning_rate")):
         free = free - {"embedding_learning_rate"}  # it decides which tensors a checkpoint holds
     return [

@@ -1,13 +1,11 @@
 """A run's folder: what it holds, how far the run has come, and whether a command may go on with it."""
 
-import json
+import logging
 import secrets
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from safetensors.torch import load_file
 
 from maskllm.config import Config
 from maskllm.config.data import TextOptions
@@ -15,21 +13,24 @@ from maskllm.config.file import config_text
 from maskllm.config.run import RunOptions
 from maskllm.config.schema import options_of
 from maskllm.errors import UserError
-from maskllm.io import files, lease
+from maskllm.io import lease, record
 from maskllm.io.storage import Location
-from maskllm.learning import Prior, stored_identity
+from maskllm.learning import Prior, newest_checkpoint, stored_identity
 from maskllm.learning.identity import (
     SELECTED,
     Identity,
     as_begun,
     changes,
-    extends,
     identity_of,
     require_same,
+    require_steps_left,
 )
 from maskllm.masks import load_mask
+from maskllm.pipeline.results import NAMES, PACKED, Results, save_weights
 
-VERSION = 2
+log = logging.getLogger(__name__)
+
+VERSION = 3
 STATE = "run.json"
 GENERATED = "generated text"  # the identity's fingerprint of what the model writes
 _OF_TOKENS = ("model", *options_of(TextOptions))
@@ -69,12 +70,18 @@ class State:
     baseline: Baseline | None = None
     training: Training | None = None
     generated: list[int] = field(default_factory=list)  # tokens asked for: at first, then by each extension
-    packed: list[Any] = field(default_factory=list)  # the format options of the packed export
+    finished: Identity = field(
+        default_factory=dict
+    )  # of the results in place, which an extension leaves there
+    packed: list[Any] = field(default_factory=list)  # the format options of their packed export
+    publishing: list[str] = field(default_factory=list)  # results that are whole, and on their way into place
+    earlier: str = ""  # where those that they replace go, until all have gone
 
 
-class RunFolder:
+class RunFolder(Results):
     def __init__(self, out: str) -> None:
-        self.root = Location(out)
+        super().__init__(Location(out))
+        self.staged = Results(self.root / "unfinished")
         self.tokens = self.root / "tokens"
         self.generated = self.root / "generated"
         self.replies = self.root / "replies"
@@ -83,17 +90,17 @@ class RunFolder:
         self.prior = self.root / "prior.safetensors"
         self.prior_weights = self.root / "prior-weights.safetensors"  # if they are not the model's
         self.checkpoints = self.root / "checkpoints"
-        self.mask = self.root / "mask.safetensors"
-        self.weights = self.root / "weights.safetensors"  # trained ones, until the model holds them
-        self.model = self.root / "model"
-        self.packed = self.root / "packed"
-        self.report = self.root / "report.json"
 
     def require_ours(self) -> None:
         self.root.require_output(STATE, lease.FILE_NAME)
 
-    def is_finished(self) -> bool:
-        return all(part.exists() for part in (self.report, self.mask, self.model / "config.json"))
+    def holds(self, identity: Identity, packing: list[Any] | None = None) -> bool:
+        """Whether this run's results are in place, with the packed export that `packing` asks for."""
+        state = self.load()
+        if not state or state.publishing or state.finished.get("steps") != identity["steps"]:
+            return False
+        is_packed = not packing or (state.packed == packing and self.packed.exists())
+        return is_packed and self.is_whole() and not changes(state.finished, identity)
 
     def save_prior(self, prior: Prior) -> None:
         self.prior_weights.delete()
@@ -105,74 +112,105 @@ class RunFolder:
         mask = load_mask(str(self.prior))
         return Prior(mask, load_file(self.prior_weights.fetch()) if mask.weights_changed else {})
 
-    def holds_result(self, training: Training) -> bool:
-        """Whether all that the export needs of the learning is here."""
-        return self.mask.exists() and (self.weights.exists() or not training.weights_changed)
+    def learned(self, state: State) -> Results | None:
+        """Where all lies that the export needs of the learning, if that has ended."""
+        places = [self.staged] if state.finished not in ({}, state.settings) else [self.staged, self]
+        for place in places if state.training else ():
+            if place.mask.exists() and (place.weights.exists() or not state.training.weights_changed):
+                return place
+        return None
 
-    def begun_as(self) -> Identity:
-        """The identity of what has been learned here; empty if nothing has."""
+    def begun_as(self, steps: int) -> Identity:
+        """The identity that a run of so many steps must go on with; empty if nothing is learned here."""
         stored = self.load()
-        return stored.settings if stored and (stored.training or self.checkpoints.size()) else {}
+        if not stored or not (stored.finished or stored.training or self.checkpoints.size()):
+            return {}
+        return stored.finished if stored.finished.get("steps") == steps else stored.settings
 
     def state_for(self, identity: Identity) -> State:
         """The stored state if it is of this run, and a new one if nothing learned would be lost."""
-        require_same(self.begun_as(), identity, self.root)
+        require_same(begun := self.begun_as(identity["steps"]), identity, self.root)
         stored = self.load()
-        if not stored or changes(stored.settings, identity):
+        if not stored or (not begun and changes(stored.settings, identity)):
             return State(settings=identity)
-        if not extends(stored.settings, identity):
+        if stored.settings["steps"] == identity["steps"]:
             return stored
-        if stored.training and not stored_identity(self.checkpoints):
+        done, checkpointed = newest_checkpoint(self.checkpoints)
+        if begun and not checkpointed and (stored.finished or stored.training):
             raise UserError(
                 f"{self.root} has no checkpoint left, so it cannot be extended. Give it as --prior to a new "
                 "run, with another --out."
             )
-        return replace(stored, settings=identity, training=None, packed=[])
+        require_steps_left(checkpointed, identity, done, self.root)
+        # Text that is not yet written was asked for by other steps, perhaps by far too many.
+        last = self.generated / str(len(stored.generated) - 1)
+        generated = stored.generated if (last / "tokens").exists() else stored.generated[:-1]
+        return replace(stored, settings=identity, training=None, generated=generated)
 
-    def begin(self, state: State, given: Config) -> None:
-        """Store the state that `state_for` gave, and remove what it makes stale."""
-        if earlier := self.load():
+    def begin(self, state: State, given: Config) -> State:
+        """Store the state that `state_for` gave, and clear away what it makes stale."""
+        if (earlier := self.load()) and state.id != earlier.id:  # an extension keeps its id, and its text
             changed = {name for name, value in state.settings.items() if earlier.settings.get(name) != value}
+            costly = ["index"] * bool(changed.intersection(_OF_SELECTION))
+            self._retire(
+                [*costly, *["generated"] * (GENERATED in changed)], self.free_place("other-settings")
+            )
             if changed.intersection(_OF_TOKENS):
                 self.tokens.delete()
-            if changed.intersection(_OF_SELECTION):
-                self.index.delete()
-            if state.id != earlier.id:  # an extension keeps its id, and its text
-                self.selected.delete()
-                self.replies.delete()
-            if GENERATED in changed:
-                self.generated.delete()
-            else:
-                state.generated = earlier.generated
+            self.selected.delete()
+            self.replies.delete()
+            state = replace(state, generated=[] if GENERATED in changed else earlier.generated)
+        if state.training is None:
+            self.staged.root.delete()
         self.save(state)
-        text = config_text(replace(given, address=""), [RunOptions])
-        (self.root / "config.yaml").write_bytes(text.encode())
-        if state.training is None:  # a shorter run's results, which the best checkpoint stands in for
-            for result in (self.report, self.root / "report.html", self.mask, self.model, self.packed):
-                result.delete()
+        (self.root / "config.yaml").write_bytes(
+            config_text(replace(given, address=""), [RunOptions]).encode()
+        )
+        return state
+
+    def publish(self, packing: list[Any], whole: bool) -> None:
+        """Put the staged results in place: the `whole` set, or the packed export alone."""
+        state = self.load()
+        assert state
+        earlier = self.free_place(f"{(state.finished or state.settings)['steps']}-steps")
+        finished, names = (state.settings, list(NAMES)) if whole else (state.finished, [PACKED])
+        self.save(replace(state, finished=finished, packed=packing, publishing=names, earlier=earlier))
+        self.end_publishing()
+
+    def end_publishing(self) -> None:
+        """The state records each phase, so the next command completes what a kill cut off."""
+        if not (state := self.load()) or not state.publishing:
+            return
+        if state.earlier:
+            self._retire(state.publishing[::-1], state.earlier)
+            self.save(replace(state, earlier=""))
+        self.staged.move(state.publishing, self.root)
+        if self.report.name in state.publishing or not self.staged.root.children():
+            self.staged.root.delete()
+            self.weights.delete()
+        self.save(replace(state, publishing=[], earlier=""))
 
     def load(self) -> State | None:
-        file = self.root / STATE
-        if not file.exists():
+        if not (file := self.root / STATE).exists():
             return None
-        try:
-            stored = json.loads(file.read_bytes())
-            files.check_version(str(file), version := stored.pop("version", None), VERSION)
+        with record.reading(file, VERSION, "Restore it, or choose another --out.") as (stored, version):
             if version == 1:
                 stored["settings"] = self._upgraded(stored["settings"])
             baseline, training = stored.pop("baseline"), stored.pop("training")
+            if version < 3 and training and self.is_whole():
+                stored["finished"] = stored["settings"]
             return State(
                 baseline=baseline and Baseline(**baseline),
                 training=training and Training(**training),
                 **stored,
             )
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UserError(
-                f"{file} is damaged, or is not maskllm's ({error}). Restore it, or choose another --out."
-            ) from error
 
     def save(self, state: State) -> None:
-        (self.root / STATE).write_bytes(json.dumps({"version": VERSION, **asdict(state)}, indent=1).encode())
+        record.write(self.root / STATE, VERSION, asdict(state))
+
+    def _retire(self, names: list[str], place: str) -> None:
+        if moved := self.move(names, self.root / place):
+            log.info("Kept the earlier %s in %s.", ", ".join(sorted(moved)), self.root / place)
 
     def _upgraded(self, given: dict[str, Any]) -> Identity:
         """Version 1 stored the options as they were given. Only the checkpoints say what `auto` meant."""
@@ -182,9 +220,3 @@ class RunFolder:
         return identity_of(
             as_begun(options, stored_identity(self.checkpoints)), options.seq_len or 0, fingerprints
         )
-
-
-def save_weights(weights: Mapping[str, Tensor], file: Location) -> None:
-    if weights:
-        with file.writing_file() as path:
-            save_file({name: weight.cpu().contiguous() for name, weight in weights.items()}, path)

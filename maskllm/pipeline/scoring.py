@@ -20,6 +20,7 @@ from maskllm.model import loading
 from maskllm.model.placement import placed
 from maskllm.model.weight_format import WEIGHT_FORMATS, weight_format
 from maskllm.pipeline.folder import Baseline, Training
+from maskllm.pipeline.results import Results
 from maskllm.pipeline.spec import RunSpec
 from maskllm.pipeline.workbench import Workbench
 from maskllm.report import RunReport, save_report
@@ -64,13 +65,15 @@ def make_baseline(bench: Workbench, spec: RunSpec) -> Baseline:
     return Baseline(perplexity=scores, generations={}, notes=notes)
 
 
-def finish(bench: Workbench, spec: RunSpec, baseline: Baseline, training: Training) -> RunReport:
+def finish(
+    bench: Workbench, spec: RunSpec, baseline: Baseline, training: Training, source: Results
+) -> RunReport:
     """Score the learned mask, then write the model, in its own dtype, and the report."""
-    config, given, folder, model = bench.config, spec.given, bench.folder, bench.model
-    prior = load_mask(str(folder.prior))
+    config, given, folder, model = bench.config, spec.given, bench.folder.staged, bench.model
+    prior = load_mask(str(bench.folder.prior))
     selection = layers_to_prune(model, config, prior)
-    weights = load_file(folder.weights.fetch()) if training.weights_changed else {}
-    mask = replace(load_mask(str(folder.mask)), model=given.model)
+    weights = load_file(source.weights.fetch()) if training.weights_changed else {}
+    mask = replace(load_mask(str(source.mask)), model=given.model)
     evidence = _gather_evidence(bench, Prior(mask, weights))
     learned = next(choice for choice in evidence.choices if choice.is_sparse)
     notes = [*baseline.notes, *training.notes, *evidence.warnings()]
@@ -100,8 +103,8 @@ def finish(bench: Workbench, spec: RunSpec, baseline: Baseline, training: Traini
     report = replace(report, model_bytes=folder.model.size())
     with tempfile.TemporaryDirectory() as scratch:
         save_report(report, Path(scratch))
-        for name in ("report.html", folder.report.name):  # the last marks the run as finished
-            (folder.root / name).write_bytes(Path(scratch, name).read_bytes())
+        for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == folder.report.name):
+            (folder.root / file.name).write_bytes(file.read_bytes())
     return report
 
 

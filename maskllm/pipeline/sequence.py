@@ -12,6 +12,7 @@ from maskllm.data.prepare import Preparation
 from maskllm.exports import export
 from maskllm.generation.parts import Generation
 from maskllm.io import lease
+from maskllm.io.storage import Location
 from maskllm.learning import Event, ProgressDisplay
 from maskllm.learning.identity import UNLOOP
 from maskllm.pipeline import scoring, unlooping
@@ -30,47 +31,52 @@ log = logging.getLogger(__name__)
 def run(spec: RunSpec, bench: Workbench, executor: Executor) -> RunReport:
     folder = bench.folder
     packing = [spec.config.format, spec.config.fp8_head] if spec.config.format != "hf" else []
-    state = folder.state_for(spec.identity)
-    is_packed = not packing or (state.packed == packing and folder.packed.exists())
-    if state.training and folder.is_finished() and is_packed:
+    if folder.holds(spec.identity, packing):
         log.info("%s is finished already.", spec.given.out)
         return RunReport.load(folder.report.fetch().parent)
 
     with lease.writing(folder.root) as writer, closing(executor):
-        state = folder.state_for(spec.identity)
-        device = executor.start(spec.config, spec.needs(writer, learned=bool(state.training)))
-        with open_metrics(folder.root, spec.config.wandb_project, state.id, state.settings) as metrics:
+        folder.end_publishing()
+        if not folder.holds(spec.identity, packing):
+            state = None if folder.holds(spec.identity) else folder.state_for(spec.identity)
+            device = executor.start(
+                spec.config, spec.needs(writer, learned=not state or bool(state.training))
+            )
             bench.config = replace(spec.config, device=device)
-            if spec.config.unloop:
-                unlooping.keep_model(bench, executor)
-            folder.begin(state, spec.given)
-            log.info("[1/4] %s the text.", "Generating and tokenising" if spec.config.share else "Tokenising")
-            for note in (notes := _prepare_text(bench, state, executor)):
-                log.info(note)
-            if spec.config.unloop:
-                bench.replies = unlooping.write_replies(bench, executor, spec.identity[UNLOOP])
-
-            if state.baseline is None or not folder.prior.exists():
-                log.info(
-                    "[2/4] Making the prior (the mask to start from), and scoring it and the dense model."
-                )
-                state.baseline = executor.call(scoring.make_baseline, bench, spec)
-                folder.save(state)
-
-            if state.training is None or not (folder.is_finished() or folder.holds_result(state.training)):
-                log.info("[3/4] Learning the mask.")
-                state.training = _learn(bench, executor, metrics)
-                folder.save(state)
-
-        log.info("[4/4] Scoring and exporting the learned mask.")
-        if not folder.is_finished():
-            baseline = replace(state.baseline, notes=[*state.baseline.notes, *notes])
-            executor.call(scoring.finish, bench, spec, baseline, state.training)
-        folder.weights.delete()
-        if packing:
-            executor.call(_pack, bench)
-            folder.save(replace(state, packed=packing))
+            if state:
+                _make_results(spec, bench, state, executor)
+            if packing:
+                executor.call(_pack, bench, (folder.staged if state else folder).model)
+            folder.publish(packing, whole=bool(state))
     return RunReport.load(folder.report.fetch().parent)
+
+
+def _make_results(spec: RunSpec, bench: Workbench, state: State, executor: Executor) -> None:
+    folder = bench.folder
+    with open_metrics(folder.root, spec.config.wandb_project, state.id, state.settings) as metrics:
+        if spec.config.unloop:
+            unlooping.keep_model(bench, executor)
+        state = folder.begin(state, spec.given)
+        log.info("[1/4] %s the text.", "Generating and tokenising" if spec.config.share else "Tokenising")
+        for note in (notes := _prepare_text(bench, state, executor)):
+            log.info(note)
+        if spec.config.unloop:
+            bench.replies = unlooping.write_replies(bench, executor, spec.identity[UNLOOP])
+
+        if state.baseline is None or not folder.prior.exists():
+            log.info("[2/4] Making the prior (the mask to start from), and scoring it and the dense model.")
+            state.baseline = executor.call(scoring.make_baseline, bench, spec)
+            folder.save(state)
+
+        if not folder.learned(state):
+            log.info("[3/4] Learning the mask.")
+            state.training = _learn(bench, executor, metrics)
+            folder.save(state)
+
+    log.info("[4/4] Scoring and exporting the learned mask.")
+    if not folder.staged.is_whole():
+        baseline = replace(state.baseline, notes=[*state.baseline.notes, *notes])
+        executor.call(scoring.finish, bench, spec, baseline, state.training, folder.learned(state))
 
 
 def _prepare_text(bench: Workbench, state: State, executor: Executor) -> list[str]:
@@ -96,9 +102,8 @@ def _prepare_text(bench: Workbench, state: State, executor: Executor) -> list[st
     return notes_on(replace(config, steps=steps), bench.text)
 
 
-def _pack(bench: Workbench) -> None:
-    folder = bench.folder
-    paths = {"model": str(folder.model), "mask": "", "out": str(folder.packed)}
+def _pack(bench: Workbench, model: Location) -> None:
+    paths = {"model": str(model), "mask": "", "out": str(bench.folder.staged.packed)}
     export(bench.config.section(ExportOptions, **paths))
 
 

@@ -86,7 +86,7 @@ def resolve(name: str, given: Config, holds_model: bool) -> tuple[RunSpec, Workb
         given = replace(given, format="hf")
     if given_text(given).data:
         data.check_sources(given_text(given))
-    begun = folder.begun_as()
+    begun = folder.begun_as(given.steps)
     given = learning.as_begun(given, begun)
     unlooped_from = unlooping.first_step(given, begun)
     named = with_absolute_paths(expand_mask_option(given))

@@ -13,7 +13,8 @@ from maskllm.errors import UserError
 from maskllm.inference.engines import require_room
 from maskllm.model import loading
 from maskllm.model.placement import gpu_capacity
-from maskllm.pipeline.folder import Training, save_weights
+from maskllm.pipeline.folder import Training
+from maskllm.pipeline.results import save_weights
 from maskllm.pipeline.workbench import Workbench
 
 
@@ -49,9 +50,9 @@ def learn(bench: Workbench, **how: Any) -> Training | None:
     )
     if learned is None:
         return None
-    with folder.mask.writing_file() as path:
+    with folder.staged.mask.writing_file() as path:
         learned.mask.save(path)
-    save_weights(learned.weights, folder.weights)
+    save_weights(learned.weights, folder.staged.weights)
     on_gpu = config.device == "cuda"
     return Training(
         history=[asdict(event) for event in learned.history],

@@ -14,7 +14,7 @@ from maskllm.generation.part_writer import Cue, GenerationJob
 from maskllm.generation.parts import Generation
 from maskllm.inference.prompts import held_out_prompts
 from maskllm.io.storage import Location
-from maskllm.learning.identity import UNLOOP, Identity, extends
+from maskllm.learning.identity import UNLOOP, Identity
 from maskllm.learning.recipes import recipe_of
 from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.workbench import Workbench
@@ -35,7 +35,7 @@ def first_step(config: Config, begun: Identity) -> int:
             f"--unloop extends a run, and {config.out} holds none. Run without it first, then add it with "
             "half as many --steps again."
         )
-    first = begun["steps"] if extends(begun, {"steps": config.steps}) else begun.get(UNLOOP)
+    first = begun["steps"] if config.steps > begun["steps"] else begun.get(UNLOOP)
     if not first:
         raise UserError(
             f"--unloop adds steps to the {begun['steps']} of {config.out}. "
@@ -60,7 +60,7 @@ def require_chats(config: Config, tokenizer: Any, sample: Samples | None) -> Non
 
 
 def keep_model(bench: Workbench, executor: Executor) -> None:
-    """Export the model that will reply. This comes first, since an extension removes the run's results."""
+    """Export the model that will reply."""
     place = _place(bench)
     if not (place / _WHOLE).exists() and not (place / "model" / "config.json").exists():
         executor.call(_export, bench)

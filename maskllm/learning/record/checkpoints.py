@@ -24,7 +24,7 @@ from torch import Tensor
 from maskllm.errors import UserError
 from maskllm.io.files import check_version
 from maskllm.io.storage import Location
-from maskllm.learning.identity import Identity, extends, require_same
+from maskllm.learning.identity import Identity, require_same, require_steps_left, rescheduled
 from maskllm.learning.parallel.layout import Layout, Piece, Shard, assemble
 from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.prior import Prior
@@ -121,9 +121,10 @@ class Checkpoints:
                 content = stack.enter_context(safe_open(file.fetch(), "pt"))
                 header = json.loads(content.metadata()["header"])
                 begun = _upgraded(header["settings"])
-                if extends(begun, self.identity):  # the further steps may bring further text
+                if rescheduled(begun, self.identity):  # the further steps may bring further text
                     begun["data"] = self.identity["data"]
                 require_same(begun, self.identity, self.folder)
+                require_steps_left(begun, self.identity, header["progress"]["step"], self.folder)
                 for fields in header["pieces"]:
                     piece = Piece(**fields | {"shard": Shard(**fields["shard"])})
                     stored[piece.shard.name].append((piece, content))
@@ -140,13 +141,19 @@ class Checkpoints:
 
 def stored_identity(folder: Location) -> Identity:
     """The identity of the run whose checkpoints are in `folder`; empty if there are none."""
+    return newest_checkpoint(folder)[1]
+
+
+def newest_checkpoint(folder: Location) -> tuple[int, Identity]:
+    """Its steps and its identity."""
     for file in (files[0] for step in _steps(folder) if (files := _files(step))):
         # Only the header is read, since a cluster's head has no room for the state. `restore` names damage.
         with suppress(ValueError, KeyError, TypeError), file.open() as stream:
             size = min(int.from_bytes(stream.read(8), "little"), LONGEST_HEADER)
             metadata = json.loads(stream.read(size))["__metadata__"]
-            return _upgraded(json.loads(metadata["header"])["settings"])
-    return {}
+            header = json.loads(metadata["header"])
+            return header["progress"]["step"], _upgraded(header["settings"])
+    return 0, {}
 
 
 def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def test_version_1_goes_on_under_a_release_with_more_options(folder):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"), [('"version": 1', '"version": 3', "version 3"), ('"baseline"', "", "damaged")]
+    ("old", "new", "message"), [('"version": 1', '"version": 4', "version 4"), ('"baseline"', "", "damaged")]
 )
 def test_a_newer_or_damaged_state_is_refused(folder, old, new, message):
     file = folder.root / "run.json"
@@ -56,17 +56,17 @@ def test_a_run_that_began_with_a_former_default_keeps_it(folder, begun, resumed)
     stored.settings.update(recipe=begun, learning_rate=1e-3)
     folder.save(stored)
     rate = 1e-3 if resumed == begun else None
-    assert as_begun(Config(), folder.begun_as()) == Config(recipe=resumed, learning_rate=rate)
-    assert as_begun(Config(recipe="graded"), folder.begun_as()).recipe == "graded"
+    assert as_begun(Config(), folder.begun_as(2000)) == Config(recipe=resumed, learning_rate=rate)
+    assert as_begun(Config(recipe="graded"), folder.begun_as(2000)).recipe == "graded"
 
     folder.save(replace(stored, training=None))
-    assert as_begun(Config(), folder.begun_as()).recipe == "auto"
+    assert as_begun(Config(), folder.begun_as(2000)).recipe == "auto"
 
 
 def test_a_version_1_run_under_auto_has_the_recipe_of_its_checkpoints(folder):
-    assert folder.begun_as()["recipe"] == "graded"
+    assert folder.begun_as(2000)["recipe"] == "graded"
     shutil.copytree(FIXTURE.parent / "checkpoints-v1-auto", str(folder.checkpoints))
-    assert folder.begun_as()["recipe"] == "quick"
+    assert folder.begun_as(2000)["recipe"] == "quick"
 
 
 def test_spelling_out_a_default_or_changing_the_layout_is_the_same_run():

@@ -1,0 +1,44 @@
+"""A run's results. They are made in a folder of their own, and move into place only when they are whole."""
+
+from collections.abc import Mapping
+from itertools import count
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from maskllm.io.storage import Location
+
+PACKED = "packed"
+# In the order in which they move into place. The last marks the run as finished.
+NAMES = ("mask.safetensors", "model", PACKED, "report.html", "report.json")
+
+
+class Results:
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self.mask = root / "mask.safetensors"
+        self.weights = root / "weights.safetensors"  # trained ones, until the model holds them
+        self.model = root / "model"
+        self.packed = root / PACKED
+        self.report = root / "report.json"
+
+    def is_whole(self) -> bool:
+        return all(part.exists() for part in (self.report, self.mask, self.model / "config.json"))
+
+    def move(self, names: list[str], target: Location) -> list[str]:
+        """Return the names that were there. A move that was cut off can be repeated."""
+        found = [name for name in names if (self.root / name).exists()]
+        for name in found:
+            (self.root / name).move(target / name)
+        return found
+
+    def free_place(self, name: str) -> str:
+        """A new folder for finished work that gives way. Only the user deletes those."""
+        places = (f"earlier/{name}" + f"-{number}" * (number > 1) for number in count(1))
+        return next(place for place in places if not (self.root / place).exists())
+
+
+def save_weights(weights: Mapping[str, Tensor], file: Location) -> None:
+    if weights:
+        with file.writing_file() as path:
+            save_file({name: weight.cpu().contiguous() for name, weight in weights.items()}, path)
