@@ -12,6 +12,7 @@ from typing import Any
 
 from maskllm.errors import UserError
 
+LEASE = ".writer.json"  # in a folder that is being written
 _PARTIAL = ".partial"
 
 

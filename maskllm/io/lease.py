@@ -18,12 +18,12 @@ from typing import Any
 import psutil
 
 from maskllm.errors import UserError
-from maskllm.io.files import is_partial, naming_a_full_disk
+from maskllm.io.files import LEASE, is_partial, naming_a_full_disk
 from maskllm.io.storage import Location
 
 log = logging.getLogger(__name__)
 
-FILE_NAME = ".writer.json"
+FILE_NAME = LEASE
 BEAT_SECONDS = 5.0
 SILENT_BEATS = 9  # a writer that misses so many in a row is taken for dead
 _SETTLE_SECONDS = 0.5  # of two runs that claim a free folder together, the earlier must see the later's file

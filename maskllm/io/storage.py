@@ -114,7 +114,7 @@ class Location:
             raise UserError(f"{nearest} is a file, not a folder. Choose another --out.")
         if self.is_local and not os.access(nearest._path, os.W_OK | os.X_OK):
             raise UserError(f"{nearest} cannot be written to. Choose another --out.")
-        names = [child.name for child in self.children() if not files.is_partial(child.name)]
+        names = [x.name for x in self.children() if not files.is_partial(x.name) and x.name != files.LEASE]
         # An object store keeps a marker for each empty folder, and those do not count.
         if names and not set(names) & set(markers) and (self.is_local or self._objects()):
             raise UserError(

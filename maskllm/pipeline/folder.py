@@ -13,7 +13,7 @@ from maskllm.config.file import config_text
 from maskllm.config.run import RunOptions
 from maskllm.config.schema import options_of
 from maskllm.errors import UserError
-from maskllm.io import lease, record
+from maskllm.io import record
 from maskllm.io.storage import Location
 from maskllm.learning import Prior, newest_checkpoint, stored_identity
 from maskllm.learning.identity import (
@@ -92,7 +92,7 @@ class RunFolder(Results):
         self.checkpoints = self.root / "checkpoints"
 
     def require_ours(self) -> None:
-        self.root.require_output(STATE, lease.FILE_NAME)
+        self.root.require_output(STATE)
 
     def holds(self, identity: Identity, packing: list[Any] | None = None) -> bool:
         """Whether this run's results are in place, with the packed export that `packing` asks for."""

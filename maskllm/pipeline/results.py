@@ -9,8 +9,9 @@ from torch import Tensor
 from maskllm.io.storage import Location
 
 PACKED = "packed"
+_PRIVATE = ("examples.private.html", "examples.private.json")
 # In the order in which they move into place. The last marks the run as finished.
-NAMES = ("mask.safetensors", "model", PACKED, "report.html", "report.json")
+NAMES = ("mask.safetensors", "model", PACKED, *_PRIVATE, "report.html", "report.json")
 
 
 class Results:

@@ -77,7 +77,7 @@ COMMANDS = {
         "--model HuggingFaceTB/SmolLM2-135M --max-tokens 16_000_000 --out text",
         (GenerationOptions, OutputOptions, JobOptions, GenerateCommandOptions),
         required=("model", "out", "max_tokens"),
-        without=("data", "text_field", "prompt_field", *_TRAINING_ONLY),
+        without=("data", *_TRAINING_ONLY),
     ),
     "prepare": Command(
         "Tokenise text into a token store.",
