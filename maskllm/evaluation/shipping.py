@@ -83,10 +83,6 @@ class Evidence:
             "reply_figures": {name: judge(prompts, replies, dense).values for name, replies in both.items()},
             "replies": side_by_side(prompts, sparse, dense),
             "reply_tokens": self._reply_tokens,
-            "generations": {
-                name: {prompt.text: reply.text for prompt, reply in zip(prompts, replies, strict=True)}
-                for name, replies in both.items()
-            },
         }
 
     def warnings(self) -> list[str]:

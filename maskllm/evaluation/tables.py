@@ -5,6 +5,7 @@ from typing import Any
 
 from maskllm.evaluation.compare import Evaluation, label
 from maskllm.io.tables import table
+from maskllm.report.card import public_data, public_name
 
 Columns = dict[str, tuple[str, str]]  # figure -> its title and number format
 
@@ -31,11 +32,12 @@ REPLIES: Columns = {
 }
 
 
-def markdown(done: Evaluation, shown: Callable[[str], str] = str) -> str:
-    """`shown` turns a model, mask or data set as the user named it into what the reader should see."""
+def markdown(done: Evaluation, public: bool = False) -> str:
+    """A `public` text names no folder, server or data file."""
+    shown_model, shown = (public_name, public_data) if public else (str, str)
 
     def name(result: dict[str, Any]) -> str:
-        return label(result | {key: shown(result[key]) for key in ("model", "mask") if result[key]})
+        return label(result | {key: shown_model(result[key]) for key in ("model", "mask") if result[key]})
 
     first, protocol = done.results[0], done.protocol
     rows = [(f"{name(done.reference)} (reference)", done.reference)] if done.reference else []
@@ -43,9 +45,9 @@ def markdown(done: Evaluation, shown: Callable[[str], str] = str) -> str:
     parts = []
     if "tokens" in first:
         parts += [_table("model", TEXT, rows), _protocol(protocol, first, shown)]
-    for source in first.get("sources", ()):
+    for number, source in enumerate(first.get("sources", ()), 1):
         own = [(title, row["sources"][source]) for title, row in rows if source in row.get("sources", ())]
-        parts.append(_table(f"on {shown(source)}", TEXT, own))
+        parts.append(_table(f"on source {number}" if public else f"on {source}", TEXT, own))
     if "prompts" in protocol:
         template = ", in the chat template" if protocol["chat_template"] else ""
         parts.append(_table("replies of", REPLIES, rows))

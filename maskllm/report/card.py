@@ -1,4 +1,4 @@
-"""The model card: the README.md of an export. It is made to be published, so it names no local path."""
+"""The model card: the README.md of an export. It gets published, so it names no path or data file."""
 
 import logging
 import re
@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from huggingface_hub import hf_hub_download
 
+from maskllm.config.prune import METHODS
 from maskllm.errors import UserError
 from maskllm.io.export_manifest import MANIFEST
 from maskllm.io.storage import Location
@@ -18,7 +19,8 @@ from maskllm.report.run import RunReport
 logger = logging.getLogger(__name__)
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-HUB_DATA = re.compile(r"\w[\w.-]*/[\w-]+(:[\w.-]*){0,2}")
+# Without its config or split, a data set on the hub cannot be told from a folder of another machine.
+HUB_DATA = re.compile(r"\w[\w.-]*/[\w-]+(:[\w.-]*){1,2}")
 HUB_CACHE = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+/?")
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -88,8 +90,8 @@ def model_card(
         metadata["base_model"] = _public(model)
     licence_name = licence.get("license_name") or licence.get("license")
     terms = _code(licence_name) if licence_name else "not found; see the base model's own files"
-    # A relative file name can look like a model on the hub, but not like a data set there.
-    sources = [x if HUB_DATA.fullmatch(x) else Path(x).name for x in (report.data if report else data)]
+    words = report.data if report else data
+    sources = dict.fromkeys(public_data(word) for word in words if not re.fullmatch(r"[\d.]+", word))
     unnamed = "text that the base model wrote" if report else "none recorded"
     facts = {
         "Base model": _code(_public(model)),
@@ -97,7 +99,7 @@ def model_card(
         "Sparsity": f"{sparsity}, in the linear layers of the decoder blocks",
         "Method": _code(method),
         "Kept weights": "updated" if weights_changed else "equal to the base model's",
-        "Data": ", ".join(_code(_public(source)) for source in sources) or unnamed,
+        "Data": ", ".join(sources) or unnamed,
     }
     loading = (LOAD_PLAIN if format == "hf" else LOAD_PACKED) + FROM_PRETRAINED.format(loader=loader)
     sections = [
@@ -139,8 +141,13 @@ def add_evaluation(card: Location, results: str) -> None:
 
 
 def public_name(name: str) -> str:
-    """A model, mask or data set as Markdown that is safe in a table, without the folders above it."""
+    """A model or mask as Markdown that is safe in a table, without the folders above it."""
     return _cell(_public(name))
+
+
+def public_data(name: str) -> str:
+    """Even a file's name can say whose data it is."""
+    return _cell(name) if HUB_DATA.fullmatch(name) else "private data"
 
 
 def _figures(report: RunReport, format: str) -> str:
@@ -149,7 +156,7 @@ def _figures(report: RunReport, format: str) -> str:
         shown = [choice for choice in report.choices if choice.format in own or not choice.is_sparse]
         rows = [("This model" if x.is_sparse else f"{x.label} ({x.method})", x.perplexity) for x in shown]
     elif "packed" in own:
-        rows = replace(report, prior=_public(report.prior)).quality()
+        rows = replace(report, prior=report.prior if report.prior in METHODS else "given").quality()
     else:
         return NOT_MEASURED  # the run scored no model with these rounded weights
     lines = "\n".join(f"| {_cell(label)} | {value:.2f} |" for label, value in rows)
@@ -164,9 +171,7 @@ def _figures(report: RunReport, format: str) -> str:
 def _public(name: str) -> str:
     if cached := HUB_CACHE.fullmatch(name):
         return f"{cached[1]}/{cached[2]}"
-    is_local = Path(name.partition("/")[0]).exists()
-    on_hub = _is_hub_name(name) or (HUB_DATA.fullmatch(name) and not is_local)
-    return name if on_hub else Path(name).name or Path(name).absolute().name
+    return name if _is_hub_name(name) else Path(name).name or Path(name).absolute().name
 
 
 def _cell(text: str) -> str:

@@ -1,4 +1,4 @@
-"""report.html: one file, with no script and no outside asset."""
+"""report.html and the private page of examples: each one file, with no script and no outside asset."""
 
 import math
 from collections.abc import Mapping
@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from maskllm.io import files
 from maskllm.report import charts, speeds
-from maskllm.report.run import FILE_NAME, RunReport
+from maskllm.report.run import EXAMPLES, FILE_NAME, VERSION, RunReport
 from maskllm.report.verdict import with_more_tokens
 
+EXAMPLES_PAGE = "examples.private.html"
 REPLY_FIGURES = {
     "loop_rate": ("Replies that loop", "{:.0%}"),
     "stop_rate": ("Replies that stop", "{:.0%}"),
@@ -25,9 +26,14 @@ REPLY_FIGURES = {
 
 
 def save_report(report: RunReport, folder: Path) -> None:
-    """Write report.html, then report.json, so that a folder with the second has both."""
-    with files.atomic_file(folder / "report.html") as temporary:
-        temporary.write_text(render_page(report), encoding="utf-8", errors="replace")
+    """report.json is written last, so a folder that has it has the rest."""
+    pages = {"report.html": render_page(report)}
+    if report.replies:
+        pages[EXAMPLES_PAGE] = _render("examples.html", run=report)
+        files.write_json(folder / EXAMPLES, {"version": VERSION, "replies": report.replies})
+    for name, page in pages.items():
+        with files.atomic_file(folder / name) as temporary:
+            temporary.write_text(page, encoding="utf-8", errors="replace")
     files.write_json(folder / FILE_NAME, report.to_dict())
 
 
@@ -39,21 +45,28 @@ def add_speedups(folder: Path, format: str, speedups: Mapping[int, float]) -> No
     save_report(replace(report, choices=choices), folder)
 
 
-def render_page(report: RunReport) -> str:
+def _render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters.update(count="{:,}".format, short=_short, clock=tqdm.format_interval)
-    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    return environment.get_template(template).render(examples_page=EXAMPLES_PAGE, **values)
+
+
+def render_page(report: RunReport) -> str:
     training = [event for event in report.history if event["step"] > 0]  # step 0 only validates the prior
-    return environment.from_string(template).render(
+    return _render(
+        "page.html",
         run=report,
         verdict=report.verdict,
         learning=_learning(report),
         plots=_plots(report),
         speeds=speeds,
         reply_figures=REPLY_FIGURES,
-        replies=report.replies or _stored_generations(report),
         forecasts=_forecasts(report),
         bars=_bars(report),
         curves={
@@ -83,21 +96,6 @@ def _forecasts(report: RunReport) -> dict[int, float]:
     if not (report.best_step and dense < learned < math.inf):
         return {}
     return {times: with_more_tokens(dense, learned, times) for times in (1, 4, 16)}
-
-
-def _stored_generations(report: RunReport) -> list[dict[str, Any]]:
-    """A version 1 report has sample text, and no judged replies."""
-    dense, learned = (report.generations.get(key, {}) for key in ("dense", "learned"))
-    return [
-        {
-            "prompt": prompt,
-            "reply": reply,
-            "faults": [],
-            "dense_reply": dense.get(prompt, ""),
-            "dense_faults": [],
-        }
-        for prompt, reply in learned.items()
-    ]
 
 
 def _learning(report: RunReport) -> str:

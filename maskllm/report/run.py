@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from maskllm.errors import UserError
-from maskllm.io import files
+from maskllm.io import record
+from maskllm.io.storage import Location
 from maskllm.report.verdict import ServingChoice, Verdict, decide
 
-VERSION = 2  # version 1 has none of the fields from `choices` on
+# Version 1 has none of the fields from `choices` on. Versions 1 and 2 hold the quoted text themselves.
+VERSION = 3
 FILE_NAME = "report.json"
+EXAMPLES = "examples.private.json"  # the only field that quotes the user's text is stored apart
 LABELS = {
     "dense": "Dense",
     "prior": "Prior mask",
@@ -49,7 +51,6 @@ class RunReport:
     history: list[dict[str, Any]] = field(default_factory=list)  # learning events, as dicts
     moved: dict[str, float] = field(default_factory=dict)  # layer -> share of groups that left the prior
     dense_layers: dict[str, str] = field(default_factory=dict)  # layer -> why it was not pruned
-    generations: dict[str, dict[str, str]] = field(default_factory=dict)  # key of LABELS -> prompt -> text
     notes: list[str] = field(default_factory=list)
 
     choices: list[ServingChoice] = field(default_factory=list)  # dense, quantised, and sparse in each format
@@ -57,7 +58,7 @@ class RunReport:
         default_factory=dict
     )  # source of a blend -> format -> perplexity
     reply_figures: dict[str, dict[str, float]] = field(default_factory=dict)  # for `dense` and `learned`
-    replies: list[dict[str, Any]] = field(default_factory=list)  # side by side, the worst first
+    replies: list[dict[str, Any]] = field(default_factory=list)  # side by side, the worst first; private
     reply_tokens: int = 0  # the most in one of them
 
     @property
@@ -79,17 +80,28 @@ class RunReport:
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of report.json. JSON has no NaN or infinity, so a ruined model's figures are null."""
-        return {"version": VERSION, **json.loads(json.dumps(asdict(self)), parse_constant=lambda _: None)}
+        public = {name: value for name, value in asdict(self).items() if name != "replies"}
+        return {"version": VERSION, **json.loads(json.dumps(public), parse_constant=lambda _: None)}
 
     @classmethod
     def load(cls, folder: Path) -> "RunReport":
-        path = folder / FILE_NAME
-        stored = files.read_json(path)
-        files.check_version(str(path), stored.get("version"), VERSION)
-        try:
+        """`replies` is empty where the private file was not passed on with the report."""
+        with record.reading(Location(folder / FILE_NAME), VERSION, "Repeat the run.") as (stored, version):
+            if version == 1:
+                stored["replies"] = _version_1_replies(stored["generations"])
+            elif version > 2 and (folder / EXAMPLES).exists():
+                with record.reading(Location(folder / EXAMPLES), VERSION, "Delete it.") as (private, _):
+                    stored["replies"] = private["replies"]
             scores = stored["perplexity"].items()
             stored["perplexity"] = {key: math.inf if value is None else float(value) for key, value in scores}
             stored["choices"] = [ServingChoice(**choice) for choice in stored.get("choices", ())]
             return cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{path} is not a whole run report ({error}). Repeat the run.") from error
+
+
+def _version_1_replies(generations: dict[str, dict[str, str]]) -> list[dict[str, Any]]:
+    """It has sample text, which was not checked for faults."""
+    dense, unchecked = generations.get("dense", {}), {"faults": list[str](), "dense_faults": list[str]()}
+    return [
+        {"prompt": prompt, "reply": reply, "dense_reply": dense.get(prompt, ""), **unchecked}
+        for prompt, reply in generations.get("learned", {}).items()
+    ]

@@ -5,7 +5,7 @@ from typing import Any
 from maskllm.config import Config
 from maskllm.evaluation import evaluate
 from maskllm.evaluation.tables import markdown
-from maskllm.report.card import add_evaluation, card_to_update, public_name
+from maskllm.report.card import add_evaluation, card_to_update
 from ray_jobs.cluster.dispatch import dispatch
 from ray_jobs.commands import Result
 
@@ -16,7 +16,7 @@ def main(config: Config) -> Result:
     card = card_to_update(config.model, config.mask) if config.update_card else None
     done = dispatch(evaluate, config)
     if card:
-        add_evaluation(card, markdown(done, public_name))
+        add_evaluation(card, markdown(done, public=True))
     first = done.results[0]
     parts = [
         markdown(done),

@@ -27,7 +27,7 @@ def test_the_card_carries_the_licence_the_data_and_the_figures(report, tmp_path,
     report = replace(report, model=str(tmp_path))
     card = ModelCard(model_card(model="run/model", method="learned", pattern="2:4", report=report))
     assert (card.data.license, card.data.base_model) == ("llama2", None)
-    for fact in ("`c4.jsonl.gz`", "| 20.00 |", "| 40.00 |", "from_pretrained"):
+    for fact in ("Data: private data", "| 20.00 |", "| 40.00 |", "from_pretrained"):
         assert fact in card.text
 
 
@@ -35,7 +35,7 @@ def test_the_card_carries_the_licence_the_data_and_the_figures(report, tmp_path,
 def test_the_card_says_what_it_does_not_know(tmp_path, readme):
     if readme:
         (tmp_path / "README.md").write_text(readme)
-    card = model_card(model=str(tmp_path), method="wanda", pattern=None, format="packed", data=["a`b\n# c"])
+    card = model_card(model=str(tmp_path), method="a`b\n# c", pattern=None, format="packed")
     assert ModelCard(card).data.license is None
     for fact in ("not found", "Not measured", "unstructured", "import maskllm", "`` a`b # c ``"):
         assert fact in card
@@ -45,12 +45,12 @@ def test_the_card_says_what_it_does_not_know(tmp_path, readme):
 @pytest.mark.parametrize("format", ["hf", "packed", "packed-int4", "npz"])
 def test_the_card_names_no_local_path_and_says_how_to_install(version, format, tmp_path):
     secret = tmp_path / "secret"
-    data = ["0.5", f"{secret}/a.jsonl", "secret/b.jsonl", "s3://secret/c", "allenai/c4:en"]
+    data = ["0.5", f"{secret}/a.jsonl", "secret.jsonl", "secret/b", "s3://secret/c", "allenai/c4:en"]
     report = RunReport.load(FIXTURES / f"report-v{version}")
-    report = replace(report, model=f"{secret}/base", prior=f"{secret}/old-run", data=data)
+    report = replace(report, model=f"{secret}/base", prior=f"{secret}/secret-run", data=data)
     card = model_card(model=report.model, method="learned", pattern="2:4", format=format, report=report)
     assert "secret" not in card
-    for fact in ("`base`", "`a.jsonl`", "`allenai/c4:en`", "pip install"):
+    for fact in ("`base`", "Data: private data, `allenai/c4:en`\n", "pip install"):
         assert fact in card
     if format == "packed-int4":  # its own figure, and never that of the unrounded model
         assert "20.00" not in card and ("Not measured" if version == 1 else "| 22.50 |") in card
@@ -65,5 +65,5 @@ def test_eval_writes_its_latest_results_into_the_card_and_keeps_the_rest(tokeniz
     first, second = (f"{run_json(*command, tokens)['loss']:.4f}" for tokens in (40, 80))
     card = ModelCard.load(out / "README.md").text
     assert second in card and "owner's own words" in card and "from_pretrained" in card
-    for gone in (first, "Not measured", str(tmp_path), str(text_file.parent)):
+    for gone in (first, "Not measured", str(tmp_path), str(text_file.parent), text_file.name):
         assert gone not in card

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -29,16 +30,20 @@ def test_a_stored_report_opens_and_survives_saving(version, tmp_path):
     assert report.gpu_hours == 3.0
     save_report(report, tmp_path)
     assert RunReport.load(tmp_path) == report
-    assert "<p> c</p>" in (tmp_path / "report.html").read_text()  # the sample text of either version
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["report.html", "report.json"]
+    quoting = {
+        x.name for x in tmp_path.iterdir() if re.search('[">] c["<]', x.read_text())
+    }  # its sample text
+    assert quoting == {"examples.private.html", "examples.private.json"}
+    (tmp_path / "examples.private.json").unlink()
+    assert RunReport.load(tmp_path) == replace(report, replies=[])
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "version 3.*Upgrade"),
-        ({"choices": [{}]}, "not a whole run report"),
-        ({"perplexity": 3}, "not a whole run report"),
+        ({"version": 4}, "version 4.*Upgrade"),
+        ({"choices": [{}]}, "is damaged"),
+        ({"perplexity": 3}, "is damaged"),
     ],
 )
 def test_a_newer_or_damaged_report_is_refused(tmp_path, change, message):
@@ -85,7 +90,6 @@ def test_the_page_shows_the_run_and_keeps_text_as_text(report, tmp_path):
         assert page.locator("#curves polyline").count() == 3
         assert page.get_by_title("Block 1, mlp.up_proj: 25.00%").is_visible()
         assert page.get_by_title("Block 1, self_attn.q_proj: not pruned").count() == 1
-        assert page.locator("#replies > .pair p").all_inner_texts() == [MARKUP, "one", MARKUP] * 3
         assert page.inner_text("#command") == MARKUP
         assert "GPU hours\n3.00" in page.inner_text("dl")
         assert page.locator("img, script, link").count() == 0
@@ -93,6 +97,8 @@ def test_the_page_shows_the_run_and_keeps_text_as_text(report, tmp_path):
         page.set_viewport_size({"width": 360, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert page.locator("#choices").bounding_box()["width"] <= page.locator("h1").bounding_box()["width"]
+        page.click("a[href*=private]")
+        assert page.locator(".pair p").all_inner_texts() == [MARKUP, "one", MARKUP] * 4
 
 
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=20), st.integers(1, 100))
