@@ -70,24 +70,25 @@ def render_page(report: RunReport) -> str:
         forecasts=_forecasts(report),
         bars=_bars(report),
         curves={
-            "Training loss": charts.line_chart(training, "loss"),
-            "Validation loss": charts.line_chart(report.history, "validation_loss"),
-            "Patterns changed from the prior": charts.line_chart(training, "changed", percent=True),
+            "Training loss": charts.line_chart(training, "loss", "Nats a token"),
+            "Validation loss": charts.line_chart(report.history, "validation_loss", "Nats a token"),
+            "Patterns changed from the prior": charts.line_chart(training, "changed", "% of groups", 100),
         },
-        charts=charts,
         layers=charts.layer_map(report.moved),
     )
 
 
-def _plots(report: RunReport) -> dict[str, charts.Scatter]:
-    """Perplexity against size, and against speed. Each dot is named by its format."""
+def _plots(report: RunReport) -> dict[str, str]:
+    """Perplexity against size, and against speed."""
     if not (shown := [choice for choice in report.choices if choice.perplexity < 1e9]):
         return {}
-    size = {each.format: (100 * each.bytes / report.choices[0].bytes, each.perplexity) for each in shown}
-    speed = {each.format: (each.speedups[-1], each.perplexity) for each in shown if each.speedups}
+    size = [(x.label, 100 * x.bytes / report.choices[0].bytes, x.perplexity, x.is_sparse) for x in shown]
+    speed = [(x.label + x.mark, x.speedups[-1], x.perplexity, x.is_sparse) for x in shown if x.speedups]
     return {
-        "Perplexity against size: best at the bottom left": charts.scatter(size, "%"),
-        f"Against speed at batch {speeds.BATCHES[-1]}: best at the bottom right": charts.scatter(speed, "x"),
+        "Size: best at the bottom left": charts.scatter(size, "Weights, % of dense", "Perplexity"),
+        "Speed: best at the bottom right": charts.scatter(
+            speed, f"Speed at batch {speeds.BATCHES[-1]}, times dense", "Perplexity"
+        ),
     }
 
 

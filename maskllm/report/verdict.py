@@ -41,6 +41,11 @@ class ServingChoice:
         return f"Sparse, {self.format}" if self.is_sparse else BASELINES.get(self.format, "Dense")
 
     @property
+    def mark(self) -> str:
+        """Beside a speed that is the benchmark's, and not this model's."""
+        return "†" * (self.format != "dense" and not self.measured_speedups)
+
+    @property
     def speedups(self) -> Sequence[float]:
         # Zeros that are not packed run at the dense speed.
         return self.measured_speedups or speeds.speedups("dense" if self.format == "hf" else self.format)

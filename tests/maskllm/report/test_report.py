@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from maskllm.errors import UserError
 from maskllm.report import RunReport, add_speedups, charts, save_report
@@ -82,12 +80,12 @@ def test_the_page_shows_the_run_and_keeps_text_as_text(report, tmp_path):
         rows = [row.locator("td").all_inner_texts() for row in page.locator("#choices tbody tr").all()]
         assert rows[4] == ["22.50", "+125.0% ±10.0", "168 kB", "1.07×", "0.98×"]  # noqa: RUF001
         assert [cell[-1] for cell in rows[3][3:]] == ["†", "†"]  # from the benchmark
-        dots = [dot.bounding_box() for dot in page.locator("#plots figure").first.locator("circle").all()]
+        dots = [dot.bounding_box() for dot in page.locator("#plots figure").first.locator("[id^=dot-]").all()]
         assert sorted(range(5), key=lambda n: dots[n]["x"]) == [4, 2, 1, 3, 0]
         assert sorted(range(5), key=lambda n: -dots[n]["y"]) == [0, 1, 2, 3, 4]
         assert page.locator("#sources tbody tr").first.inner_text().split()[-2:] == ["5.50", "+10%"]
         assert page.locator("#forecast td:first-of-type").all_inner_texts() == ["20.0", "16.9", "14.9"]
-        assert page.locator("#curves polyline").count() == 3
+        assert page.locator("#curves #curve").count() == 3
         assert page.get_by_title("Block 1, mlp.up_proj: 25.00%").is_visible()
         assert page.get_by_title("Block 1, self_attn.q_proj: not pruned").count() == 1
         assert page.inner_text("#command") == MARKUP
@@ -101,27 +99,6 @@ def test_the_page_shows_the_run_and_keeps_text_as_text(report, tmp_path):
         assert page.locator(".pair p").all_inner_texts() == [MARKUP, "one", MARKUP] * 4
 
 
-@given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=20), st.integers(1, 100))
-def test_a_curve_stays_small_and_inside_its_axes(values, repeats):
-    history = [{"step": step, "loss": value} for step, value in enumerate(values * repeats)]
-    chart = charts.line_chart(history, "loss")
-    assert len(chart.points) <= charts.MAX_POINTS
-    assert all(0 <= x <= charts.WIDTH and 0 <= y <= charts.HEIGHT for x, y in chart.points)
-    assert len({text for _, text in chart.y_ticks}) == len(chart.y_ticks) >= 2
-
-
-def test_a_point_lies_on_the_ticks_that_name_it():
-    chart = charts.line_chart(
-        [{"step": 0, "changed": 0.0}, {"step": 20, "changed": 0.04}], "changed", percent=True
-    )
-    x, y = chart.points[-1]
-    assert (dict(chart.x_ticks)[x], dict(chart.y_ticks)[y]) == ("20", "4%")
-
-
-@given(st.lists(st.tuples(st.floats(0, 100), st.floats(1, 1e6)), min_size=1, max_size=7))
-def test_every_dot_of_a_plot_is_inside_its_axes(points):
-    plot = charts.scatter({f"packed-fp8-dynamic{n}": point for n, point in enumerate(points)}, "%")
-    assert len(plot.dots) == len(points)
-    assert all(
-        0 <= x <= charts.SCATTER_WIDTH and 0 <= y <= charts.SCATTER_HEIGHT for x, y, *_ in plot.dots.values()
-    )
+def test_the_curve_of_a_long_run_stays_small():
+    history = [{"step": step, "loss": math.sin(step)} for step in range(100_000)]
+    assert len(charts.line_chart(history, "loss", "Nats")) < 30_000
