@@ -2,13 +2,16 @@
 VENV ?= .venv
 # Ray and the tests start programs by name, so the environment goes on PATH.
 IN_VENV = . $(VENV)/bin/activate &&
+# A worker for each core. ARGS='-n 0' runs the tests in one process.
+PYTEST = pytest -p tests.support.parallel -n auto --dist loadgroup --no-loadscope-reorder
 
-.PHONY: help install demo test lint
+.PHONY: help install demo check test lint style
 
 help:
 	@echo "make install   install maskllm into $(VENV)"
 	@echo "make demo      learn a 2:4 mask for a small model, into runs/demo"
-	@echo "make test      run the tests (ARGS='-k report' goes to pytest)"
+	@echo "make check     before a commit: check style, and run the quick tests"
+	@echo "make test      run all the tests (ARGS='-k report' goes to pytest)"
 	@echo "make lint      check style and types"
 
 install: $(VENV)/.installed
@@ -22,13 +25,18 @@ demo: $(VENV)/.installed runs/demo.txt
 	@echo "A real run needs a GPU and millions of tokens of varied text: see docs/getting-started.md."
 	@echo "To use the maskllm command in this shell: . $(VENV)/bin/activate"
 
-test: $(VENV)/.installed-dev
-	$(IN_VENV) pytest $(ARGS)
+check: style
+	$(IN_VENV) $(PYTEST) -m "not slow" $(ARGS)
 
-lint: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev
+	$(IN_VENV) $(PYTEST) $(ARGS)
+
+lint: style
+	$(IN_VENV) mypy
+
+style: $(VENV)/.installed-dev
 	$(IN_VENV) ruff check .
 	$(IN_VENV) ruff format --check .
-	$(IN_VENV) mypy
 
 runs/demo.txt: | $(VENV)/.installed
 	$(VENV)/bin/python scripts/demo_text.py $@

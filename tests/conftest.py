@@ -1,4 +1,5 @@
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -10,9 +11,24 @@ TESTS = Path(__file__).parent
 sys.path.append(str(TESTS))
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers have the other cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+STARTUP = TESTS / "support" / "startup"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)]))
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes seconds by itself, so `make check` leaves it out")
+
+
+def pytest_itemcollected(item):
+    if not {"cluster", "s3", "shared", "started_server"}.isdisjoint(item.fixturenames):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
@@ -39,6 +55,15 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_if_skipped_in_ci((yield))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_claims(request):
+    """Each claim of a folder waits for a rival that began in the same instant. Only test_lease has any."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name != "test_lease.py":
+            patch.setattr("maskllm.io.lease._SETTLE_SECONDS", 0)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ import psutil
 from ray_jobs.cluster.connection import LOOPBACK_ENVIRONMENT, private_home
 
 ROOT = Path(__file__).parents[2]
+STARTUP = ROOT / "tests/support/startup"
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 # `ray start --address` is for nodes that others can reach. This is how Ray's cluster_utils adds a local one.
 # As under `ray start --block`, SIGTERM drains the node. Each node unpacks a job's files into a folder of its

@@ -66,9 +66,8 @@ def folder(tmp_path_factory):
         jobs += EXTRA_JOBS.get(layout, [])
         groups.append((workers, [job | {"tensor_parallel": split, "device": "cpu"} for job in jobs]))
     command = [sys.executable, "-m", layout_worker.__name__, folder, json.dumps(groups)]
-    subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True, timeout=900
-    )
+    paths = os.pathsep.join([os.environ["PYTHONPATH"], *sys.path])
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, check=True, timeout=900)
     return folder
 
 
