@@ -132,7 +132,7 @@ def test_a_changed_model_text_or_recipe_is_refused_by_name(undisturbed, tiny_lla
     changes = {
         "the model.": ["--model", save_tiny_model(tmp_path / "model", seed=1)],
         "the data.": ["--data", tmp_path / "other.txt"],
-        "--noise was 0.3, now 0.5.": ["--noise", "0.5"],
+        "--noise was 0, now 0.5.": ["--noise", "0.5"],
     }
     for words, change in changes.items():
         config = undisturbed.out / "config.yaml"

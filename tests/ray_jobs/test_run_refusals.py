@@ -34,7 +34,7 @@ def refusal(tiny_llama, text_file, tmp_path):
         (["--seq-len", "512"], "Use 256 or less"),
         (["--prior", "absent.safetensors"], "does not exist"),
         (["--mask", "a.safetensors"], "Add --update-weights"),
-        (["--mask", "a.safetensors", "--update-weights"], "Drop --prior and --recipe"),
+        (["--mask", "a.safetensors", "--update-weights", "--recipe", "paper"], "Drop --prior and --recipe"),
         (["--recipe", "fixed", "--update-weights", "--learning-rate", "1"], "--weight-learning-rate"),
         (["--sparsity", "0.6"], "sparser --pattern"),
         (["--workers", "3"], "--batch-size 6"),

@@ -12,14 +12,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from support.ray import ROOT, kill_tree, started_by, wait_until
+from support.ray import ROOT, STARTUP, kill_tree, started_by, wait_until
 
 STEPS = 120
-# With noise and stochastic rounding, which a resumed run must draw again. Only the last mask is validated.
+# The default recipe and loss. Only the last mask is validated.
 TINY = [
     *("--seq-len", "32", "--batch-size", "4", "--calibration-samples", "8", "--eval-windows", "8"),
-    *("--recipe", "lean", "--loss", "next-token", "--steps", str(STEPS), "--validate-every", str(STEPS)),
-    *("--device", "cpu"),
+    *("--steps", str(STEPS), "--validate-every", str(STEPS), "--device", "cpu"),
 ]
 
 
@@ -55,10 +54,9 @@ class Command:
 
 @contextmanager
 def started(command, env=None, cwd=ROOT):
-    folder = Path(
-        tempfile.mkdtemp(prefix="maskllm-", dir="/tmp")
-    )  # also for what a killed run leaves in TMPDIR
-    env = {**(env or os.environ), "TMPDIR": str(folder), "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    folder = Path(tempfile.mkdtemp(prefix="maskllm-", dir="/tmp"))  # also for what a killed run leaves
+    env = {**(env or os.environ), "TMPDIR": str(folder), "OMP_NUM_THREADS": "1"}
+    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(STARTUP)])
     with (folder / "stdout").open("w") as out, (folder / "stderr").open("w") as err:
         process = subprocess.Popen([str(word) for word in command], env=env, cwd=cwd, stdout=out, stderr=err)
     try:
