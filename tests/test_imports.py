@@ -98,3 +98,8 @@ def test_no_two_classes_have_one_name():
             if isinstance(node, ast.ClassDef):
                 homes[node.name.lstrip("_")].append(name)
     assert {name: found for name, found in homes.items() if len(found) > 1} == {}
+
+
+def test_no_source_file_imports_mock():
+    names = {(name, found) for name, tree in sources(ROOT).items() for found in imported_names(tree)}
+    assert {pair for pair in names if pair[1].startswith("unittest")} == set()

@@ -17,21 +17,17 @@ import httpx
 import pytest
 
 from maskllm.report import RunReport
-from ray_jobs.cli import parse
-from support.ray import ROOT, free_port, kill_tree, wait_until
+from support.manual import shell_lines
+from support.ray import ROOT, STARTUP, free_port, kill_tree, wait_until
+
+pytestmark = pytest.mark.slow
 
 PACKAGES = ("maskllm", "ray_jobs", "serve")
 
 
-def commands(markdown):
-    """The lines of the shell blocks, with continued lines joined."""
-    blocks = re.findall(r"^```(?:sh|bash)\n(.*?)^```", markdown, re.DOTALL | re.MULTILINE)
-    return [line for block in blocks for line in block.replace("\\\n", " ").splitlines() if line.strip()]
-
-
 def section(title):
     page = (ROOT / "docs/getting-started.md").read_text()
-    return commands(page.split(f"\n## {title}\n")[1].split("\n## ")[0])
+    return shell_lines(page.split(f"\n## {title}\n")[1].split("\n## ")[0])
 
 
 def call(*command, **settings):
@@ -64,12 +60,9 @@ class Newcomer:
         (self.packages,) = (folder / "venv").glob("lib/python*/site-packages")
         # A plain path, so the hook of this environment's editable install is not run.
         (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-        for settings in Path(sysconfig.get_path("purelib")).glob("quick-imports.pth"):  # from .ci/run
-            shutil.copy(settings, self.packages)
         self.folder, self.port = folder, free_port()
-        self.env = {
-            name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAY_ADDRESS")
-        }
+        self.env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+        self.env["PYTHONPATH"] = str(STARTUP)
         self.env |= {"PATH": f"{folder}/venv/bin:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
         self.env |= {name: str(value) for name, value in variables.items()}
         offline = "--no-index --no-deps --no-build-isolation --ignore-installed"
@@ -134,16 +127,3 @@ def test_a_git_url_installs_the_same_files_and_plans_the_real_run(repository, ti
     user = Newcomer(tmp_path, f"git+{repository.as_uri()}", MODEL=tiny_llama)
     user.check_install(repository)
     assert user.type(section("A real run")[0])
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md", "docs/kubernetes.md"])
-def test_the_commands_of_a_page_exist(page):
-    checked = 0
-    for line in commands((ROOT / page).read_text()):
-        if found := re.search(r"(?:^|/bin/)maskllm (.*)|python -m ray_jobs (.*)", line):
-            parse(shlex.split(found[1] or found[2], comments=True))
-            checked += 1
-        elif line.startswith("make "):
-            call(*shlex.split(line, comments=True), "--dry-run", cwd=ROOT)
-            checked += 1
-    assert checked
