@@ -2,22 +2,17 @@
 
 from dataclasses import dataclass
 
-from maskllm.config.common import ModelOptions, SeedOptions, TensorParallelOptions
+from maskllm.config.common import SeedOptions
 from maskllm.config.data import TextOptions, WindowOptions
+from maskllm.config.engine import EngineOptions
 from maskllm.config.evaluate import PromptOptions
 from maskllm.config.schema import Options, option
 from maskllm.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationOptions(
-    TextOptions, WindowOptions, SeedOptions, TensorParallelOptions, ModelOptions, PromptOptions
-):
-    engine: str = option(
-        "auto",
-        "What generates text. auto takes vLLM on a GPU if it is installed, and transformers elsewhere.",
-        choices=("auto", "vllm", "transformers"),
-    )
+class GenerationOptions(TextOptions, WindowOptions, SeedOptions, EngineOptions, PromptOptions):
+    """What the model writes, and what it writes with."""
 
 
 @dataclass(frozen=True, kw_only=True)

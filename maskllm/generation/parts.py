@@ -31,7 +31,9 @@ Write: TypeAlias = Callable[[GenerationJob, range], Parts]  # gives these parts 
 
 
 def in_place(job: GenerationJob, parts: range) -> Parts:
-    yield from map(PartWriter(job), parts)
+    writer = PartWriter(job)
+    with closing(writer.engine):
+        yield from map(writer, parts)
 
 
 def made_from(options: GenerationOptions) -> dict[str, Any]:

@@ -1,40 +1,54 @@
-"""Prompts to judge replies on: from the user's records, or from the tokens of a test split."""
+"""Prompts: from the user's records, or from the tokens of a split."""
 
 import json
 from collections.abc import Sequence
 from itertools import islice, zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from maskllm.config.evaluate import EvalOptions
+from maskllm.config.data import TextOptions
 from maskllm.data import IGNORED, Document, Samples, read_prompts
 from maskllm.errors import UserError
-from maskllm.inference.replies import prompt_ids
+from maskllm.inference.replies import Prompt
+
+__all__ = ["Prompt"]
 
 OPENING_TOKENS = 32  # of running text, for the model to continue
 SHOWN_CHARACTERS = 600  # of a prompt's end
 
 
-class Prompt(NamedTuple):
-    text: str  # to show
-    content: str | list[dict[str, Any]] = ""  # for the chat template
-    tools: list[Any] | None = None
-    answer: str | None = None
-    template_options: dict[str, Any] | None = None
-    has_end: bool = True  # False for running text, whose continuation need not stop
+def load_prompts(options: Any, most: int | None = None) -> list[Prompt]:
+    """The first `most` of --prompts, with no tokens yet."""
+    records = read_prompts(options.section(TextOptions, data=options.prompts, max_tokens=None))
+    return [_prompt(record) for record in islice(records, most or getattr(options, "max_prompts", None))]
 
 
-def load_prompts(options: EvalOptions) -> list[Prompt]:
-    records = read_prompts(options.section(EvalOptions, data=options.prompts))
-    return [_prompt(record) for record in islice(records, options.max_prompts)]
+def asked(prompt: Prompt, tokenizer: Any, chat: bool) -> Prompt:
+    """The prompt with the tokens that ask for a reply. To a `chat` model, a text is a user's turn."""
+    if isinstance(content := prompt.content, str):
+        if not chat:
+            ids = tokenizer(content, verbose=False)["input_ids"]
+            return prompt._replace(ids=ids[:-1] if ids[1:] and ids[-1] == tokenizer.eos_token_id else ids)
+        content = [{"role": "user", "content": content}]
+    if not tokenizer.chat_template:
+        raise UserError(
+            f"The prompts are chats, and {tokenizer.name_or_path} has no chat template. Use the "
+            "instruction-tuned model, or give plain prompts."
+        )
+    settings = (prompt.template_options or {}) | {"add_generation_prompt": True, "tokenize": False}
+    try:
+        text = tokenizer.apply_chat_template(content, tools=prompt.tools, **settings)
+    except Exception as error:  # a template can raise anything
+        raise UserError(
+            f"The model's chat template refuses a prompt ({error}). Repair the prompt."
+        ) from error
+    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return prompt._replace(content=content, ids=ids)
 
 
 def tokenised(prompts: Sequence[Prompt], tokenizer: Any, positions: int | None) -> list[list[int]]:
-    found = [
-        prompt_ids(tokenizer, prompt.content, prompt.tools, **prompt.template_options or {})
-        for prompt in prompts
-    ]
+    found = [list(asked(prompt, tokenizer, bool(tokenizer.chat_template)).ids) for prompt in prompts]
     for number, ids in enumerate(found, 1):
         if positions and len(ids) >= positions:
             raise UserError(
@@ -74,9 +88,9 @@ def held_out_prompts(
 def _prompt(record: Document) -> Prompt:
     if record.messages is None:
         text, answer = (record.text, None) if record.prompt is None else (record.prompt, record.text or None)
-        return Prompt(_ending(text), text, answer=answer)
+        return Prompt(_ending(text), text, answer=answer, record=record)
     messages, answer = record.messages, None
-    if messages[-1]["role"] == "assistant":
+    while messages and messages[-1]["role"] == "assistant":
         *messages, last = messages
         calls = [call.get("function", call) for call in last.get("tool_calls") or ()]
         answer = "\n".join(map(json.dumps, calls)) or last["content"] or None
@@ -84,7 +98,14 @@ def _prompt(record: Document) -> Prompt:
         raise UserError(
             f"The chat at line {record.line} of --prompts has an answer and no prompt. Repair it."
         )
-    return Prompt(_ending(messages[-1]["content"]), messages, record.tools, answer, record.template_options)
+    return Prompt(
+        _ending(messages[-1]["content"]),
+        messages,
+        record.tools,
+        answer,
+        record.template_options,
+        record=record,
+    )
 
 
 def _ending(text: str) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from maskllm.model.layers import decoder_blocks
 from maskllm.model.precision import converted
 from maskllm.model.replay import Replay, Workspace
 
-MOST_FILLED = 0.85  # of a GPU, by the weights; activations and logits need the rest
+MOST_FILLED = 0.8  # of a GPU, by the weights; activations, logits, keys and values need the rest
 _CHANGES = "maskllm_changes"  # on a weight that waits in host memory: what to do to each copy of it
 
 
@@ -23,9 +22,13 @@ def gpu_capacity(device: torch.device) -> int:
     return int(share * torch.cuda.get_device_properties(device).total_memory)
 
 
+def gpus_needed(weight_bytes: int, gpu_bytes: float) -> float:
+    return weight_bytes / (MOST_FILLED * gpu_bytes)
+
+
 def fits(model: nn.Module, device: torch.device) -> bool:
     size = sum(weight.nbytes for weight in model.parameters())
-    return device.type != "cuda" or size <= MOST_FILLED * gpu_capacity(device)
+    return device.type != "cuda" or gpus_needed(size, gpu_capacity(device)) <= 1
 
 
 @contextmanager
@@ -35,11 +38,23 @@ def placed(model: nn.Module, device: torch.device) -> Iterator[None]:
         stack.callback(torch.cuda.empty_cache)  # the training workers may be about to use this GPU
         blocks = [] if fits(model, device) else decoder_blocks(model)
         for block in blocks:
-            stack.enter_context(patch.dict(vars(block), forward=_Visiting(block, device)))
+            stack.enter_context(_holding(block, "forward", _Visiting(block, device)))
         for weight in (weight for block in blocks for weight in block.parameters()):
-            stack.enter_context(patch.dict(vars(weight), {_CHANGES: []}))
+            stack.enter_context(_holding(weight, _CHANGES, []))
         stack.enter_context(converted(model, lambda data: data.to(device, copy=True), blocks))
         yield
+
+
+@contextmanager
+def _holding(owner: object, name: str, value: object) -> Iterator[None]:
+    """`owner` has this attribute for a while, and then what it had before."""
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
 
 
 def later_changes(weight: Tensor) -> list[Callable[[Tensor], object]] | None:
@@ -88,5 +103,5 @@ class _Visiting:
             for weight in self._block.parameters():
                 for change in later_changes(weight) or ():
                     change(weight.data)
-            with patch.object(self, "_is_there", True):
+            with _holding(self, "_is_there", True):
                 yield

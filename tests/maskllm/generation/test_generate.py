@@ -4,6 +4,7 @@ import shutil
 import sys
 import time
 from collections import Counter
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from maskllm.data import read_documents
 from maskllm.errors import UserError
 from maskllm.generation.parts import RECORD, Generation, in_place
 from maskllm.inference.engines import engines_per_gpu, open_engine, require_room
+from maskllm.inference.replies import Decoding, Prompt
 from maskllm.io import lease
 from maskllm.io.storage import Location
 from support.cli import run_cli, run_json
@@ -63,31 +65,42 @@ def records(folder):
     ]
 
 
-SAMPLE = """
-import json, sys
-from maskllm.config.generate import GenerationOptions
-from maskllm.inference.engines import open_engine
-options = GenerationOptions(model=sys.argv[1], engine="vllm", device="cpu", tensor_parallel=int(sys.argv[3]))
-sample = open_engine(options, None, 64)
-assert len(sample.engine.collective_rpc(id)) == options.tensor_parallel
-found = [sample([[1]] * 1000, 2, 0), *(sample([[1]] * 8, 8, seed) for seed in (1, 1, 2))]
-found.append(sample([[1]] * 4, 4, 0, greedy=True))
-json.dump(found, open(sys.argv[2], "w"))
+def samples(model, engine, split=1):
+    options = GenerationOptions(model=model, engine=engine, device="cpu", tensor_parallel=int(split))
+    with closing(open_engine(options, 64)) as opened:
+        assert engine != "vllm" or len(opened.llm.collective_rpc(id)) == options.tensor_parallel
+
+        def sample(count, limit, seed, temperature=1.0):
+            replies = opened([Prompt(ids=[1])] * count, limit, Decoding(temperature, seed, fewest=1))
+            return [reply.ids for reply in replies]
+
+        return [sample(1000, 2, 0), *(sample(8, 8, seed) for seed in (1, 1, 2)), sample(4, 4, 0, 0.0)]
+
+
+# The second engine shows that the first has let go of what it held.
+SAMPLE = f"""
+import json, runpy, sys
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+samples = runpy.run_path({__file__!r})["samples"]
+json.dump([samples(sys.argv[1], "vllm", split) for split in (1, 2)], open(sys.argv[2], "w"))
 """
 
 
-@pytest.mark.parametrize(("engine", "split"), [("transformers", 1), ("vllm", 1), ("vllm", 2)])
-def test_samples_are_seeded_and_follow_stock_transformers_distribution(base, tmp_path, engine, split):
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+def test_samples_are_seeded_and_follow_stock_transformers_distribution(base, tmp_path, engine):
     if engine == "vllm":  # in a process of its own, since it changes torch's settings
         if not find_spec("vllm"):
             pytest.skip("needs vLLM")
-        with started([sys.executable, "-c", SAMPLE, base, tmp_path / "ids.json", str(split)]) as sampling:
+        with started([sys.executable, "-c", SAMPLE, base, tmp_path / "ids.json"]) as sampling:
             sampling.wait()
-        many, first, again, other, greedy = json.loads((tmp_path / "ids.json").read_text())
+        found = json.loads((tmp_path / "ids.json").read_text())
     else:
-        sample = open_engine(GenerationOptions(model=base, device="cpu"), tiny_tokenizer(), 64)
-        many, first, again, other = sample([[1]] * 1000, 2, 0), *(sample([[1]] * 8, 8, s) for s in (1, 1, 2))
-        greedy = sample([[1]] * 4, 4, 0, greedy=True)
+        found = [samples(base, engine)]
+    for each in found:
+        require_stock_samples(base, *each)
+
+
+def require_stock_samples(base, many, first, again, other, greedy):
     assert first == again != other
 
     model, ids = AutoModelForCausalLM.from_pretrained(base), torch.tensor([[1]])

@@ -2,8 +2,13 @@ import pytest
 import torch
 
 from maskllm.errors import UserError
-from maskllm.inference.replies import generate_replies
+from maskllm.inference.replies import Decoding, Prompt
+from maskllm.inference.transformers_engine import InMemory
 from support.models import english, tiny_model
+
+
+def generate_replies(model, tokenizer, prompts, limit, **how):
+    return InMemory(model, tokenizer)([Prompt(ids=ids) for ids in prompts], limit, Decoding(**how))
 
 
 def greedy(model, ids, length):

@@ -1,0 +1,114 @@
+"""Replies from a transformers model that is in memory, in batches."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig, StoppingCriteriaList
+
+from maskllm.errors import UserError
+from maskllm.inference.reading import ReplyReader
+from maskllm.inference.replies import GREEDY, MOST_AT_ONCE, Decoding, Prompt, Reply
+from maskllm.io.progress import progress_bar
+from maskllm.model.attention import changing_lengths
+from maskllm.model.attention_sizes import cached_values
+from maskllm.model.loading import max_positions
+from maskllm.model.placement import gpu_capacity
+from maskllm.model.precision import fast_dtype
+
+# Prompt and reply tokens in one batch. They set the size of the attention cache.
+BATCH_TOKENS = {"cpu": 8192, "cuda": 32_768}
+
+
+class InMemory:
+    name = "transformers"
+
+    def __init__(self, model: Any, tokenizer: Any, alone: bool = False) -> None:
+        """A model that is `alone` on its device takes larger batches, and the device's fastest dtype."""
+        self._model, self._tokenizer, self._alone = model, tokenizer, alone
+
+    def __call__(self, prompts: Sequence[Prompt], limit: int, how: Decoding = GREEDY) -> list[Reply]:
+        model, positions = self._model, max_positions(self._model.config)
+        read = ReplyReader(self._tokenizer, [model.generation_config, model.config.get_text_config()])
+        rooms = [min(limit, positions - len(each.ids)) if positions else limit for each in prompts]
+        if min(rooms, default=1) < 1:
+            raise UserError(f"A prompt fills all of the model's {positions:,} positions. Shorten it.")
+        sampling = {"do_sample": True, "temperature": how.temperature, "top_k": 0} if how.temperature else {}
+        settings = GenerationConfig(
+            eos_token_id=read.stops or None, pad_token_id=[*read.stops, 0][0], **sampling
+        )
+        waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
+        replies: dict[int, Reply] = {}
+        bar: Any = progress_bar(total=len(prompts), desc="Generating", unit="reply", disable=not how.progress)
+        precision = fast_dtype(model) if self._alone else nullcontext()
+        with bar, precision, changing_lengths(), _generating(model, settings, how.seed):
+            while waiting:
+                room = rooms[waiting[0]]
+                size = self._batch_size(len(prompts[waiting[0]].ids) + room)
+                # A batch stops when its longest prompt runs out of positions, so that goes with its equals.
+                batch = [index for index in waiting[:size] if rooms[index] == room]
+                del waiting[: len(batch)]
+                written = _continue(model, [prompts[n].ids for n in batch], room, read.stops, how.fewest)
+                replies |= {n: read(prompts[n], ids) for n, ids in zip(batch, written, strict=True)}
+                bar.update(len(batch))
+        return [replies[index] for index in range(len(prompts))]
+
+    def close(self) -> None:
+        self._model = None
+        torch.cuda.empty_cache()
+
+    def _batch_size(self, tokens: int) -> int:
+        """From the GPU's size and not from what is free, so that a resumed run makes the same batches."""
+        model, config = self._model, self._model.config.get_text_config()
+        if not self._alone or model.device.type != "cuda":
+            return max(1, BATCH_TOKENS.get(model.device.type, BATCH_TOKENS["cuda"]) // tokens)
+        row = tokens * (cached_values(config) * model.dtype.itemsize + 64 * config.hidden_size)
+        room = 0.6 * (gpu_capacity(model.device) - model.get_memory_footprint())
+        return int(max(1, min(MOST_AT_ONCE, room // (row + 32 * config.vocab_size))))
+
+
+def _continue(
+    model: Any, prompts: list[Sequence[int]], new_tokens: int, stops: list[int], fewest: int = 0
+) -> list[list[int]]:
+    """transformers computes ended rows to the last, so once half have ended the rest go on as a new batch."""
+    rows = [torch.tensor(ids) for ids in prompts]
+    ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(model.device)
+    ends = torch.tensor(stops, device=model.device)
+
+    def half_ended(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+        return (torch.isin(tokens[:, -1], ends).float().mean() >= 0.5).expand(len(tokens))
+
+    output = model.generate(
+        ids.clamp(min=0),
+        attention_mask=(ids >= 0).long(),
+        max_new_tokens=new_tokens,
+        min_new_tokens=fewest or None,
+        stopping_criteria=StoppingCriteriaList([half_ended]),
+        use_cache=True,
+    )
+    replies: list[list[int]] = output[:, ids.shape[1] :].tolist()
+    unfinished = [index for index, reply in enumerate(replies) if reply[-1] not in stops]
+    if unfinished and (left := new_tokens - len(replies[0])):
+        rests = _continue(model, [[*prompts[n], *replies[n]] for n in unfinished], left, stops)
+        for index, rest in zip(unfinished, rests, strict=True):
+            replies[index] += rest
+    return replies
+
+
+@contextmanager
+def _generating(model: Any, settings: GenerationConfig, seed: int) -> Iterator[None]:
+    """Afterwards the model has its own settings and mode again, and torch its random state."""
+    own, training = model.generation_config, model.training
+    gpus = [model.device] if model.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        model.eval().generation_config = settings
+        try:
+            yield
+        finally:
+            model.train(training).generation_config = own
