@@ -67,7 +67,7 @@ def inspect(options: InspectOptions) -> Description:
         return _describe_model(replace(options, model=source))
     manifest = None if is_megatron(path) else ExportManifest.find(path.parent)
     if manifest and path.name in manifest.files:
-        manifest.verify(path.parent)
+        manifest.verify(Location(path.parent))
     model = _own_model(options)
     return _describe_mask(load_mask(path, model), model)
 
@@ -99,14 +99,11 @@ def _describe_mask(mask: Mask, model: Any) -> Description:
 def _describe_model(options: ModelOptions, own_mask: Mask | None = None) -> Description:
     from maskllm.exports import verify_weights  # transformers is slow to import, and masks do not need it
     from maskllm.model.loading import load_config
-    from maskllm.packed import format_name, is_packed
+    from maskllm.packed import format_name
 
     config, model, name = load_config(options), load_unpacked(options), options.model
-    packed, folder = is_packed(config), Path(model.name_or_path)
-    format = format_name(config)
+    format, folder = format_name(config), Path(model.name_or_path)
     manifest = ExportManifest.find(folder)
-    if manifest is not None and not packed:  # a packed one was verified as it loaded
-        manifest.verify(folder)
     for parameter, weight in model.named_parameters():
         if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
             raise UserError(f"{parameter} of {name} is not finite. Download or export the model again.")

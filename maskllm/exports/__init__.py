@@ -1,6 +1,6 @@
 """Writing a masked model as a folder that other programs load."""
 
-from maskllm.exports.convert import Exported, export
-from maskllm.exports.write import check_output, export_model, verify_weights
+from maskllm.exports.convert import Exported, export, export_loaded
+from maskllm.exports.write import export_model, verify_weights
 
-__all__ = ["Exported", "check_output", "export", "export_model", "verify_weights"]
+__all__ = ["Exported", "export", "export_loaded", "export_model", "verify_weights"]

@@ -1,9 +1,7 @@
 """The `export` command's work: from a stored model and mask to a folder, here or in an object store."""
 
 import logging
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +9,13 @@ from maskllm.config.data import DataOptions
 from maskllm.config.export import ExportOptions
 from maskllm.data import open_splits
 from maskllm.errors import UserError
+from maskllm.exports.destination import earlier_export, require_apart
 from maskllm.exports.error_feedback import WINDOWS, Calibration
-from maskllm.exports.write import card_for, check_output, export_model
+from maskllm.exports.write import card_for, export_model
+from maskllm.finetuning import after_training
+from maskllm.io.replacing import replacing
 from maskllm.io.storage import Location
-from maskllm.masks import MASK_FILE, load_mask, mask_of_model
+from maskllm.masks import MASK_FILE, Mask, load_mask, mask_of_model
 from maskllm.masks.load import load_unpacked, run_weights, set_weights
 from maskllm.model.checks import fit_splits
 from maskllm.model.loading import load_tokenizer, pick_device, window_length
@@ -40,19 +41,26 @@ def export(options: ExportOptions) -> Exported:
     Options that also name text, as a whole `Config` does, have the rounding calibrated on it.
     """
     out = Location(options.out)
-    _check_destination(out, options)
-    tokenizer, model = load_tokenizer(options), load_unpacked(replace(options, dtype="auto"))
-    mask = load_mask(options.mask, model) if options.mask else mask_of_model(model, options.model)
-    if options.mask and options.format != "npz":
-        set_weights(model, run_weights(options.mask, mask, model))
-    card = card_for(mask, options.format, _run_report(options))
-    write = partial(
-        export_model, fp8_head=options.fp8_head, calibration=_calibration(model, tokenizer, options)
-    )
-    with nullcontext(out.fetch()) if out.is_local else out.writing_folder() as folder:
-        notices = write(model, tokenizer, mask, folder, options.format, card)
+    require_apart(out, {"--model": options.model, "--mask": options.mask})
+    with replacing(out, earlier_export) as folder:
+        tokenizer, model = load_tokenizer(options), load_unpacked(replace(options, dtype="auto"))
+        mask = load_mask(options.mask, model) if options.mask else mask_of_model(model, options.model)
+        if options.mask and options.format != "npz":
+            set_weights(model, run_weights(options.mask, mask, model))
+        card = card_for(mask, options.format, _run_report(options))
+        text = _calibration(model, tokenizer, options)
+        notices = export_model(
+            model, tokenizer, mask, folder, options.format, card, fp8_head=options.fp8_head, calibration=text
+        )
     pattern = str(mask.pattern or "unstructured")
     return Exported(options.out, options.format, pattern, len(mask.names), out.size(), notices)
+
+
+def export_loaded(model: Any, tokenizer: Any, mask: Mask, out: Location, format: str) -> None:
+    """Export the user's own model object, which may have been fine-tuned or given adapters since `mask`."""
+    with replacing(out, earlier_export) as folder:
+        model, mask = after_training(model, mask)
+        export_model(model, tokenizer, mask, folder, format)
 
 
 def _calibration(model: Any, tokenizer: Any, options: ExportOptions) -> Calibration | None:
@@ -64,15 +72,6 @@ def _calibration(model: Any, tokenizer: Any, options: ExportOptions) -> Calibrat
     seq_len = window_length(model.config, options.seq_len)
     splits = fit_splits(model, open_splits(options, tokenizer, seq_len, enough=WINDOWS * seq_len))
     return Calibration(splits.train, pick_device(options))
-
-
-def _check_destination(out: Location, options: ExportOptions) -> None:
-    for flag, source in (("--model", options.model), ("--mask", options.mask)):
-        if source and out.is_local and Location(source).is_local:
-            path = Location(source).fetch()
-            if path.exists() and path.resolve().is_relative_to(out.fetch().resolve()):
-                raise UserError(f"--out would replace the {flag} that it is made from. Choose another --out.")
-    check_output(out)
 
 
 def _run_report(options: ExportOptions) -> RunReport | None:

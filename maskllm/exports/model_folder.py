@@ -1,4 +1,4 @@
-"""Saving a model as its source folder with the changes applied. Everything else comes through as it was."""
+"""Saving a model as its source folder with the changes applied, and with nothing private."""
 
 import os
 import shutil
@@ -11,8 +11,9 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from maskllm.exports.other_files import copy_other_files, download_other_files
+from maskllm.exports.private_settings import drop_private_settings, write_settings
 from maskllm.exports.tensor_files import TensorWriter
-from maskllm.io.files import read_json, write_json
+from maskllm.io.files import read_json
 from maskllm.model.layers import prunable_layers
 from maskllm.model.stored_weights import (
     layer_attachments,
@@ -27,10 +28,15 @@ OLD_TOKENIZER_FILES = ("added_tokens.json", "special_tokens_map.json", "chat_tem
 NOT_COMPARED = ("_name_or_path", "architectures", "transformers_version", "dtype", "quantization_config")
 
 
-def save_model(model: Any, tokenizer: Any, folder: Path, shard_size: str) -> None:
-    """`shard_size` is for a model with no source folder. Any other keeps the source's files."""
+def save_model(model: Any, tokenizer: Any, folder: Path, shard_size: str) -> list[str]:
+    """Returns notices. `shard_size` is for a model with no source folder: any other keeps its shards."""
     source = source_folder(model)
     original = source and _as_stored(model, source)
+    notices = []
+    if source is not None:
+        if not Path(model.name_or_path).is_dir():
+            download_other_files(model.name_or_path, source)
+        notices = copy_other_files(source, tokenizer, folder)
     if source is None or original is None:
         _save_without_source(model, folder, shard_size)
     else:
@@ -43,6 +49,7 @@ def save_model(model: Any, tokenizer: Any, folder: Path, shard_size: str) -> Non
     if generation is not None and not _has_generation_config(folder, generation):
         # Not `save_pretrained`: it refuses settings that many models have, such as a temperature alone.
         generation.to_json_file(folder / GENERATION, keys_to_pop=["compile_config"])
+    return [*notices, *drop_private_settings(folder)]
 
 
 def _as_stored(model: Any, source: Path) -> Any:
@@ -61,8 +68,6 @@ def _as_stored(model: Any, source: Path) -> Any:
 
 
 def _save_over_source(model: Any, original: Any, source: Path, folder: Path) -> None:
-    if not Path(model.name_or_path).is_dir():
-        download_other_files(model.name_or_path, source)
     config, stored = read_json(source / "config.json"), stored_tensors(source, model)
     own = original.state_dict()
     obsolete = {name for name, tensor in stored.items() if tensor.target in own}
@@ -84,12 +89,11 @@ def _save_over_source(model: Any, original: Any, source: Path, folder: Path) -> 
     for section, key in (declared or [(config, "dtype")]) if cast else []:
         section[key] = dtype
 
-    copy_other_files(source, stored, folder)
     TensorWriter(model, stored, obsolete, cast).write(source, folder)
     _apply_config_changes(config, original.config, model.config)
     config.pop("transformers_weights", None)
     if config != read_json(source / "config.json"):
-        write_json(folder / "config.json", config)
+        write_settings(folder / "config.json", config)
 
 
 def _apply_config_changes(stored: dict[str, Any], before: Any, after: Any) -> None:

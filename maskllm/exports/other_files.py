@@ -1,83 +1,69 @@
-"""Copying all of a source folder's files but its weights and the stale copies of them."""
+"""What an export takes from the source folder besides the weights: what loading needs, and the licence."""
 
 import logging
-import os
+import re
 import shutil
-from collections import Counter
-from collections.abc import Iterator
-from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
-from safetensors import SafetensorError
-from transformers.modeling_utils import load_state_dict
+from transformers.dynamic_module_utils import get_relative_import_files
 
-from maskllm.io.export_manifest import MANIFEST
-from maskllm.masks import MASK_FILE
-from maskllm.model.layers import bare_name
-from maskllm.model.stored_weights import WEIGHT_FILES, StoredTensor
+from maskllm.io.export_manifest import LOADED_FILES, MANIFEST, SETTINGS_FILES, is_loaded
+from maskllm.io.files import read_json
+from maskllm.io.replacing import contents
+from maskllm.io.storage import Location
+from maskllm.model.stored_weights import WEIGHT_FILES, weight_files
 
 log = logging.getLogger(__name__)
 
-# The whole model for another framework, or an optimizer's state. Some engines would load these dense copies.
-COPIES = (
-    *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "openvino_model*", "consolidated*"),
-    *("model.pt", "model.pth", "model.bin", "model.ckpt*", "optimizer.*", "*_states.pt", "*.index.json"),
-    *("*.gguf", "*.ggml", "*.onnx", "*.onnx_data", "*.onnx.data", "*.tflite", "*.nemo", "*.distcp"),
+# LICENSE, licence.md, MODEL_LICENSE or LICENSE-APACHE.txt, but not license_plates.txt or LICENSE_KEY.
+LICENCE = re.compile(
+    r"([A-Z]+[-_])*(?i:licen[cs]e|notice|copying|use_policy)([-_.](?!KEY)[A-Z0-9]+)*(?i:\.(txt|md|rst|pdf))?"
 )
-TENSOR_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".npz", ".h5", ".msgpack")
-OUR_OUTPUTS = (MANIFEST, MASK_FILE, "run.json")
+_ON_HUB = ("*.py", "*LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*")
+_MOST_NAMED = 20
 
 
 def download_other_files(name: str, snapshot: Path) -> None:
-    """Loading a hub model fetches only the files that transformers needs."""
-    skipped = [*COPIES, *(f"*/{pattern}" for pattern in COPIES), "*/model*.safetensors", "*/model*.bin"]
+    """Loading a hub model fetches only the files that one class needs."""
     try:
-        huggingface_hub.snapshot_download(name, revision=snapshot.name, ignore_patterns=skipped)
+        wanted = [*LOADED_FILES, *_ON_HUB]
+        huggingface_hub.snapshot_download(name, revision=snapshot.name, allow_patterns=wanted)
     except OSError as error:
         cause = str(error).partition("\n")[0]
         log.warning("The export gets only those files of %s that are downloaded already: %s", name, cause)
 
 
-def copy_other_files(source: Path, stored: dict[str, StoredTensor], folder: Path) -> None:
-    weights = {tensor.file for tensor in stored.values()} | {source / name for name in WEIGHT_FILES[:2]}
-    stale = []
-    for path in sorted(set(_files(source, folder)) - weights):
-        if _is_copy_of_weights(path, stored):
-            stale.append(str(path.relative_to(source)))
-        elif path.name != MANIFEST:
-            target = folder / path.relative_to(source)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, target)
-    if stale:
-        log.info("Left out of the export, as copies of the unpruned weights: %s.", ", ".join(stale))
+def copy_other_files(source: Path, tokenizer: Any, folder: Path) -> list[str]:
+    """Returns a notice of what was left behind: a working folder may hold secrets, chats and dense copies."""
+    names = {str(x.relative_to(source)) for x in (*source.iterdir(), *source.glob("*templates/*"))}
+    vocabulary = tokenizer.vocab_files_names.values()
+    taken = {x for x in names if is_loaded(x) or LICENCE.fullmatch(x) or x in vocabulary} | _own_code(source)
+    for name in taken - set(WEIGHT_FILES):
+        if (source / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, folder / name)
+    used = {name.split("/")[0] for name in taken} | {file.name for file in weight_files(source)}
+    used |= {MANIFEST, "README.md", *WEIGHT_FILES[1::2]}
+    left = [
+        child.name + "/" * child.is_folder()
+        for child in contents(Location(source))
+        if child.name not in used and not folder.resolve().is_relative_to((source / child.name).resolve())
+    ]
+    more = f" and {len(left) - _MOST_NAMED:,} more" * (len(left) > _MOST_NAMED)
+    notice = (
+        f"Left behind, since loading the model does not need them: {', '.join(left[:_MOST_NAMED])}{more}."
+    )
+    return [notice] if left else []
 
 
-def _files(source: Path, destination: Path) -> Iterator[Path]:
-    """Without hidden folders such as .git, and without our own outputs, which users put inside the source."""
-    for parent, folders, files in os.walk(source):
-        children = [Path(parent, name) for name in folders if not name.startswith(".")]
-        folders[:] = [
-            child.name
-            for child in children
-            if not destination.resolve().is_relative_to(child.resolve())
-            and not any((child / name).exists() for name in OUR_OUTPUTS)
-        ]
-        yield from (path for name in files if (path := Path(parent, name)).is_file())
-
-
-def _is_copy_of_weights(path: Path, stored: dict[str, StoredTensor]) -> bool:
-    if any(fnmatch(path.name.lower(), pattern) for pattern in COPIES):
-        return True
-    if path.suffix.lower() in TENSOR_SUFFIXES:  # these are not safe to open, so their size must tell
-        return path.stat().st_size > sum(tensor.empty.nbytes for tensor in stored.values()) / 4
-    if path.suffix != ".safetensors":
-        return False
-    try:
-        theirs = load_state_dict(path, "meta")
-    except (SafetensorError, ValueError):
-        return True
-    ours = {bare_name(name): x.empty.shape for name, x in stored.items() if x.empty.ndim > 1}
-    same_shapes = Counter(ours.values()) & Counter(tensor.shape for tensor in theirs.values())
-    same_names = any(ours.get(bare_name(name)) == tensor.shape for name, tensor in theirs.items())
-    return same_names or same_shapes.total() > 0.9 * len(ours)
+def _own_code(source: Path) -> set[str]:
+    """The modules that the settings name under `auto_map`, and those that they import. None is run."""
+    found = set()
+    for name in SETTINGS_FILES:
+        classes = read_json(source / name).get("auto_map", "") if (source / name).is_file() else ""
+        for module in re.findall(r"'([\w-]+)\.\w+'", str(classes)):
+            if (file := source / f"{module}.py").is_file():
+                found |= {file.name, *(Path(x).name for x in get_relative_import_files(file))}
+    return found

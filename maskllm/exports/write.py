@@ -10,14 +10,16 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from maskllm.config.export import FORMATS, PACKED_FORMATS, FormatOptions
 from maskllm.errors import UserError
+from maskllm.exports.destination import earlier_export
 from maskllm.exports.error_feedback import Calibration
 from maskllm.exports.model_folder import save_model
 from maskllm.exports.pack import pack_model
-from maskllm.io.export_manifest import MANIFEST, ExportManifest, list_files
+from maskllm.io.export_manifest import ExportManifest
 from maskllm.io.files import DiskFull, atomic_folder, is_partial
 from maskllm.io.storage import Location
 from maskllm.masks import Mask
 from maskllm.masks.formats.npz import NPZ_FILE, write_npz
+from maskllm.model.origin import shareable_name
 from maskllm.model.weight_format import weight_format
 from maskllm.report import RunReport, model_card
 
@@ -36,13 +38,13 @@ def export_model(
     calibration: Calibration | None = None,
     shard_size: str = "5GB",
 ) -> list[str]:
-    """Write the folder `out`, and return what the user should know about it.
+    """Write the folder `out`, which the caller holds, and return what the user should know about it.
 
     `model` is changed in place: it is masked, and packed if the format is, so that no second copy is made.
     """
     if format not in FORMATS:
         raise UserError(f"There is no export format {format!r}. Use one of {', '.join(FORMATS)}.")
-    check_output(out)
+    earlier_export(Location(out))
     FormatOptions(format=format, fp8_head=fp8_head)
     _prepare(model, mask, format)
     stored_as, notices = weight_format(format), []
@@ -53,15 +55,16 @@ def export_model(
             if format == "npz":
                 write_npz(mask, folder / NPZ_FILE)
             else:
-                save_model(model, tokenizer, folder, shard_size)
+                notices += save_model(model, tokenizer, folder, shard_size)
             (folder / "README.md").write_text(card or card_for(mask, format), "utf-8", errors="replace")
             pattern = None if mask.pattern is None else str(mask.pattern)
             changed = mask.weights_changed or stored_as.rounds or fp8_head
-            ExportManifest(format, pattern, mask.method, mask.model, changed, list_files(folder)).save(folder)
+            ExportManifest(format, pattern, mask.method, shareable_name(mask.model), changed).save(folder)
     except (OSError, SafetensorError) as error:
         cause = "its disk is full" if isinstance(error, DiskFull) else error
+        place = next(path for path in (out, *out.parents) if not any(map(is_partial, path.parts)))
         raise UserError(
-            f"Cannot write {out}: {cause}. Nothing was kept. Make room, and export again from the mask."
+            f"Cannot write {place}: {cause}. Nothing was kept. Make room, and export again from the mask."
         ) from error
     for notice in notices:
         log.info(notice)
@@ -79,19 +82,6 @@ def card_for(mask: Mask, format: str, report: RunReport | None = None, data: Seq
         data=report.data if report else data,
         report=report,
     )
-
-
-def check_output(out: Path | Location) -> None:
-    """An export replaces its whole folder, so that must hold nothing but an earlier export."""
-    out = Location(out)
-    out.require_output(MANIFEST)
-    if (out / MANIFEST).exists() and (manifest := ExportManifest.find((out / MANIFEST).fetch().parent)):
-        ours = {MANIFEST, *manifest.files}
-        if others := sorted(p.name for p in out.children() if p.name not in ours and not is_partial(p.name)):
-            raise UserError(
-                f"{out} holds an earlier export and also something else ({', '.join(others[:3])}), which "
-                "would be lost. Choose a new or empty --out."
-            )
 
 
 def verify_weights(model: torch.nn.Module, mask: Mask) -> None:

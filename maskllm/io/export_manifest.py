@@ -1,17 +1,38 @@
 """`maskllm.json`: it marks a folder as our export, says how it was made and lets it be verified."""
 
 import hashlib
-from dataclasses import asdict, dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+import xxhash
 
 from maskllm.errors import UserError
-from maskllm.io.files import check_version, read_json, write_json
+from maskllm.io import record
 from maskllm.io.progress import progress_bar
+from maskllm.io.storage import Location, Stamp
 
 MANIFEST = "maskllm.json"
-VERSION = 1
+VERSION = 2
 WEIGHT_SUFFIXES = (".safetensors", ".npz")
-_TYPES = {"format": str, "pattern": str | None, "method": str, "model": str, "weights_changed": bool}
+# Beside the weights, what transformers and vLLM read of a model's folder.
+SETTINGS_FILES = (
+    *("config.json", "generation_config.json", "tokenizer_config.json", "model.safetensors.index.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    "audio_tokenizer_config.json",
+)
+LOADED_FILES = (
+    *SETTINGS_FILES,
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt"),
+    *("merges.txt", "tokenizer.model", "tokenizer.model.v*", "spiece.model", "sentencepiece.bpe.model"),
+    *("tekken.json", "tiktoken.model", "*.tiktoken", "normalizer.json", "spk_dict.pt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_FIX = "Copy it again, or export again."
+_CHUNK = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -22,48 +43,120 @@ class ExportManifest:
     model: str
     weights_changed: bool
     # Every file that we wrote, with a SHA-256 for those that hold weights. The others are the user's to edit.
-    files: dict[str, str | None]
+    files: dict[str, str | None] = field(default_factory=dict)
+    # Version 1 has neither. Readers check XXH3, since SHA-256 takes longer than loading the weights.
+    sizes: dict[str, int] = field(default_factory=dict)
+    xxh3: dict[str, str] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, {"version": VERSION, **asdict(self)})
+        """Record what `folder` holds now."""
+        found = files_under(Location(folder))
+        listed = replace(
+            self,
+            files=dict.fromkeys(found) | _checksums({k: found[k] for k in filter(_is_weights, found)}, True),
+            sizes={name: file.size() for name, file in found.items()},
+            xxh3=_checksums(found, False),
+        )
+        record.write(Location(folder) / MANIFEST, VERSION, asdict(listed))
 
     @classmethod
-    def find(cls, folder: Path) -> "ExportManifest | None":
+    def find(cls, folder: Path | Location) -> "ExportManifest | None":
         """None if the folder is not one of our exports."""
-        path = folder / MANIFEST
-        if not path.is_file():
+        if not (file := Location(folder) / MANIFEST).exists():
             return None
-        stored = read_json(path)
-        check_version(str(path), stored.get("version"), VERSION)
-        types = _TYPES | {"files": dict}
-        if not all(key in stored and isinstance(stored[key], kind) for key, kind in types.items()):
-            raise UserError(f"{path} is damaged: fields are missing. Copy the folder again, or export again.")
-        return cls(**{key: stored[key] for key in types})
+        with record.reading(file, VERSION, _FIX) as (fields, version):
+            found = cls(**fields)
+            if not found.files.keys() or (version > 1 and found.files.keys() != found.sizes.keys()):
+                raise ValueError("its list of files is not whole")
+            if any(".." in name.split("/") for name in found.files):
+                raise ValueError("it lists a file outside its folder")
+            return found
 
-    def verify(self, folder: Path) -> None:
-        """Refuse weight files that are not those that were exported."""
-        found = list_files(folder)
-        for name, digest in self.files.items():
-            if digest is not None and found.get(name) != digest:
-                problem = "has changed since the export" if name in found else "is missing"
-                raise UserError(
-                    f"{folder / name} {problem}, so the export is damaged. Copy it again, or export again. "
-                    f"If you changed it on purpose, delete {MANIFEST}."
-                )
+    def changed(self, folder: Location, names: list[str]) -> list[str]:
+        """Those of `names` that are not as they were exported."""
+        recorded = self.xxh3 or self.files
+        found = _checksums({name: folder / name for name in names if recorded.get(name)}, not self.xxh3)
+        written = (folder / MANIFEST).stamp().modified  # all that version 1 knows of its other files
+        return [
+            name
+            for name in names
+            if (
+                found[name] != recorded[name] if name in found else (folder / name).stamp().modified > written
+            )
+        ]
+
+    def verify(self, folder: Location, read_weights: bool = True) -> None:
+        """Refuse a copy that would load as another model. Its settings and templates may be edited."""
+        needed = [name for name in self.files if _is_weights(name) or is_loaded(name)]
+        for name in needed:
+            if not (file := folder / name).exists():
+                raise _damaged(file, "is missing")
+            if _is_weights(name):
+                if file.size() != self.sizes.get(name, file.size()):
+                    raise _damaged(file, "has changed since the export")
+            elif self.sizes.get(name, 1) and _is_cut_off(file):
+                raise _damaged(file, "is cut short")
+        if (single := folder / "model.safetensors").exists() and single.name not in self.files:
+            raise _damaged(single, "was not exported, and would be loaded")
+        for name in self.changed(folder, list(filter(_is_weights, needed))) if read_weights else ():
+            raise _damaged(folder / name, "has changed since the export")
+
+
+def verify_export(folder: str | Path | Location, read_weights: bool = True) -> None:
+    """Refuse a damaged export. Any other folder passes. A process reads each weight file only once."""
+    if manifest := ExportManifest.find(place := Location(folder)):
+        manifest.verify(place, read_weights)
 
 
 def verify_packed(folder: Path) -> None:
-    """Check a packed export before it is loaded. Only we write those, so any change to one is damage."""
-    manifest = ExportManifest.find(folder)
-    if manifest is not None and manifest.format.startswith("packed"):
-        manifest.verify(folder)
+    verify_export(folder)
 
 
-def list_files(folder: Path) -> dict[str, str | None]:
-    paths = progress_bar(sorted(folder.iterdir()), desc="Checksums", unit="file")
-    return {path.name: _sha256(path) if path.suffix in WEIGHT_SUFFIXES else None for path in paths}
+def is_loaded(name: str) -> bool:
+    return any(fnmatchcase(name, kind) and name.count("/") == kind.count("/") for kind in LOADED_FILES)
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def files_under(folder: Location) -> dict[str, Location]:
+    """By their names from `folder` down."""
+    found = {}
+    for child in folder.children():
+        if child.is_folder():
+            found |= {f"{child.name}/{name}": file for name, file in files_under(child).items()}
+        else:
+            found[child.name] = child
+    return found
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith(WEIGHT_SUFFIXES)
+
+
+def _is_cut_off(file: Location) -> bool:
+    """A copy that broke off is empty, or ends in the zeros that were reserved for it. No edited text does."""
+    with file.open() as stream:
+        stream.seek(max(file.size() - 1, 0))
+        last = stream.read(1)
+    return not last or (last == b"\0" and file.name.endswith((".json", ".jinja", ".txt")))
+
+
+def _damaged(file: Location, problem: str) -> UserError:
+    return UserError(
+        f"{file} {problem}, so the export is damaged. {_FIX} If you changed the folder on purpose, by saving "
+        f"a fine-tune over it, say, delete its {MANIFEST}."
+    )
+
+
+def _checksums(files: dict[str, Location], sha256: bool) -> dict[str, str]:
+    with ThreadPoolExecutor(8) as threads:
+        found = threads.map(lambda file: _checksum(file, file.stamp(), sha256), files.values())
+        shown = progress_bar(found, total=len(files), desc="Checksums", unit="file")
+        return dict(zip(files, shown, strict=True))
+
+
+@cache
+def _checksum(file: Location, stamp: Stamp, sha256: bool) -> str:
+    digest: Any = hashlib.sha256() if sha256 else xxhash.xxh3_128()
+    with file.open() as stream:
+        while chunk := stream.read(_CHUNK):
+            digest.update(chunk)
+    return str(digest.hexdigest())

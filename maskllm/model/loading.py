@@ -4,19 +4,22 @@ import copy
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from maskllm.config.common import ModelOptions
 from maskllm.errors import UserError
-from maskllm.io.export_manifest import verify_packed
+from maskllm.io.export_manifest import MANIFEST, ExportManifest, verify_export
 from maskllm.io.files import read_json
+from maskllm.io.progress import progress_bar
 from maskllm.io.storage import Location, is_url
 from maskllm.model.adapters import merge_adapter
 from maskllm.model.stored_weights import require_plain_weights, source_folder, stored_tensors
@@ -29,11 +32,10 @@ _LIMIT = re.compile(r"max_(seq|sequence|context)_len(gth)?|max_target_positions|
 
 
 def model_source(name: str) -> str:
-    """What to hand to `from_pretrained`: a local folder or a hub name."""
-    if is_url(name):
-        return str(Location(name).fetch())
-    path = Path(name).expanduser()
+    """What to hand to `from_pretrained`: a local folder or a hub name. An export must have all its files."""
+    path = Location(name).fetch() if is_url(name) else Path(name).expanduser()
     if path.is_dir():
+        verify_export(path, read_weights=False)
         if (path / "config.json").exists() or (path / _ADAPTER).exists():
             return str(path)
         hint = f"Did you mean {path / 'model'}?" if (path / "model").is_dir() else "Check --model."
@@ -43,6 +45,27 @@ def model_source(name: str) -> str:
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name.split("/")[0]).is_dir():
         raise UserError(f"The model folder {name} does not exist. Check --model.")
     return name
+
+
+def weights_source(name: str) -> str:
+    """`model_source`, for whatever goes on to load the weights. Those of an export are verified first."""
+    source = model_source(name)
+    if folder := Path(source) if Path(source).is_dir() else _download_export(source):
+        verify_export(folder)
+    return source
+
+
+def _download_export(name: str) -> Path | None:
+    """Fetch all that the manifest of a hub repository lists. None if it has none, or cannot be reached."""
+    try:
+        folder = Path(hf_hub_download(name, MANIFEST)).parent
+    except (EntryNotFoundError, OSError, ValueError):  # loading it will name any fault
+        return None
+    manifest = ExportManifest.find(folder)
+    for file in progress_bar(manifest.files if manifest else (), desc="Downloading", unit="file"):
+        with explaining_failure("files", name), suppress(EntryNotFoundError):  # the check names a missing one
+            hf_hub_download(name, file, revision=folder.name)
+    return folder
 
 
 def _base_source(source: str) -> str:
@@ -105,7 +128,7 @@ def load_model(options: ModelOptions) -> PreTrainedModel:
     """The model on the CPU, in evaluation mode. In its stored dtype the weights are mapped, not copied."""
     source, config = model_source(options.model), load_config(options)
     base = _base_source(source)
-    verify_packed(Path(base))
+    weights_source(base)
     if base == source:
         model = next(_loaded(config, base, options))
     else:

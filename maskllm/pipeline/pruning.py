@@ -10,7 +10,9 @@ from maskllm.config import Config
 from maskllm.config.prune import METHODS
 from maskllm.data import check_sources, open_splits
 from maskllm.errors import UserError
-from maskllm.exports.write import card_for, check_output, export_model
+from maskllm.exports.destination import earlier_export, require_apart
+from maskllm.exports.write import card_for, export_model
+from maskllm.io.replacing import replacing, require_ours
 from maskllm.io.storage import Location
 from maskllm.masks import MASK_FILE, load_mask
 from maskllm.model import loading
@@ -35,23 +37,20 @@ def prune_model(model: Any, tokenizer: Any, config: Config) -> oneshot.Pruned:
 def prune_to_folder(config: Config) -> tuple[dict[str, Any], int]:
     """Write the mask and the pruned model. Returns the command's JSON, and the blocks' number of weights."""
     out = Location(config.out)
-    _require_output(out, config.model)
-    # Refuse what can be refused before the weights are downloaded.
-    loading.pick_device(config)
-    shapes = loading.empty_model(loading.load_config(config), config.trust_remote_code)
-    if needs_text := _windows_needed(shapes, config):
-        check_sources(config)
-    # --dtype is for computing only: the weights that are saved never pass through it.
-    tokenizer, model = loading.load_tokenizer(config), loading.load_model(replace(config, dtype="auto"))
-    pruned = prune_model(model, tokenizer, config)
-    mask = replace(pruned.mask, model=config.model)
-
-    (out / "model").delete()  # an earlier model must not sit beside this mask if the export fails
-    with (out / MASK_FILE).writing_file() as path:
-        mask.save(path)
-    card = card_for(mask, "hf", data=config.data if needs_text else ())
-    with (out / "model").writing_folder() as folder:
-        export_model(model, tokenizer, mask, folder, card=card)
+    require_apart(out / "model", {"--model": config.model})
+    with replacing(out, _earlier_result) as folder:
+        # Refuse what can be refused before the weights are downloaded.
+        loading.pick_device(config)
+        shapes = loading.empty_model(loading.load_config(config), config.trust_remote_code)
+        if needs_text := _windows_needed(shapes, config):
+            check_sources(config)
+        # --dtype is for computing only: the weights that are saved never pass through it.
+        tokenizer, model = loading.load_tokenizer(config), loading.load_model(replace(config, dtype="auto"))
+        pruned = prune_model(model, tokenizer, config)
+        mask = replace(pruned.mask, model=config.model)
+        mask.save(folder / MASK_FILE)
+        card = card_for(mask, "hf", data=config.data if needs_text else ())
+        export_model(model, tokenizer, mask, folder / "model", card=card)
 
     layers = prunable_layers(model)
     weights = sum(layer.weight.numel() for layer in layers)
@@ -81,16 +80,10 @@ def _windows_needed(model: Any, config: Config) -> int:
     return calibrated * config.calibration_samples + measured * config.score_windows
 
 
-def _require_output(out: Location, model: str) -> None:
+def _earlier_result(out: Location) -> list[str]:
     """Only an earlier `prune` may be replaced. A learned mask has the same name, and cost far more."""
-    out.require_output(MASK_FILE)
+    require_ours(out, MASK_FILE)
     learned = (out / MASK_FILE).exists() and load_mask(str(out / MASK_FILE)).method not in METHODS
     if learned or (out / "checkpoints").exists():
         raise UserError(f"{out} holds a learned mask or its checkpoints. Choose a new or empty --out.")
-    source, target = Location(model), out / "model"
-    if source.is_local and target.is_local:
-        source, target = Location(source.fetch().resolve()), Location(target.fetch().resolve())
-    if source == target:
-        raise UserError(f"Writing to {out} would replace --model itself. Choose another --out.")
-    if target.is_local:
-        check_output(target.fetch())
+    return [f"model/{name}" for name in earlier_export(out / "model")]

@@ -1,12 +1,16 @@
 """`maskllm sensitivity`: layers ranked by what pruning each one costs."""
 
+import logging
 import shlex
+from contextlib import nullcontext
 from dataclasses import asdict
+from itertools import count
 
 from maskllm import oneshot
 from maskllm.config import Config
 from maskllm.data import open_splits
 from maskllm.errors import UserError
+from maskllm.io.replacing import replacing, require_ours
 from maskllm.io.storage import Location
 from maskllm.io.tables import table
 from maskllm.model import loading
@@ -16,14 +20,18 @@ from maskllm.oneshot import sensitivity
 from ray_jobs.cluster.dispatch import dispatch
 from ray_jobs.commands import Result
 
+log = logging.getLogger(__name__)
+
 
 def main(config: Config) -> Result:
     out = Location(config.out)
     if config.sparsity and parse_pattern(config.pattern):
         raise UserError("To meet a --sparsity, give it to `maskllm prune` or `learn`. Here, use --worst.")
-    if config.out:
-        out.require_output(sensitivity.TABLE_FILE)
-    found = dispatch(_measure, config)
+    with replacing(out, _earlier_result) if config.out else nullcontext() as folder:
+        found = dispatch(_measure, config)
+        if folder:
+            found.save(Location(folder))
+            _keep_earlier(out, Location(folder))
 
     worst = found.costs[: found.worst]
     share = sum(cost.weights for cost in worst) / sum(cost.weights for cost in found.costs)
@@ -35,7 +43,6 @@ def main(config: Config) -> Result:
         f"Keeping the costliest {found.worst} dense leaves {share:.1%} of these weights unpruned.",
     ]
     if config.out:
-        found.save(out)
         lines.append(f"Wrote the table, the plot and that list to {out}.")
     names = [str(out / sensitivity.LIST_FILE)] if config.out else [cost.layer for cost in worst]
     lines.append(f"Next: add this to `maskllm prune`, `learn` or `run`: --keep-dense {shlex.join(names)}")
@@ -47,6 +54,21 @@ def main(config: Config) -> Result:
         "notes": found.notes,
     }
     return Result(data, "\n".join(lines))
+
+
+def _earlier_result(out: Location) -> list[str]:
+    require_ours(out, sensitivity.TABLE_FILE)
+    return []
+
+
+def _keep_earlier(out: Location, new: Location) -> None:
+    """The list is made to be edited, so a result that differs from the new one is kept beside it."""
+    earlier = {x.name: (out / x.name).read_bytes() for x in new.children() if (out / x.name).exists()}
+    if any(content != (new / name).read_bytes() for name, content in earlier.items()):
+        place = next(f"earlier/{n}" for n in count(1) if not (out / f"earlier/{n}").exists())
+        for name, content in earlier.items():
+            (new / place / name).write_bytes(content)
+        log.info("The earlier result, with any edits of yours, is kept in %s.", out / place)
 
 
 def _measure(config: Config) -> sensitivity.Sensitivity:

@@ -110,4 +110,6 @@ def test_bad_input(run, tmp_path, text_file):
     assert "Leave it out" in refusal(run / "model", "--model", run / "model")
     weights = run / "model" / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-9])
+    assert "the export is damaged" in refusal(run / "model")
+    (run / "model" / "maskllm.json").unlink()
     assert "Cannot load the weights" in refusal(run / "model")

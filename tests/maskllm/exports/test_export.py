@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from maskllm import UserError
 from maskllm.exports import export_model, verify_weights
-from maskllm.io.export_manifest import ExportManifest
+from maskllm.io.export_manifest import ExportManifest, verify_export
 from maskllm.masks import load_mask
 from maskllm.model.layers import prunable_layers
 from maskllm.model.patterns import Pattern
@@ -264,9 +264,10 @@ def test_manifest_version_1_still_opens_and_a_newer_one_is_refused(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"")
     manifest = ExportManifest.find(tmp_path)
     assert (manifest.format, manifest.pattern, manifest.weights_changed) == ("packed", "2:4", False)
-    manifest.verify(tmp_path)
-    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(UserError, match=r"version 2.*Upgrade"):
+    (tmp_path / "config.json").write_text("{}")
+    verify_export(tmp_path)
+    path.write_text(path.read_text().replace('"version": 1', '"version": 3'))
+    with pytest.raises(UserError, match=r"version 3.*Upgrade"):
         ExportManifest.find(tmp_path)
 
 

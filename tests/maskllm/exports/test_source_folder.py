@@ -61,9 +61,10 @@ def assert_only_masked(before, after, layers):
         assert after[name].count_nonzero() == before[name].numel() // 2
 
 
-def test_every_other_tensor_dtype_file_and_config_key_comes_through(source):
+def test_every_other_tensor_dtype_config_key_and_needed_file_comes_through(source):
     # The config asks for bfloat16, so loading rounds the stored float32 weights.
     edit_config(source, ["rope_parameters", "dtype"], rope_theta=5e5, torch_dtype="bfloat16", own_key=[1])
+    edit_config(source, auto_map={"AutoModel": "own.Model"})
     extra = {
         "mtp.fc.weight": torch.randn(8, 8).half(),
         "model.layers.2.mlp.up_proj.weight": torch.randn(128, 64),  # where DeepSeek keeps its draft block
@@ -72,16 +73,13 @@ def test_every_other_tensor_dtype_file_and_config_key_comes_through(source):
     }
     store(source, before := tensors(source) | extra)
     (source / "additional_chat_templates").mkdir()
-    for name in (
-        "preprocessor_config.json",
-        ".gitattributes",
-        "own.py",
-        "additional_chat_templates/rag.jinja",
-    ):
+    for name in ("preprocessor_config.json", "parts.py", "additional_chat_templates/rag.jinja"):
         (source / name).write_text("{}")
-    save_file({"v_head.weight": torch.randn(1, 64)}, source / "value_head.safetensors")
-    torch.save({"voice": torch.ones(3)}, source / "voices.pt")
+    for name in ("LICENSE", "licence.md", "MODEL_LICENSE", "LICENSE-APACHE.txt", "NOTICE", "USE_POLICY.md"):
+        (source / name).write_text("terms")
+    (source / "own.py").write_text("from .parts import Model")
     kept = files(source)
+    save_file({"v_head.weight": torch.randn(1, 64)}, source / "value_head.safetensors")
 
     for folder in ("original", "checkpoint-5", ".git"):
         (source / folder).mkdir()

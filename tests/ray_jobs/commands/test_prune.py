@@ -103,7 +103,7 @@ def test_nothing_but_a_one_shot_result_is_overwritten(tmp_path, tiny_llama):
     (tmp_path / "notes.txt").unlink()
 
     run_json("prune", "--model", tiny_llama, *flags)
-    assert_refused("replace --model itself", "--model", tmp_path / "model", *flags)
+    assert_refused("would replace the --model", "--model", tmp_path / "model", *flags)
     (tmp_path / "model/notes.txt").write_text("mine")
     assert_refused("notes.txt", "--model", tiny_llama, *flags)
     replace(load_mask(tmp_path), method="learned").save(tmp_path / "mask.safetensors")
