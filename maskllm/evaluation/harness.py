@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from maskllm.errors import UserError
-from maskllm.evaluation.uncertainty import Interval, Z
+from maskllm.evaluation.figures import Figures
+from maskllm.evaluation.uncertainty import Z
 from maskllm.model.attention import changing_lengths
 
 BATCH_SIZE = 8
@@ -46,7 +47,7 @@ class Harness:
         self.summarised = {member for name in scored for member in loaded["group_map"][name]}
         self.limit = limit
 
-    def run(self, model: Any, tokenizer: Any) -> tuple[dict[str, float], dict[str, Interval]]:
+    def run(self, model: Any, tokenizer: Any) -> Figures:
         """Each figure and its interval, named `task/metric`, with `/filter` if the task has filters."""
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
@@ -60,7 +61,7 @@ class Harness:
                 bootstrap_iters=BOOTSTRAP_SAMPLES,
                 log_samples=False,
             )["results"]
-        values, intervals = {}, {}
+        figures = Figures()
         for task, results in found.items():
             if task in self.summarised:
                 continue
@@ -68,7 +69,7 @@ class Harness:
                 metric, _, filter = key.partition(",")
                 if filter and not metric.endswith("_stderr") and isinstance(value, int | float):
                     name = f"{task}/{metric}/{filter}".removesuffix("/none")
-                    values[name] = float(value)
+                    figures.values[name] = float(value)
                     if isinstance(error := results.get(f"{metric}_stderr,{filter}"), int | float):
-                        intervals[name] = (value - Z * error, value + Z * error)
-        return values, intervals
+                        figures.intervals[name] = (value - Z * error, value + Z * error)
+        return figures

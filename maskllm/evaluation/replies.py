@@ -3,46 +3,33 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-from maskllm.evaluation.uncertainty import Interval, mean_interval, share_interval
+from maskllm.evaluation.figures import Figures
 from maskllm.inference.checks import json_value, loops, matches, repetition, tool_calls
 from maskllm.inference.prompts import Prompt
 from maskllm.inference.replies import Reply
 
 
-class ReplyFigures(NamedTuple):
-    values: dict[str, float]
-    intervals: dict[str, Interval]
-
-
-def judge(prompts: Sequence[Prompt], replies: Sequence[Reply], dense: Sequence[Reply] | None) -> ReplyFigures:
+def add_reply_figures(
+    figures: Figures, prompts: Sequence[Prompt], replies: Sequence[Reply], dense: Sequence[Reply]
+) -> None:
     """A figure that applies to no prompt is left out."""
-    checks = [_checks(*each) for each in zip_longest(prompts, replies, dense or ())]
-    values, intervals = {}, {}
-    for name in ("loop_rate", "stop_rate", "valid_json", "valid_tool_calls", "exact_match"):
+    checks = [_checks(*each) for each in zip_longest(prompts, replies, dense)]
+    for name, _ in _FAULTS:
         if found := [each[name] for each in checks if name in each]:
-            values[name] = fmean(found)
-            intervals[name] = share_interval(values[name], len(found))
-    lengths = [len(reply.ids) for reply in replies]
-    values["reply_length"] = fmean(lengths)
-    if interval := mean_interval(lengths, [1] * len(lengths)):
-        intervals["reply_length"] = interval
+            figures.add_share(name, fmean(found), len(found))
+    figures.add_mean("reply_length", [len(reply.ids) for reply in replies], [1] * len(replies))
     if dense:
-        dense_lengths = [len(reply.ids) or 1 for reply in dense]
-        lengths = [length or 1 for length in lengths]
-        values["length_ratio"] = sum(lengths) / sum(dense_lengths)
-        if interval := mean_interval(lengths, dense_lengths):
-            intervals["length_ratio"] = interval
-    return ReplyFigures(values, intervals)
+        figures.add_mean("length_ratio", *([len(reply.ids) or 1 for reply in x] for x in (replies, dense)))
 
 
 def side_by_side(
-    prompts: Sequence[Prompt], replies: Sequence[Reply], dense: Sequence[Reply] | None
+    prompts: Sequence[Prompt], replies: Sequence[Reply], dense: Sequence[Reply]
 ) -> list[dict[str, Any]]:
     """Each prompt with both replies and their faults. First come the faults that the dense reply lacks."""
     ranked = []
-    for prompt, reply, other in zip_longest(prompts, replies, dense or ()):
+    for prompt, reply, other in zip_longest(prompts, replies, dense):
         faults = _faults(prompt, reply, other)
         dense_faults = _faults(prompt, other, other) if other else []
         new = [fault for fault in faults if fault not in dense_faults]

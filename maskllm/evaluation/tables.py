@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from maskllm.evaluation.compare import Evaluation, label
+from maskllm.evaluation.figures import Figures
+from maskllm.evaluation.for_eval import Evaluation
 from maskllm.io.tables import table
 from maskllm.report.card import public_data, public_name
 
@@ -19,7 +20,6 @@ TEXT: Columns = {
     "bits_per_byte": ("bits per byte", ".3f"),
     "kl": ("KL", ".4f"),
     "agreement": ("top-1 agreement", ".2%"),
-    "dtype": ("computed in", ""),
 }
 REPLIES: Columns = {
     "loop_rate": ("loops", ".0%"),
@@ -36,50 +36,53 @@ def markdown(done: Evaluation, public: bool = False) -> str:
     """A `public` text names no folder, server or data file."""
     shown_model, shown = (public_name, public_data) if public else (str, str)
 
-    def name(result: dict[str, Any]) -> str:
-        return label(result | {key: shown_model(result[key]) for key in ("model", "mask") if result[key]})
-
-    first, protocol = done.results[0], done.protocol
-    rows = [(f"{name(done.reference)} (reference)", done.reference)] if done.reference else []
-    rows += [(name(result), result) for result in done.results]
-    parts = []
-    if "tokens" in first:
-        parts += [_table("model", TEXT, rows), _protocol(protocol, first, shown)]
-    for number, source in enumerate(first.get("sources", ()), 1):
-        own = [(title, row["sources"][source]) for title, row in rows if source in row.get("sources", ())]
+    first, protocol, dense = done.rows[0], done.protocol, done.comparison.dense
+    rows = [(f"{dense.candidate.label(shown_model)} (reference)", dense)] if dense else []
+    rows += [(row.candidate.label(shown_model), row) for row in done.rows]
+    figures, parts = [(title, row.figures) for title, row in rows], []
+    if first.windows:
+        parts.append(_table("model", TEXT, figures, [row.dtype for _, row in rows]))
+        parts.append(_protocol(protocol, first.figures.values, shown))
+    for number, source in enumerate(first.sources, 1):
+        own = [(title, row.sources[source]) for title, row in rows if source in row.sources]
         parts.append(_table(f"on source {number}" if public else f"on {source}", TEXT, own))
     if "prompts" in protocol:
         template = ", in the chat template" if protocol["chat_template"] else ""
-        parts.append(_table("replies of", REPLIES, rows))
+        parts.append(_table("replies of", REPLIES, figures))
         parts.append(
             f"Greedy replies of up to {protocol['reply_tokens']:,} tokens to {protocol['prompts']:,} "
             f"prompts of {' '.join(map(shown, protocol['prompt_data']))}{template}."
         )
-    if "harness" in first:
-        columns = {key: (key, ",.3f") for key in first["harness"]}
+    if first.harness.values:
+        columns = {key: (key, ",.3f") for key in first.harness.values}
         limit = protocol["harness_limit"]
-        parts.append(_table("harness", columns, [(title, row | row["harness"]) for title, row in rows]))
+        parts.append(_table("harness", columns, [(title, row.harness) for title, row in rows]))
         parts.append(
             f"Run by lm-evaluation-harness on {f'up to {limit:,}' if limit else 'all'} examples a task."
         )
-    notes = [f"{title} is simulated: {row['method']}." for title, row in rows if "method" in row]
-    if any(row["intervals"] for _, row in rows):
+    notes = [f"{title} is simulated: {row.method}." for title, row in rows if row.method]
+    if any(row.figures.intervals or row.harness.intervals for _, row in rows):
         notes.append("± covers the 95 % confidence interval.")
     notes += [f"Warning: {warning}" for warning in done.warnings]
     return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
 
 
-def _table(title: str, columns: Columns, rows: Sequence[tuple[str, dict[str, Any]]]) -> str:
-    used = {key: column for key, column in columns.items() if any(key in row for _, row in rows)}
-    cells = [[name, *(_cell(row, key, spec) for key, (_, spec) in used.items())] for name, row in rows]
-    return table([title, *(heading for heading, _ in used.values())], cells)
+def _table(
+    title: str, columns: Columns, rows: Sequence[tuple[str, Figures]], dtypes: Sequence[str] = ()
+) -> str:
+    used = {key: column for key, column in columns.items() if any(key in row.values for _, row in rows)}
+    cells = [
+        [name, *(_cell(row, key, spec) for key, (_, spec) in used.items()), *dtypes[n : n + 1]]
+        for n, (name, row) in enumerate(rows)
+    ]
+    return table([title, *(heading for heading, _ in used.values()), *["computed in"] * bool(dtypes)], cells)
 
 
-def _cell(row: dict[str, Any], key: str, spec: str) -> str:
-    if key not in row:
+def _cell(row: Figures, key: str, spec: str) -> str:
+    if (value := row.values.get(key)) is None:
         return ""
-    margin = max((abs(end - row[key]) for end in row["intervals"].get(key, ())), default=0)
-    return format(row[key], spec) + (f" ±{margin:{spec}}".removesuffix("%") if 0 < margin < 1e9 else "")
+    margin = max((abs(end - value) for end in row.intervals.get(key, ())), default=0)
+    return format(value, spec) + (f" ±{margin:{spec}}".removesuffix("%") if 0 < margin < 1e9 else "")
 
 
 def _protocol(protocol: dict[str, Any], result: dict[str, Any], shown: Callable[[str], str]) -> str:

@@ -16,17 +16,19 @@ def mean_interval(totals: Sequence[float], counts: Sequence[float]) -> Interval 
         return None
     mean = sum(total for total, _ in pairs) / sum(counts)
     squares = sum((total - mean * count) ** 2 for total, count in pairs)
-    # Student's t by its series in 1 / freedom, which is within 1 % from three windows on.
-    t = Z + sum(term / freedom**power for power, term in enumerate((2.372, 2.823, 2.556, 1.59), 1))
+    from scipy.special import stdtrit
+
+    t = float(stdtrit(freedom, 0.975))
     margin = t * math.sqrt(squares * len(pairs) / freedom) / sum(counts)
     return mean - margin, mean + margin
 
 
 def share_interval(share: float, count: int) -> Interval:
     """Wilson's interval, which stays honest at 0 % and 100 %."""
-    spread = Z * math.sqrt(share * (1 - share) / count + (Z / count / 2) ** 2)
-    low, high = ((share + Z**2 / count / 2 + side * spread) / (1 + Z**2 / count) for side in (-1, 1))
-    return max(low, 0.0), min(high, 1.0)
+    from scipy.stats import binomtest
+
+    low, high = binomtest(round(share * count), count).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def exp(loss: float) -> float:
@@ -34,7 +36,9 @@ def exp(loss: float) -> float:
     return math.exp(min(loss, 700))
 
 
-def small_test_warning(tokens: int, windows: int) -> str | None:
+def small_test_warning(counts: Sequence[float]) -> str | None:
+    """`counts` are the scored tokens of each window."""
+    tokens, windows = int(sum(counts)), len(counts)
     if tokens >= FEW_TOKENS and windows >= FEW_WINDOWS:
         return None
     return (

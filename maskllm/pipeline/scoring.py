@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from maskllm.evaluation import perplexity
-from maskllm.evaluation.shipping import Evidence
+from maskllm.evaluation.for_run import RunComparison
 from maskllm.exports import export_model
 from maskllm.exports.pack import packed_layers
 from maskllm.exports.write import card_for
@@ -108,10 +108,10 @@ def finish(
     return report
 
 
-def _gather_evidence(bench: Workbench, learned: Prior) -> Evidence:
+def _gather_evidence(bench: Workbench, learned: Prior) -> RunComparison:
     """Score the dense model, its quantised forms and the sparse one, and let two of them write replies."""
     config, model, mask = bench.config, bench.computing_model(), learned.mask
-    evidence = Evidence(bench.splits.test, config.eval_windows, bench.tokenizer)
+    evidence = RunComparison(bench.splits.test, config.eval_windows, bench.tokenizer)
     packed = packed_layers(model, mask)
     # Weights that were learned for one rounding are not meant for another.
     format = weight_format(config.format)

@@ -20,5 +20,5 @@ def test_one_window_gives_no_interval():
 
 def test_the_ends_of_a_shares_interval_are_two_standard_errors_away():
     for end in share_interval(0.2, 50):
-        assert abs(end - 0.2) == pytest.approx(1.96 * (end * (1 - end) / 50) ** 0.5)
+        assert abs(end - 0.2) == pytest.approx(1.959964 * (end * (1 - end) / 50) ** 0.5)
     assert share_interval(0.0, 10) == pytest.approx((0, 0.2775), abs=1e-4)

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from maskllm.evaluation.replies import judge, side_by_side
+from maskllm.evaluation.figures import Figures
+from maskllm.evaluation.replies import add_reply_figures, side_by_side
 from maskllm.inference.checks import json_value, loops, matches, tool_calls
 from maskllm.inference.prompts import Prompt
 from maskllm.inference.replies import Reply
@@ -79,7 +80,8 @@ def test_each_figure_counts_the_prompts_that_it_applies_to_and_the_worst_reply_c
     looping = Reply([1, 2] * 15, "la la", False)
     dense = [Reply([1], "Yes.", True), Reply([1] * 4, "[1]", True), Reply([1] * 5, CALL, True), looping]
     ours = [dense[0], looping, Reply([2] * 9, CALL, True), looping]
-    assert judge(prompts, ours, dense).values == {
+    add_reply_figures(figures := Figures(), prompts, ours, dense)
+    assert figures.values == {
         "loop_rate": 0.5,
         "stop_rate": 0.5,
         "reply_length": 17.5,

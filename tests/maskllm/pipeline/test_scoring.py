@@ -5,7 +5,7 @@ import json
 import pytest
 
 import maskllm
-from maskllm.evaluation import contenders
+from maskllm.evaluation import candidates
 from maskllm.model import placement
 from support.cli import run_json
 from support.data import contents
@@ -83,7 +83,7 @@ def test_a_model_that_goes_to_its_device_by_blocks_gets_the_same_scores(
     flags += ["--data", text_file, "--max-tokens", 1500, "--seq-len", 128]
     whole, expected = maskllm.run(**settings, out=tmp_path / "whole"), run_json("eval", *flags)["results"]
 
-    for module in (placement, contenders):
+    for module in (placement, candidates):
         monkeypatch.setattr(module, "fits", lambda model, device: False)
     visits, visit = [], placement._Visiting.on_device
     monkeypatch.setattr(placement._Visiting, "on_device", lambda self: visits.append(self) or visit(self))

@@ -1,7 +1,7 @@
 """The `eval` command's work: put the same text, prompts and tasks to each model, and judge the results."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +12,11 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from maskllm.config.evaluate import HIGHER_IS_BETTER, EvalOptions
 from maskllm.errors import UserError
-from maskllm.evaluation.contenders import Contender, contenders, running
-from maskllm.evaluation.figures import text_figures
+from maskllm.evaluation.candidates import Candidate, candidates, running
+from maskllm.evaluation.comparison import Comparison, Row
 from maskllm.evaluation.harness import Harness
 from maskllm.evaluation.passages import Passage, Task, passage_task
-from maskllm.evaluation.replies import judge, side_by_side
-from maskllm.evaluation.score import Score, WindowSums
+from maskllm.evaluation.score import Score
 from maskllm.evaluation.tasks import open_task
 from maskllm.evaluation.uncertainty import FEW_PROMPTS, small_test_warning
 from maskllm.inference.prompts import load_prompts, tokenised
@@ -29,38 +28,36 @@ log = logging.getLogger(__name__)
 
 PAPER_WINDOW = 4096
 # They mean nothing beside the same figures in another vocabulary.
-_PER_TOKEN = ("perplexity", "loss", "adjusted_perplexity", "last_token_accuracy", "sources")
+_PER_TOKEN = ("perplexity", "loss", "adjusted_perplexity", "last_token_accuracy", "perplexity_ratio")
 
 
 @dataclass(frozen=True)
 class Evaluation:
     protocol: dict[str, Any]
-    results: list[dict[str, Any]]  # --model's first, then those of --compare and --baselines
-    reference: dict[str, Any] | None
+    comparison: Comparison
+    rows: list[Row]  # --model's first, then those of --compare and --baselines
     failures: list[str]  # the thresholds that were missed
     warnings: list[str]
 
 
 def evaluate(options: EvalOptions) -> Evaluation:
     """Bad input is refused before the first model is scored."""
-    device, rows = pick_device(options), contenders(options)
-    comparison = _Contest(
-        options, [options.model, options.reference or options.model, *(row.model for row in rows)]
-    )
+    device, rows = pick_device(options), [Row(candidate) for candidate in candidates(options)]
+    work = _Work(options, [options.reference or options.model, *(row.candidate.model for row in rows)])
 
-    def result(row: Contender) -> dict[str, Any]:  # a function, so that each model is freed before the next
-        with running(options, row, device) as (model, names):
-            return comparison.result(model, names)
+    def fill(row: Row) -> None:  # a function, so that each model is freed before the next
+        with running(options, row.candidate, device) as (model, row.method):
+            work.fill(row, model)
 
     with ExitStack() as stack:
-        reference = None
-        if options.reference:
-            reference = comparison.set_reference(
-                *stack.enter_context(running(options, Contender(options.reference), device))
-            )
-        results = [result(row) for row in rows]
-    failures = list(_failures(results, options.limits()))
-    return Evaluation(comparison.protocol(), results, reference, failures, comparison.warnings(results[0]))
+        if dense := work.comparison.dense:
+            model, _ = stack.enter_context(running(options, dense.candidate, device))
+            work.fill(dense, model)
+            work.reference = model
+        for row in rows:
+            fill(row)
+    failures = list(_failures(rows, options.limits()))
+    return Evaluation(work.protocol(), work.comparison, rows, failures, work.warnings(rows[0]))
 
 
 def wikitext2(model: Any, tokenizer: PreTrainedTokenizerBase, path: str | Path, seq_len: int) -> Score:
@@ -79,11 +76,6 @@ def score_task(
         return task.score(model, reference)
 
 
-def label(result: dict[str, Any]) -> str:
-    name = " + ".join(filter(None, [result["model"], result["mask"]]))
-    return f"{name} in {result['baseline']}" if "baseline" in result else name
-
-
 class _Inputs(NamedTuple):
     """The prompts and the text in one model's own tokens."""
 
@@ -93,7 +85,7 @@ class _Inputs(NamedTuple):
     foreign: bool
 
 
-class _Contest:
+class _Work:
     """What every model is asked, and how the reference answered."""
 
     def __init__(self, options: EvalOptions, names: list[str]) -> None:
@@ -106,37 +98,31 @@ class _Contest:
         self.inputs = {name: self._inputs_for(name) for name in dict.fromkeys(names)}
         self.harness = Harness(options.harness, options.harness_limit) if options.harness else None
         self.reference: Any = None
-        self.dense_replies: list[Reply] | None = None
-        self.dense_windows: tuple[WindowSums, ...] = ()
+        self.comparison = Comparison(
+            self.prompts, Row(Candidate(options.reference)) if options.reference else None
+        )
 
-    def set_reference(self, model: Any, names: dict[str, Any]) -> dict[str, Any]:
-        inputs = self.inputs[names["model"]]
-        self.dense_replies = self._replies(model, inputs)
-        found = judge(self.prompts, self.dense_replies, self.dense_replies).values if self.prompts else {}
-        for name, what in (("valid_json", "JSON"), ("valid_tool_calls", "a tool call")):
-            if name in self.options.limits() and name not in found:
-                raise UserError(
-                    f"No reply of --reference is {what}, so {name} cannot be judged. Leave it out."
-                )
-        if self.task is None and self.prompts:
-            self.task = _replies_task(self.options, inputs.prompts, self.dense_replies)
-        result = self.result(model, names, self.dense_replies)
-        self.reference = model
-        return result
-
-    def result(self, model: Any, names: dict[str, Any], replies: list[Reply] | None = None) -> dict[str, Any]:
-        log.info("Evaluating %s.", label(names))
-        inputs = self.inputs[names["model"]]
-        result: dict[str, Any] = {"intervals": {}} | self._text_figures(model, inputs)
+    def fill(self, row: Row, model: Any) -> None:
+        log.info("Evaluating %s.", row.candidate.label())
+        inputs, row.dtype = self.inputs[row.candidate.model], str(model.dtype).removeprefix("torch.")
         if self.prompts:
-            replies = replies or self._replies(model, inputs)
-            values, intervals = judge(self.prompts, replies, self.dense_replies)
-            result |= values | {"replies": side_by_side(self.prompts, replies, self.dense_replies)}
-            result["intervals"] |= intervals
+            replies = generate_replies(model, inputs.tokenizer, inputs.prompts, self.options.reply_tokens)
+            self.comparison.add_replies(row, replies)
+        if row is self.comparison.dense:
+            for name, what in (("valid_json", "JSON"), ("valid_tool_calls", "a tool call")):
+                if name in self.options.limits() and name not in row.figures.values:
+                    raise UserError(
+                        f"No reply of --reference is {what}, so {name} cannot be judged. Leave it out."
+                    )
+            self.task = self.task or _replies_task(self.options, inputs.prompts, row.replies)
+        if task := inputs.own_task if inputs.foreign else self.task:
+            reference = None if inputs.foreign else self.reference
+            self.comparison.add_text(row, task.fitted(model, reference), model, inputs.tokenizer, reference)
+            for name in _PER_TOKEN if inputs.foreign else ():
+                row.figures.values.pop(name, None)
+                row.figures.intervals.pop(name, None)
         if self.harness:
-            result["harness"], intervals = self.harness.run(model, inputs.tokenizer)
-            result["intervals"] |= intervals
-        return names | result | {"dtype": str(model.dtype).removeprefix("torch.")}
+            row.harness = self.harness.run(model, inputs.tokenizer)
 
     def protocol(self) -> dict[str, Any]:
         options, protocol = self.options, dict(self.task.protocol if self.task else {})
@@ -148,36 +134,16 @@ class _Contest:
             }
         return protocol | ({"harness_limit": options.harness_limit} if self.harness else {})
 
-    def warnings(self, result: dict[str, Any]) -> list[str]:
-        found = [
-            small_test_warning(result["tokens"], result["windows"]) if self.options.scores_data else None
-        ]
+    def warnings(self, row: Row) -> list[str]:
+        found = [small_test_warning([w.tokens for w in row.windows]) if self.options.scores_data else None]
+        dense = self.comparison.dense
         if 0 < len(self.prompts) < FEW_PROMPTS:
             found.append(f"Rates over {len(self.prompts)} prompts are rough. Use at least {FEW_PROMPTS}.")
-        if self.dense_replies and sum(reply.stopped for reply in self.dense_replies) < len(self.prompts) / 2:
+        if dense and dense.figures.values.get("stop_rate", 1) < 0.5:
             found.append(
                 "Most dense replies were cut off too, so stop_rate says little. Raise --reply-tokens."
             )
         return [warning for warning in found if warning]
-
-    def _text_figures(self, model: Any, inputs: _Inputs) -> dict[str, Any]:
-        if (task := inputs.own_task if inputs.foreign else self.task) is None:
-            return {}
-        if inputs.foreign:
-            figures = text_figures(task := task.fitted(model), task.score(model), inputs.tokenizer)
-            for mapping in (figures, figures["intervals"]):
-                for name in _PER_TOKEN:
-                    mapping.pop(name, None)
-            return figures
-        task = task.fitted(model, self.reference)
-        score = task.score(model, self.reference)
-        figures = text_figures(task, score, inputs.tokenizer, self.dense_windows)
-        if self.options.reference and self.reference is None:
-            self.dense_windows = score.by_window
-        return figures
-
-    def _replies(self, model: Any, inputs: _Inputs) -> list[Reply]:
-        return generate_replies(model, inputs.tokenizer, inputs.prompts, self.options.reply_tokens)
 
     def _inputs_for(self, name: str) -> _Inputs:
         options = replace(self.options, model=name)
@@ -214,7 +180,7 @@ class _Contest:
         )
 
 
-def _replies_task(options: EvalOptions, prompts: list[list[int]], replies: list[Reply]) -> Task | None:
+def _replies_task(options: EvalOptions, prompts: list[list[int]], replies: Sequence[Reply]) -> Task | None:
     """With prompts and no data, the text to score is what the dense model wrote."""
     rows = [
         (torch.tensor(ids + reply.ids), len(ids))
@@ -235,17 +201,18 @@ def _logit_count(config: PreTrainedConfig) -> int:
     return int(config.get_text_config().vocab_size)
 
 
-def _failures(results: list[dict[str, Any]], limits: dict[str, float]) -> Iterator[str]:
+def _failures(rows: list[Row], limits: dict[str, float]) -> Iterator[str]:
     """Baselines are there for comparison, so they fail nothing."""
-    for result in (result for result in results if "baseline" not in result):
+    for row in (row for row in rows if not row.candidate.baseline):
         for name, limit in limits.items():
-            if (value := result.get(name)) is None:
-                if result is results[0]:
-                    yield f"{label(result)}: {name} could not be measured"
+            what = f"{row.candidate.label()}: {name}"
+            if (value := row.figures.values.get(name)) is None:
+                if row is rows[0]:
+                    yield f"{what} could not be measured"
             elif name in HIGHER_IS_BETTER:
                 if value < limit:
-                    yield f"{label(result)}: {name} {value:.6g} is below {limit:g}"
+                    yield f"{what} {value:.6g} is below {limit:g}"
             elif value > limit:
-                yield f"{label(result)}: {name} {value:.6g} is above {limit:g}"
+                yield f"{what} {value:.6g} is above {limit:g}"
             elif name == "length_ratio" and value < 1 / limit:
-                yield f"{label(result)}: {name} {value:.6g} is below 1/{limit:g}"
+                yield f"{what} {value:.6g} is below 1/{limit:g}"

@@ -1,9 +1,9 @@
 """The rows of `eval`'s table: which models they are, and loading each in turn."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,21 +24,25 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Contender:
+class Candidate:
     model: str
     mask_name: str = ""
-    mask: Mask | None = None
+    mask: Mask | None = field(default=None, compare=False)
     baseline: str = ""  # the format that the model is rounded to
 
+    def label(self, shown: Callable[[str], str] = str) -> str:
+        name = " + ".join(shown(part) for part in (self.model, self.mask_name) if part)
+        return f"{name} in {self.baseline}" if self.baseline else name
 
-def contenders(options: EvalOptions) -> list[Contender]:
+
+def candidates(options: EvalOptions) -> list[Candidate]:
     """--model, then --compare, then --baselines. A mask that does not fit is refused here."""
     named = [(options.model, options.mask)]
     named += [(options.model, name) if find_mask(name) else (name, "") for name in options.compare]
     base: Any = None
     if any(mask for _, mask in named):
         base = load_unpacked(replace(options, dtype="auto"))  # mapped, so only what a mask checks is read
-    found = [Contender(model, name, load_mask(name, base) if name else None) for model, name in named]
+    found = [Candidate(model, name, load_mask(name, base) if name else None) for model, name in named]
     for each in found:  # a run's weights are read again in their turn, so that no two are held at once
         if each.mask is not None and not run_weights(each.mask_name, each.mask, base):
             each.mask.require_applicable(base)
@@ -48,36 +52,34 @@ def contenders(options: EvalOptions) -> list[Contender]:
             f"--baselines rounds the dense model, and {dense} is pruned or quantised already. Name the dense "
             "model with --reference."
         )
-    return found + [Contender(dense, baseline=name) for name in dict.fromkeys(options.baselines)]
+    return found + [Candidate(dense, baseline=name) for name in dict.fromkeys(options.baselines)]
 
 
 @contextmanager
-def running(
-    options: EvalOptions, contender: Contender, device: torch.device
-) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The model on `device`, and the fields that name it in a result."""
-    model: Any = load_model(replace(options, model=contender.model))
-    if is_packed(model.config) and (contender.mask is not None or device.type == "cpu"):
-        log.info("%s is unpacked to be scored, so no 2:4 kernel runs.", contender.model)
+def running(options: EvalOptions, candidate: Candidate, device: torch.device) -> Iterator[tuple[Any, str]]:
+    """The model on `device`, and the method of its rounding if it is a baseline."""
+    model: Any = load_model(replace(options, model=candidate.model))
+    if is_packed(model.config) and (candidate.mask is not None or device.type == "cpu"):
+        log.info("%s is unpacked to be scored, so no 2:4 kernel runs.", candidate.model)
         _unpack_to_score(model)
-    if contender.mask is not None:
-        apply_with_weights(model, contender.mask, run_weights(contender.mask_name, contender.mask, model))
+    if candidate.mask is not None:
+        apply_with_weights(model, candidate.mask, run_weights(candidate.mask_name, candidate.mask, model))
     if is_packed(model.config):
-        log.info("%s runs on %s.", contender.model, kernel_name(device, model.dtype))
-    names = {"model": contender.model, "mask": contender.mask_name or None}
+        log.info("%s runs on %s.", candidate.model, kernel_name(device, model.dtype))
+    method = ""
     with ExitStack() as stack:
         if is_packed(model.config) or fits(model, device):
             model.to(device)
         else:
-            log.info("%s is larger than the GPU, so it goes there a block at a time.", contender.model)
+            log.info("%s is larger than the GPU, so it goes there a block at a time.", candidate.model)
             stack.enter_context(placed(model, device))
         if options.dtype == "auto":
             stack.enter_context(fast_dtype(model))
-        if contender.baseline:
-            rounding = baseline_rounding(contender.baseline, layers := prunable_layers(model))
+        if candidate.baseline:
+            rounding = baseline_rounding(candidate.baseline, layers := prunable_layers(model))
             stack.enter_context(rounded(layers, rounding))
-            names |= {"baseline": contender.baseline, "method": rounding.method}
-        yield model, names
+            method = rounding.method
+        yield model, method
 
 
 def _unpack_to_score(model: Any) -> None:

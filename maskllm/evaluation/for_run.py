@@ -1,4 +1,4 @@
-"""The evidence for a run's verdict: the sparse model beside the dense one and its quantised forms."""
+"""The comparison that a run ends with: the sparse model beside the dense one and its quantised forms."""
 
 import logging
 from collections.abc import Sequence
@@ -6,15 +6,13 @@ from contextlib import nullcontext
 from typing import Any
 
 from maskllm.data import Samples
-from maskllm.evaluation.contenders import looks_dense
-from maskllm.evaluation.figures import text_figures
+from maskllm.evaluation.candidates import Candidate, looks_dense
+from maskllm.evaluation.comparison import Comparison, Row
 from maskllm.evaluation.passages import samples_task
-from maskllm.evaluation.replies import judge, side_by_side
 from maskllm.evaluation.rounding import Rounding, baseline_rounding, packed_rounding, rounded
-from maskllm.evaluation.score import WindowSums
 from maskllm.evaluation.uncertainty import small_test_warning
 from maskllm.inference.prompts import held_out_prompts
-from maskllm.inference.replies import Reply, generate_replies
+from maskllm.inference.replies import generate_replies
 from maskllm.model.layers import Layer, prunable_layers
 from maskllm.model.loading import max_positions
 from maskllm.model.placement import goes_by_blocks
@@ -29,16 +27,14 @@ REPLIES = {"cpu": (8, 48), "cuda": (32, 128)}
 LONGEST_PROMPT = 896  # tokens; with the reply, 32 of these are one batch
 
 
-class Evidence:
+class RunComparison:
     """Give it the dense model and then the sparse one. They may be one object, pruned in between."""
 
     def __init__(self, test: Samples, windows: int, tokenizer: Any) -> None:
         self.test, self.tokenizer, self.task = test, tokenizer, samples_task({}, test, windows)
-        self.choices: list[ServingChoice] = []
-        self.sources: dict[str, dict[str, float]] = {}
-        self.test_tokens = 0
-        self._dense_windows: Sequence[WindowSums] = ()
-        self._replies: list[list[Reply]] = []
+        self.dense, self.sparse = Row(Candidate("dense"), "16 bits"), Row(Candidate("learned"))
+        self.comparison = Comparison([], self.dense)
+        self.rows: dict[str, tuple[Row, int]] = {}  # by format, with the bytes of its weights
 
     def add_dense(self, model: Any) -> None:
         count, tokens = REPLIES.get(model.device.type, REPLIES["cuda"])
@@ -49,12 +45,13 @@ class Evidence:
         self._too_large = goes_by_blocks(model)
         count *= not (self.test.prompted or self._too_large)
         self._prompts = held_out_prompts(self.test, self.tokenizer, count, longest)
+        self.comparison.prompts = [prompt for prompt, _ in self._prompts]
         layers = prunable_layers(model)
         with fast_dtype(model):
-            self._score(model, "dense", "16 bits")
+            self._score(model, "dense", self.dense)
             for name in BASELINES if looks_dense(model) else ():
                 self._score_rounded(model, name, layers, baseline_rounding(name, layers))
-            self._answer(model)
+            self._answer(model, self.dense)
 
     def add_sparse(self, model: Any, packed: Sequence[Layer], formats: Sequence[WeightFormat]) -> None:
         """`packed` are the layers that a packed export would pack. With none, the model stays as it is.
@@ -63,30 +60,47 @@ class Evidence:
         """
         with fast_dtype(model):
             if not packed:
-                self._score(model, "hf", "zeros in place; no kernel speeds up this pattern")
+                self._score(
+                    model, "hf", Row(Candidate("hf"), "zeros in place; no kernel speeds up this pattern")
+                )
             for format in formats if packed else ():
                 self._score_rounded(model, format.name, packed, packed_rounding(format))
             with rounded(packed, packed_rounding(formats[0])) if formats[0].rounds else nullcontext():
-                self._answer(model)
+                self._answer(model, self.sparse)
 
     def report_fields(self) -> dict[str, Any]:
-        prompts, (dense, sparse) = [prompt for prompt, _ in self._prompts], self._replies
-        fields = {"choices": self.choices, "sources": self.sources, "test_tokens": self.test_tokens}
-        if not prompts:
+        choices = [
+            ServingChoice(
+                format=format,
+                method=row.method,
+                perplexity=row.figures.values["perplexity"],
+                ratio=row.figures.values.get("perplexity_ratio", 1.0),
+                ratio_interval=list(row.figures.intervals.get("perplexity_ratio", ())),
+                bytes=size,
+            )
+            for format, (row, size) in self.rows.items()
+        ]
+        sources = {
+            source: {
+                format: row.sources[source].values["perplexity"] for format, (row, _) in self.rows.items()
+            }
+            for source in self.dense.sources
+        }
+        fields = {"choices": choices, "sources": sources, "test_tokens": self.dense.figures.values["tokens"]}
+        if not self._prompts:
             return fields
-        both = {"dense": dense, "learned": sparse}
-        if not any(judge(prompts, replies, dense).values.get("exact_match") for replies in both.values()):
-            prompts = [
-                prompt._replace(answer=None) for prompt in prompts
-            ]  # open questions, with no one answer
+        figures = self.sparse.figures.values
         return fields | {
-            "reply_figures": {name: judge(prompts, replies, dense).values for name, replies in both.items()},
-            "replies": side_by_side(prompts, sparse, dense),
+            "reply_figures": {
+                "dense": {x: self.dense.figures.values[x] for x in figures},
+                "learned": figures,
+            },
+            "replies": self.comparison.side_by_side(self.sparse),
             "reply_tokens": self._reply_tokens,
         }
 
     def warnings(self) -> list[str]:
-        found = [small_test_warning(self.test_tokens, self.task.windows)]
+        found = [small_test_warning([window.tokens for window in self.dense.windows])]
         if self.test.prompted:
             found.append(
                 "Only targets were scored, after prompts that attend both ways. No replies were judged: "
@@ -100,32 +114,18 @@ class Evidence:
             found.append("The test split has no chats, so judge this model's answers with `eval --prompts`.")
         return [warning for warning in found if warning]
 
-    def _answer(self, model: Any) -> None:
-        prompts = [ids for _, ids in self._prompts]
-        self._replies.append(generate_replies(model, self.tokenizer, prompts, self._reply_tokens))
+    def _answer(self, model: Any, row: Row) -> None:
+        if prompts := [ids for _, ids in self._prompts]:
+            self.comparison.add_replies(
+                row, generate_replies(model, self.tokenizer, prompts, self._reply_tokens)
+            )
 
     def _score_rounded(self, model: Any, format: str, layers: Sequence[Layer], rounding: Rounding) -> None:
         saved_bits = sum(layer.weight.numel() for layer in layers) * (16 - rounding.bits_per_weight)
         with rounded(layers, rounding) if format != "packed" else nullcontext():
-            self._score(model, format, rounding.method, int(saved_bits / 8))
+            self._score(model, format, Row(Candidate(format), rounding.method), int(saved_bits / 8))
 
-    def _score(self, model: Any, format: str, method: str, saved_bytes: int = 0) -> None:
-        score = self.task.score(model)
-        figures = text_figures(self.task, score, None, self._dense_windows)
-        self._dense_windows, self.test_tokens = self._dense_windows or score.by_window, score.tokens
-        if format != "dense":
-            log.info(
-                "Test perplexity (%s): %.2f", BASELINES.get(format, f"learned, {format}"), score.perplexity
-            )
-        self.choices.append(
-            ServingChoice(
-                format=format,
-                method=method,
-                perplexity=score.perplexity,
-                ratio=figures.get("perplexity_ratio", 1.0),
-                ratio_interval=list(figures["intervals"].get("perplexity_ratio", ())),
-                bytes=2 * model.num_parameters() - saved_bytes,
-            )
-        )
-        for source, own in figures.get("sources", {}).items():
-            self.sources.setdefault(source, {})[format] = own["perplexity"]
+    def _score(self, model: Any, format: str, row: Row, saved_bytes: int = 0) -> None:
+        self.comparison.add_text(row, self.task, model)
+        self.rows[format] = row, 2 * model.num_parameters() - saved_bytes
+        log.info("Test perplexity (%s): %.2f", format, row.figures.values["perplexity"])
