@@ -75,12 +75,13 @@ def finish(
     weights = load_file(source.weights.fetch()) if training.weights_changed else {}
     mask = replace(load_mask(str(source.mask)), model=given.model)
     evidence = _gather_evidence(bench, Prior(mask, weights))
-    learned = next(choice for choice in evidence.choices if choice.is_sparse)
+    found = evidence.report_fields()
+    learned = next(choice for choice in found["choices"] if choice.is_sparse)
     notes = [*baseline.notes, *training.notes, *evidence.warnings()]
     apply_with_weights(model, mask, weights)
     report = RunReport(
         **vars(replace(training, notes=list(dict.fromkeys(notes)))),
-        **evidence.report_fields(),
+        **found,
         model=given.model,
         data=list(given.data),
         pattern=str(mask.pattern),
