@@ -10,7 +10,7 @@ from maskllm.errors import UserError
 from maskllm.io.files import check_version
 from maskllm.io.storage import Location, is_url
 
-STORE, UNFINISHED, BLEND = "store.json", "unfinished.json", "blend.json"
+RECORDS = STORE, UNFINISHED, BLEND = "store.json", "unfinished.json", "blend.json"
 VERSION = 1
 # Opens `Origin.settings`. Raise it when the same file would give other tokens. The first rules had no number.
 RULES = "2:"

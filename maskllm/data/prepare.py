@@ -82,15 +82,18 @@ class Preparation:
         """Data that is tokens already stays where it is."""
         numbered = enumerate(self._sources)
         members = [[self._member(*pair) for pair in islice(numbered, len(group))] for group in self._groups]
-        if self._is_blend:
+        is_new = self._is_blend and not (self._out / manifest.BLEND).exists()
+        if is_new:  # it shows that the folder is ours. An earlier blend stays until this one is finished
             manifest.write_blend(self._out, members[0])
         try:
             for index, writer in self._writers.items():
                 self._fill(index, writer, tokenise)
         except UserError:
-            if self._out.children() == [self._out / manifest.BLEND]:
+            if is_new and not any(child.is_folder() for child in self._out.children()):
                 (self._out / manifest.BLEND).delete()
             raise
+        if self._is_blend:
+            manifest.write_blend(self._out, members[0])
         data, validation, test = (
             tuple(str(word) for member in group for word in member if word is not None) for group in members
         )

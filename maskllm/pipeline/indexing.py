@@ -14,6 +14,7 @@ from maskllm.data import check_sources, sources_fingerprint
 from maskllm.data.prepare import Preparation
 from maskllm.data.samples.splits import Stretch, open_sources
 from maskllm.errors import UserError
+from maskllm.io import lease
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
 from maskllm.model.fingerprint import files_fingerprint
@@ -22,7 +23,7 @@ from maskllm.pipeline.executor import Executor
 from maskllm.retrieval import search
 from maskllm.retrieval.chunks import ChunkSource
 from maskllm.retrieval.embedder import dimensions
-from maskllm.retrieval.embedding import Embedding
+from maskllm.retrieval.embedding import Embedding, delete_blocks
 from maskllm.retrieval.index import RECORD, IndexFolder, IndexRecord, checksum
 
 log = logging.getLogger(__name__)
@@ -34,11 +35,13 @@ def index_corpus(config: Config, executor: Executor) -> IndexRecord:
     check_sources(config)
     tokenizer = load_tokenizer(config)
     reading = replace(config.section(TextOptions), data=(), skip_bad=False)
-    record = _resumed(config, folder, digest(sources_fingerprint(config), *vars(reading).values()))
-    preparation = Preparation(config, str(folder.tokens), tokenizer)
-    folder.save(record)  # first, since it shows that the folder is ours
-    stores = executor.tokenise(preparation).apply(config)
-    return _fill(config, open_sources(stores, tokenizer), folder, record, executor)
+    with lease.writing(folder.root):
+        record = _resumed(config, folder, digest(sources_fingerprint(config), *vars(reading).values()))
+        preparation = Preparation(config, str(folder.tokens), tokenizer)
+        if not record.sha256:
+            folder.save(record)  # first, since it shows that the folder is ours
+        stores = executor.tokenise(preparation).apply(config)
+        return _fill(config, open_sources(stores, tokenizer), folder, record, executor)
 
 
 def index_tokens(config: Config, stretches: Sequence[Stretch], out: Location, executor: Executor) -> None:
@@ -104,7 +107,7 @@ def _fill(
         executor.embed(embedding)
         record.sha256 = executor.compute(partial(_build, embedding, record, width, folder.vectors))
     folder.save(record)
-    folder.embeddings.delete()
+    delete_blocks(folder.embeddings)
     return record
 
 

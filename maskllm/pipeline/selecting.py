@@ -3,10 +3,9 @@
 import json
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,9 +17,17 @@ from maskllm.data import check_sources, sources_fingerprint
 from maskllm.data.prepare import Preparation
 from maskllm.data.samples.base import Ids
 from maskllm.data.samples.splits import open_sources, split_sources
+from maskllm.data.text.own_folders import (
+    SELECTED_TEXT,
+    SELECTION,
+    SELECTION_VERSION,
+    DamagedCopy,
+    checksum,
+    require_whole,
+)
 from maskllm.errors import UserError
 from maskllm.io.digest import digest
-from maskllm.io.files import check_version
+from maskllm.io.record import write
 from maskllm.io.storage import Location
 from maskllm.model.loading import load_tokenizer
 from maskllm.pipeline.executor import Executor
@@ -33,9 +40,7 @@ from maskllm.retrieval.index import IndexFolder, IndexRecord
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
-RECORD = ".selection.json"  # hidden, so that --data does not read it as text
-TEXT, TABLE = "text.jsonl", "neighbours.npy"
+TEXT, TABLE = SELECTED_TEXT, "neighbours.npy"
 
 
 class Selected(NamedTuple):
@@ -48,26 +53,37 @@ def select_text(config: Config, executor: Executor, held_out: Config | None = No
     """Text that is a copy of the validation or test split of the run `held_out` is not chosen."""
     search.faiss()
     folder, out = IndexFolder(Location(config.index)), Location(config.out)
-    out.require_output(RECORD)
-    _require_known_version(out / RECORD)
+    out.require_output(SELECTION)
+    if (out / TEXT).exists():
+        _require_unedited(out)
     record = folder.finished()
     corpus = folder.source(record, config)
     tokenizer, sample = corpus.open().tokenizer, _sample_of(config)
     check_sources(sample)
     # Under this name, no other sample's blocks are taken for this one's.
-    made_from = digest(record.sha256, sources_fingerprint(sample), sample.text_field, sample.encoding)
+    made_from = digest(record.sha256, sources_fingerprint(sample), replace(sample, data=()))
     work = out / ".work" / made_from
     preparation = Preparation(sample, str(work / "tokens"), tokenizer)
     executor.compute(partial(folder.verified, record))
-    _save_record(out, {})
+    if not (out / SELECTION).exists():  # it shows that the folder is ours
+        write(out / SELECTION, SELECTION_VERSION, {})
     stretches = open_sources(executor.tokenise(preparation).apply(sample), tokenizer)
     queries = ChunkSource.of(stretches, corpus.size, corpus.model)
     embedder = config.section(ModelOptions, model=record.embedder)
     executor.embed(embedding := Embedding(queries, len(queries.open()), embedder, work / "embeddings"))
     selected = executor.compute(partial(_choose, config, record, embedding, held_out))
-    _save_record(out, {"index": str(folder.root), "like": list(config.like), **selected._asdict()})
     (out / ".work").delete()
     return selected
+
+
+def _require_unedited(out: Location) -> None:
+    try:
+        require_whole(out)
+    except DamagedCopy:
+        raise UserError(
+            f"{out / TEXT} was changed after it was selected, and would be lost. Move or delete it, or "
+            "choose another --out."
+        ) from None
 
 
 def settings_fingerprint(config: Config) -> str:
@@ -126,14 +142,19 @@ def _choose(config: Config, record: IndexRecord, queries: Embedding, held_out: C
             f"No text was selected from {folder.root}: all that is near is the sample's own document, or "
             "over --max-tokens. Index more text, or raise --candidates or --max-tokens."
         )
-    with (out / TABLE).writing_file() as path, path.open("wb") as file:
-        np.save(file, table)
     sizes = []
-    with (out / TEXT).writing_file() as path, path.open("w", encoding="utf-8") as lines:
-        for passage, tokens in choice.passages(chosen, corpus):
-            lines.write(json.dumps(passage, ensure_ascii=False) + "\n")
-            sizes.append(tokens)
-    return Selected(len(table), len(sizes), sum(sizes))
+    # An earlier selection stays until both files of this one are written.
+    with (out / TEXT).writing_file() as text, (out / TABLE).writing_file() as neighbours:
+        with neighbours.open("wb") as file:
+            np.save(file, table)
+        with text.open("w", encoding="utf-8") as lines:
+            for passage, tokens in choice.passages(chosen, corpus):
+                lines.write(json.dumps(passage, ensure_ascii=False) + "\n")
+                sizes.append(tokens)
+        facts = {"index": str(folder.root), "like": config.like, "sha256": checksum(Location(text))}
+    selected = Selected(len(table), len(sizes), sum(sizes))
+    write(out / SELECTION, SELECTION_VERSION, facts | selected._asdict())
+    return selected
 
 
 def _copies_of(run: Config | None) -> Callable[[Ids], bool]:
@@ -143,13 +164,3 @@ def _copies_of(run: Config | None) -> Callable[[Ids], bool]:
     _, validation, test = split_sources(run, tokenizer := load_tokenizer(run), run.seq_len)
     spans = [(corpus, span) for corpus, span, _ in validation + test]
     return choice.HeldOut(Chunks(spans, run.chunk_tokens, tokenizer))
-
-
-def _save_record(out: Location, facts: dict[str, Any]) -> None:
-    (out / RECORD).write_bytes(json.dumps({"version": VERSION, **facts}).encode())
-
-
-def _require_known_version(record: Location) -> None:
-    with suppress(ValueError, AttributeError):  # a damaged record is written anew
-        if record.exists():
-            check_version(str(record), json.loads(record.read_bytes()).get("version"), VERSION)

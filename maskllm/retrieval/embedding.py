@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import numpy as np
 from maskllm.config.common import ModelOptions
 from maskllm.data.samples.base import Ids
 from maskllm.errors import UserError
+from maskllm.io.files import is_partial
 from maskllm.io.progress import progress_bar
 from maskllm.io.storage import Location
 from maskllm.retrieval.chunks import ChunkSource
@@ -72,6 +74,15 @@ class Embedding:
 
     def _file(self, block: int) -> Location:
         return self.folder / f"{block:07}.npy"
+
+
+def delete_blocks(folder: Location) -> None:
+    """Whatever else the folder holds is the user's."""
+    for file in folder.children():
+        if re.fullmatch(r"\d{7}\.npy", file.name) or is_partial(file.name):
+            file.delete()
+    if not folder.children():
+        folder.delete()
 
 
 Blocks: TypeAlias = Generator[Vectors, None, None]

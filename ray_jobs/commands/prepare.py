@@ -1,12 +1,14 @@
 """`maskllm prepare`"""
 
 import shlex
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 from maskllm.config import Config
 from maskllm.data import check_sources
+from maskllm.data.manifest import RECORDS
 from maskllm.data.prepare import Preparation
+from maskllm.io import lease
 from maskllm.io.storage import Location
 from ray_jobs.commands import Result
 from ray_jobs.executor import OnRay
@@ -18,9 +20,14 @@ def main(config: Config) -> Result:
 
     if config.seq_len:
         loading.window_length(loading.load_config(config), config.seq_len)
-    preparation = Preparation(config, config.out, loading.load_tokenizer(config))
-    with closing(OnRay(replace(config, device="cpu"))) as executor:
-        prepared = executor.tokenise(preparation, config.workers)
+    tokenizer, out = loading.load_tokenizer(config), Location(config.out)
+    if has_text:
+        out.require_output(*RECORDS)
+    with (
+        lease.writing(out) if has_text else nullcontext(),
+        closing(OnRay(replace(config, device="cpu"))) as executor,
+    ):
+        prepared = executor.tokenise(Preparation(config, config.out, tokenizer), config.workers)
     data = [config.out] if has_text else list(config.data)
     where = f"are in {config.out}" if has_text else "are read where they are, so nothing was written"
     lines = [f"{prepared.tokens:,} tokens of {prepared.documents:,} documents {where}."]
@@ -32,4 +39,4 @@ def main(config: Config) -> Result:
         f"Next: {shlex.join(['maskllm', 'run', '--model', config.model, '--data', *data])} --out RUN"
     )
     counts = {"documents": prepared.documents, "tokens": prepared.tokens, "skipped": prepared.skipped}
-    return Result({**counts, "out": str(Location(config.out)) if has_text else None}, "\n".join(lines))
+    return Result({**counts, "out": str(out) if has_text else None}, "\n".join(lines))

@@ -5,6 +5,8 @@ import shlex
 from contextlib import closing
 
 from maskllm.config import Config
+from maskllm.data.text.own_folders import SELECTION
+from maskllm.io import lease
 from maskllm.io.storage import Location
 from ray_jobs.cluster.dispatch import require_lasting
 from ray_jobs.commands import Result
@@ -19,9 +21,10 @@ def main(config: Config) -> Result:
     from maskllm.pipeline.selecting import TABLE, TEXT, select_text
     from maskllm.pipeline.spec import with_absolute_paths
 
-    with closing(OnRay(config)) as executor:
-        selected = select_text(with_absolute_paths(config), executor)
     out, text = Location(config.out), f"{config.out.rstrip('/')}/{TEXT}"
+    out.require_output(SELECTION)
+    with lease.writing(out), closing(OnRay(config)) as executor:
+        selected = select_text(with_absolute_paths(config), executor)
     return Result(
         selected._asdict() | {"text": str(out / TEXT), "neighbours": str(out / TABLE)},
         f"{selected.tokens:,} tokens in {selected.documents:,} passages are in {text}.\n"

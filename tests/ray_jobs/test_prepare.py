@@ -7,6 +7,7 @@ from maskllm.config import Config
 from maskllm.data import describe_store, open_samples, open_splits
 from maskllm.data import prepare as stage
 from maskllm.data.tokens import writer
+from maskllm.errors import UserError
 from maskllm.model.loading import load_tokenizer
 from ray_jobs.cluster import connection
 from support.cli import run_cli, run_json
@@ -79,6 +80,20 @@ def test_a_blend_with_held_out_data_is_the_same_after_preparing(
     for prepared in (open_splits(after, tokenizer, 32), open_splits(folder, tokenizer, 32)):
         assert prepared.train.batch(0, 50).input_ids.equal(direct.train.batch(0, 50).input_ids)
         assert prepared.test.fingerprint == direct.test.fingerprint
+
+
+def test_a_finished_blend_stays_until_a_larger_one_is_finished(tmp_path, tokenizer):
+    def prepare(*data):
+        stage.Preparation(options(*data), str(tmp_path / "out"), tokenizer).run()
+
+    a, b = (jsonl(tmp_path / name, PARAGRAPHS[:5]) for name in ("a.jsonl", "b.jsonl"))
+    prepare(1, a, 1, b)
+    before = describe_store(tmp_path / "out")
+    with pytest.raises(UserError, match="line 2"):
+        prepare(1, a, 2, b, 3, jsonl(tmp_path / "c.jsonl", ["fine", {"url": "only"}]))
+    assert describe_store(tmp_path / "out") == before
+    prepare(1, a, 2, b, 3, jsonl(tmp_path / "c.jsonl", ["fine"]))
+    assert [source["weight"] for source in describe_store(tmp_path / "out")["sources"]] == [1, 2, 3]
 
 
 def test_an_input_is_small_by_its_size_or_by_max_tokens(tmp_path, tokenizer):

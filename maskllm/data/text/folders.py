@@ -23,7 +23,7 @@ _STRAY = re.compile(
     r"dataset_(infos?|dict)|(md5|sha\d+)sums?|checksums?)(\.\w+)?",
     re.IGNORECASE,
 )
-_OUTPUTS = {manifest.STORE, manifest.UNFINISHED, manifest.BLEND, "config.yaml", "mask.safetensors"}
+_OUTPUTS = {*manifest.RECORDS, "config.yaml", "mask.safetensors"}
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 

@@ -12,6 +12,7 @@ from typing import Literal
 from maskllm.data import manifest
 from maskllm.data.text.folders import choose_text, files_in, files_matching, warn_of_copies
 from maskllm.data.text.hub import HubShard, hub_shards
+from maskllm.data.text.own_folders import require_whole_copies
 from maskllm.data.text.text_file import File, format_of
 from maskllm.errors import UserError
 from maskllm.io.storage import Location, is_url
@@ -161,6 +162,7 @@ def _find(word: str) -> list[Source]:
     if location.exists():
         if location.is_local and not os.path.isfile(str(location)):
             raise UserError(f"{word} is a pipe or a device, which cannot be read twice. Save it as a file.")
+        require_whole_copies([word], named=True)
         return [Source(word, "text", (File(word, location),))]
     if glob.has_magic(word):
         return _choose(word, files_matching(word), by_pattern=True)
@@ -182,6 +184,8 @@ def _choose(word: str, names: list[str], by_pattern: bool) -> list[Source]:
     stems = dict.fromkeys(name[:-4] for name in names if name.endswith((".idx", ".bin")))
     indexed = [stem for stem in stems if all(Location(stem + end).exists() for end in (".idx", ".bin"))]
     if not indexed:
+        takes_all = not by_pattern or word.rpartition("/")[2].startswith(("*", "part-*"))
+        require_whole_copies(names, named=not takes_all)
         files = (File(name, Location(name)) for name in choose_text(word, names, by_pattern))
         return [Source(word, "text", tuple(files))]
     prefixes = [re.sub(r"_(inputs|targets)_document$", "", prefix) for prefix in indexed]

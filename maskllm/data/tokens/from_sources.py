@@ -99,7 +99,7 @@ def is_store(path: str | Path) -> bool:
     if location.is_folder():
         names = {child.name for child in location.children()}
         paired = any(name.endswith(".idx") and f"{name[:-4]}.bin" in names for name in names)
-        return paired or bool(names & {manifest.STORE, manifest.UNFINISHED, manifest.BLEND})
+        return paired or not names.isdisjoint(manifest.RECORDS)
     return bool(find_tokens(str(path)))
 
 

@@ -15,12 +15,13 @@ from transformers import AutoModel, AutoTokenizer
 import maskllm
 from maskllm.data import open_samples
 from maskllm.data.samples.base import Shuffled
+from maskllm.io import lease
 from maskllm.io.storage import Location
 from maskllm.learning import stored_identity
-from maskllm.retrieval import embedding
+from maskllm.retrieval import choice, embedding
 from maskllm.retrieval.embedder import Embedder
 from support.cli import run_cli, run_json
-from support.data import jsonl, options, write_store
+from support.data import contents, jsonl, options, write_store
 from support.models import english, save_tiny_embedder
 
 pytest.importorskip("faiss")
@@ -206,6 +207,47 @@ def test_an_index_that_cannot_be_trained_is_refused_before_embedding(indexing, h
         *indexing, "--data", home / "corpus.jsonl", "--index-type", "IVF9000,Flat", "--out", tmp_path
     )
     assert code == 2 and "needs 9,000 chunks" in err and not (tmp_path / "embeddings").exists(), err
+
+
+def test_a_selection_is_replaced_only_by_a_finished_one_and_never_once_edited(
+    flat, home, tmp_path, monkeypatch
+):
+    command = ["select", "--index", flat, "--like", home / "sample.jsonl", "--out", tmp_path]
+    run_json(*command)
+    (tmp_path / "mine.md").write_text("Mine")
+    before = contents(tmp_path)
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(choice, "passages", interrupted)
+        assert run_cli(*command, "--neighbours", 2)[0] == 130
+    shutil.rmtree(tmp_path / ".work")
+    assert contents(tmp_path) == before
+    (tmp_path / "text.jsonl").write_bytes(edited := before["text.jsonl"].replace(b"the", b"The"))
+    code, _, err = run_cli(*command)
+    assert code == 2 and "would be lost" in err and (tmp_path / "text.jsonl").read_bytes() == edited
+    (tmp_path / "text.jsonl").unlink()
+    run_json(*command)
+    assert contents(tmp_path) == before
+
+
+def test_a_finished_index_keeps_the_users_files(indexing, flat, home, tmp_path):
+    out = shutil.copytree(flat, tmp_path / "index")
+    mine = jsonl(out / "embeddings" / "mine.jsonl", ["Mine"])
+    run_json(*indexing, "--data", home / "corpus.jsonl", "--out", out)
+    assert mine.exists()
+
+
+def test_a_second_writer_is_refused(indexing, flat, home, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.1)
+    data = ["--data", home / "corpus.jsonl"]
+    selecting = ["select", "--index", flat, "--like", home / "sample.jsonl"]
+    with lease.writing(Location(tmp_path)):
+        for command in (["prepare", *indexing[1:3], *data], [*indexing, *data], selecting):
+            code, _, err = run_cli(*command, "--out", tmp_path)
+            assert code == 2 and "Another run is writing" in err, err
 
 
 def test_a_version_1_index_opens(tmp_path, monkeypatch):
