@@ -70,7 +70,13 @@ class DataOptions(TextOptions, WindowOptions, ObjectiveOptions, SeedOptions):
     split: tuple[str, ...] = option(
         (),
         "Shares of each source for training, validation and test, such as 98,1,1. "
-        "Default: 5 % each for validation and test, and at most about a million tokens.",
+        "Default: 5 % each for validation and test, up to about a million tokens, or --test-examples.",
+    )
+    test_examples: int | None = option(
+        None,
+        "Chats or pairs to hold out for the test, up to a third of them. Default: what --margin needs. "
+        "0 holds out the end of each source, as for plain text.",
+        minimum=0,
     )
     validation_data: tuple[str, ...] = option(
         (),

@@ -1,6 +1,7 @@
 """Text in, batches of tokens out. Importing this package imports neither torch nor transformers."""
 
 from maskllm.data.samples.base import Batch, Samples, Splits
+from maskllm.data.samples.examples import Example, LearnedPrompts
 from maskllm.data.samples.splits import open_samples, open_splits
 from maskllm.data.samples.windows import token_samples
 from maskllm.data.text.documents import Document
@@ -15,6 +16,8 @@ __all__ = [
     "Batch",
     "Document",
     "Encoder",
+    "Example",
+    "LearnedPrompts",
     "Samples",
     "Splits",
     "absolute",

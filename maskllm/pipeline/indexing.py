@@ -12,7 +12,8 @@ from maskllm.config.common import ModelOptions
 from maskllm.config.data import TextOptions
 from maskllm.data import check_sources, sources_fingerprint
 from maskllm.data.prepare import Preparation
-from maskllm.data.samples.splits import Stretch, open_sources
+from maskllm.data.samples.splits import open_sources
+from maskllm.data.tokens.corpus import Stretch
 from maskllm.errors import UserError
 from maskllm.io import lease
 from maskllm.io.digest import digest

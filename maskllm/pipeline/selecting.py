@@ -15,7 +15,6 @@ from maskllm.config.data import DataOptions
 from maskllm.config.retrieval import IndexOptions, SearchOptions
 from maskllm.data import check_sources, sources_fingerprint
 from maskllm.data.prepare import Preparation
-from maskllm.data.samples.base import Ids
 from maskllm.data.samples.splits import open_sources, split_sources
 from maskllm.data.text.own_folders import (
     SELECTED_TEXT,
@@ -25,6 +24,7 @@ from maskllm.data.text.own_folders import (
     checksum,
     require_whole,
 )
+from maskllm.data.tokens.corpus import Ids
 from maskllm.errors import UserError
 from maskllm.io.digest import digest
 from maskllm.io.record import write
@@ -162,5 +162,5 @@ def _copies_of(run: Config | None) -> Callable[[Ids], bool]:
         return lambda tokens: False
     assert run.seq_len
     _, validation, test = split_sources(run, tokenizer := load_tokenizer(run), run.seq_len)
-    spans = [(corpus, span) for corpus, span, _ in validation + test]
+    spans = [(own.corpus, span) for own in validation + test for span in own.spans()]
     return choice.HeldOut(Chunks(spans, run.chunk_tokens, tokenizer))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from maskllm.data.samples.base import Ids
+from maskllm.data.tokens.corpus import Ids
 from maskllm.io.progress import progress_bar
 from maskllm.retrieval.chunks import Chunks
 

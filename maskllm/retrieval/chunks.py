@@ -8,10 +8,8 @@ import numpy as np
 
 from maskllm.config.common import ModelOptions
 from maskllm.config.data import TextOptions
-from maskllm.data.samples.base import Ids
-from maskllm.data.samples.splits import Stretch
 from maskllm.data.text.sources import find_sources
-from maskllm.data.tokens.corpus import Corpus
+from maskllm.data.tokens.corpus import Corpus, Ids, Stretch
 from maskllm.data.tokens.from_sources import open_corpus
 from maskllm.errors import UserError
 from maskllm.model.loading import load_tokenizer
@@ -73,7 +71,7 @@ class ChunkSource:
 
     @classmethod
     def of(cls, stretches: Sequence[Stretch], size: int, model: ModelOptions) -> "ChunkSource":
-        parts = (StorePart(corpus.name, span.stop, corpus.fingerprint) for corpus, span, _ in stretches)
+        parts = (StorePart(own.corpus.name, own.span.stop, own.corpus.fingerprint) for own in stretches)
         return cls(tuple(parts), size, model.section(ModelOptions))
 
     def open(self) -> Chunks:

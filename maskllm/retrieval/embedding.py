@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from maskllm.config.common import ModelOptions
-from maskllm.data.samples.base import Ids
+from maskllm.data.tokens.corpus import Ids
 from maskllm.errors import UserError
 from maskllm.io.files import is_partial
 from maskllm.io.progress import progress_bar

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from maskllm.data.samples.examples import Example, LearnedPrompts, examples_of
 from maskllm.data.samples.loops import struck_labels
 from maskllm.data.samples.order import interleave, shuffled_index
-from maskllm.data.tokens.corpus import IGNORED
+from maskllm.data.tokens.corpus import IGNORED, Ids, Stretch
 from maskllm.io.digest import digest
 
 if TYPE_CHECKING:
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
 
 _BLEND_PERIOD = 1 << 16  # a blend's pattern repeats after about this many samples
 _VALIDATED = 64  # windows, by default
-
-Ids = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,10 @@ class Batch:
     struck: torch.Tensor | None = None  # only in a sparse model's own replies: the labels that loop
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
-        return Batch(**{name: change(field) for name, field in vars(self).items() if field is not None})
+        return Batch(**{name: change(value) for name, value in vars(self).items() if value is not None})
 
     def to(self, device: torch.device | str) -> Batch:
-        return self.map(lambda field: field.to(device))
+        return self.map(lambda value: value.to(device))
 
     def inputs(self) -> dict[str, Any]:
         """The keyword arguments of a forward pass, without the labels.
@@ -126,6 +125,23 @@ class Splits:
     train: Samples
     validation: Samples
     test: Samples
+    stretches: Mapping[str, Sequence[Stretch]] = field(default_factory=dict)  # that each split is made of
+
+    def learned(self) -> LearnedPrompts:
+        """The prompts that shaped the model: those of training, and those that picked the best mask."""
+        return self._prompts_of("train", "validation")
+
+    def examples(self, split: Literal["validation", "test"]) -> list[Example]:
+        """The chats and pairs of a held-out split, whole, less those whose prompt was learned."""
+        learned = self.learned() if split == "test" else self._prompts_of("train")
+        return examples_of(self.stretches.get(split, ()), learned)
+
+    def also_learning(self, more: Sequence[Stretch]) -> Splits:
+        """Count these too as training text, where `train` mixes them in."""
+        return replace(self, stretches={**self.stretches, "train": [*self.stretches.get("train", ()), *more]})
+
+    def _prompts_of(self, *splits: str) -> LearnedPrompts:
+        return LearnedPrompts.of(own for split in splits for own in self.stretches.get(split, ()))
 
 
 class _Derived(Samples):

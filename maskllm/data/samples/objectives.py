@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from maskllm.config.data import ObjectiveOptions
-from maskllm.data.samples.base import Ids, Row, Samples
+from maskllm.data.samples.base import Row, Samples
 from maskllm.data.samples.windows import Windows
-from maskllm.data.tokens.corpus import IGNORED, Corpus
+from maskllm.data.tokens.corpus import IGNORED, Corpus, Ids
 from maskllm.errors import UserError
 from maskllm.io.digest import digest
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 from bisect import bisect_left, insort
 
 import numpy as np
 
-from maskllm.data.samples.base import Ids, Row, Samples
+from maskllm.data.samples.base import Row, Samples
 from maskllm.data.samples.order import shuffled_index
-from maskllm.data.tokens.corpus import IGNORED, Corpus
+from maskllm.data.tokens.corpus import IGNORED, Corpus, Ids, Stretch
 from maskllm.errors import UserError
 from maskllm.io.digest import digest
 
@@ -40,7 +41,7 @@ def best_fit(lengths: Ids, capacity: int) -> Ids:
 
 
 class Packed(Samples):
-    """The examples of `span`, a range of tokens. One that is longer than a window loses its end.
+    """The examples of `span`, or those `chosen`. One that is longer than a window loses its end.
 
     The few places that no example fills repeat the row's own tokens, unscored and in a segment of their own.
     Calibration sees every place, and a padding token there would skew its statistics.
@@ -48,10 +49,8 @@ class Packed(Samples):
 
     packed = True
 
-    def __init__(self, corpus: Corpus, span: range, seq_len: int) -> None:
-        first = corpus.documents_before(span.start)
-        ends = corpus.ends[first : corpus.documents_before(span.stop)].astype(np.int64)
-        starts = np.r_[corpus.start_of(first), ends][:-1]
+    def __init__(self, corpus: Corpus, span: range, seq_len: int, chosen: Ids | None = None) -> None:
+        starts, ends = Stretch(corpus, span, None, chosen).bounds()
         lengths = ends - starts
         usable = lengths > 1
         long = np.flatnonzero(lengths > seq_len)
@@ -72,7 +71,8 @@ class Packed(Samples):
         self._firsts = np.r_[0, np.cumsum(np.bincount(rows))]
         self._corpus, self.seq_len = corpus, seq_len
         self.joiner, self.bos, self.name = "separate segments", corpus.bos, corpus.origin or corpus.name
-        self.fingerprint = digest(corpus.fingerprint, span.start, span.stop, seq_len, "packed")
+        which = [] if chosen is None else [hashlib.sha256(chosen.astype("<i8").tobytes()).hexdigest()]
+        self.fingerprint = digest(corpus.fingerprint, span.start, span.stop, seq_len, "packed", *which)
 
     def __len__(self) -> int:
         return len(self._firsts) - 1

@@ -5,15 +5,19 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from maskllm.config.data import DataOptions
+from maskllm.config.decision import examples_needed
 from maskllm.data.samples.base import Blend, Joined, Samples, Shuffled, Splits
+from maskllm.data.samples.conversations import held_out_order
 from maskllm.data.samples.objectives import Corrupted, Prefixed, span_layout
 from maskllm.data.samples.packing import Packed
 from maskllm.data.samples.windows import Windows
 from maskllm.data.text.sources import find_sources, token_limits
-from maskllm.data.tokens.corpus import Corpus
+from maskllm.data.tokens.corpus import Corpus, Ids, Stretch
 from maskllm.data.tokens.from_sources import open_corpus
 from maskllm.errors import UserError
 
@@ -23,14 +27,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.05, 1 << 20  # for validation, and as much again for test
+_MOST_TESTED = 1 / 3  # of the conversations, however many a decision needs
+_VALIDATED = 1 / 4  # conversations for each that is tested
 _LEEWAY = 0.25  # of the smaller split: how far a cut may move to fall between two documents
 _ENOUGH_TIMES, _ENOUGH_AT_LEAST = 16, 1 << 20
-
-
-class Stretch(NamedTuple):
-    corpus: Corpus
-    span: range
-    weight: float | None
 
 
 def open_splits(
@@ -43,6 +43,7 @@ def open_splits(
         _samples(train, options, tokenizer, seq_len, options.seed),
         _samples(validation, options, tokenizer, seq_len),
         _samples(test, options, tokenizer, seq_len),
+        {"train": train, "validation": validation, "test": test},
     )
 
 
@@ -58,14 +59,18 @@ def open_sources(options: DataOptions, tokenizer: PreTrainedTokenizerBase) -> li
 def split_sources(
     options: DataOptions, tokenizer: PreTrainedTokenizerBase, seq_len: int, text_limit: int | None = None
 ) -> tuple[list[Stretch], list[Stretch], list[Stretch]]:
-    """Each source's tokens for training, which are its first ones; then those for validation and test."""
+    """Each source's part in training, in validation and in the test."""
     data = _open(options.data, options, tokenizer, options.max_tokens, text_limit)
     if options.validation_data:
         train, validation = data, _open(options.validation_data, options, tokenizer, None, text_limit)
         if options.test_data:
             test = _open(options.test_data, options, tokenizer, None, text_limit)
         else:
-            halves = [_cut(stretch, [len(stretch.span) / 2] * 2, seq_len) for stretch in validation]
+            halves = [
+                _dealt(own, _conversations(own, options), [0.5, 0.5])
+                or _cut(own, [len(own.span) / 2] * 2, seq_len)
+                for own in validation
+            ]
             validation, test = map(list, zip(*halves, strict=True))
     else:
         shares = options.shares()
@@ -74,7 +79,14 @@ def split_sources(
             log.warning(
                 "A validation and a test split are both needed. --split leaves one empty, so %s.", source
             )
-        train, validation, test = map(list, zip(*(_split(s, shares, seq_len) for s in data), strict=True))
+        orders = [_conversations(own, options) for own in data]
+        needed = options.test_examples or examples_needed(None)
+        tested = min(_MOST_TESTED, needed / max(1, sum(order.max(initial=-1) + 1 for order in orders)))
+        parts = [
+            _dealt(own, order, _shares(len(own.span), shares, tested)) or _split(own, shares, seq_len)
+            for own, order in zip(data, orders, strict=True)
+        ]
+        train, validation, test = map(list, zip(*parts, strict=True))
     return train, validation, test
 
 
@@ -111,17 +123,17 @@ def _samples(
 ) -> Samples:
     """Held-out samples have no `seed`, so every run is scored on the same cuts and spans."""
 
-    def rows(corpus: Corpus, span: range) -> Samples:
+    def rows(corpus: Corpus, span: range, chosen: Ids | None) -> Samples:
         if options.objective == "span":
             return Corrupted(corpus, span, span_layout(options, tokenizer, seq_len), seed or 0)
         plain = (
-            Packed(corpus, span, seq_len)
+            Packed(corpus, span, seq_len, chosen)
             if corpus.examples
             else Windows(corpus, span, seq_len, options.document_ends)
         )
         return Prefixed(plain, seed or 0, not corpus.examples) if options.objective == "prefix" else plain
 
-    parts = [rows(corpus, span) for corpus, span, _ in stretches]
+    parts = [rows(corpus, span, chosen) for corpus, span, _, chosen in stretches]
     weights = [stretch.weight for stretch in stretches if stretch.weight]
     if len(weights) > 1:
         if seed is not None:
@@ -133,13 +145,40 @@ def _samples(
     return whole if seed is None else Shuffled(whole, seed)
 
 
+def _conversations(stretch: Stretch, options: DataOptions) -> Ids:
+    """The number of each example's conversation; nothing for a source that is cut in file order."""
+    as_megatron = options.split and stretch.corpus.sequence_ends is not None
+    in_order = options.test_examples == 0 or options.objective == "span" or as_megatron
+    has_examples = stretch.corpus.examples and stretch.span
+    return held_out_order(stretch) if has_examples and not in_order else np.empty(0, np.int64)
+
+
+def _shares(tokens: int, given: list[float] | None, tested: float) -> list[float]:
+    if given and any(given[1:]):
+        return given if all(given) else [given[0], sum(given[1:]) / 2, sum(given[1:]) / 2]
+    usual = min(_HELD_OUT_SHARE, _HELD_OUT_TOKENS / max(1, tokens))
+    held_out = [max(usual, _VALIDATED * tested), max(usual, tested)]
+    return [1 - sum(held_out), *held_out]
+
+
+def _dealt(stretch: Stretch, conversations: Ids, shares: list[float]) -> list[Stretch]:
+    """Whole conversations in these shares, the last split's first. Nothing if there is not one for each."""
+    total = conversations.max(initial=-1) + 1
+    if total < len(shares):
+        return []
+    cuts = [0]
+    for left in range(len(shares) - 1, 0, -1):
+        cuts.append(min(cuts[-1] + max(1, round(shares[left] * total)), total - left))
+    sides = [(low <= conversations) & (conversations < high) for low, high in pairwise([*cuts, total])]
+    return [stretch._replace(chosen=np.flatnonzero(side)) for side in reversed(sides)]
+
+
 def _split(stretch: Stretch, shares: list[float] | None, seq_len: int) -> list[Stretch]:
     size = len(stretch.span)
     if not shares or not any(shares[1:]):
         held_out = min(_HELD_OUT_SHARE * size, _HELD_OUT_TOKENS)
         return _cut(stretch, [size - 2 * held_out, held_out, held_out], seq_len)
-    if not all(shares):
-        shares = [shares[0], sum(shares[1:]) / 2, sum(shares[1:]) / 2]
+    shares = _shares(size, shares, 0)
     ends = stretch.corpus.sequence_ends
     if ends is None or size < len(stretch.corpus.tokens):
         return _cut(stretch, [share * size for share in shares], seq_len)

@@ -2,11 +2,14 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 IGNORED = -100  # the label that Hugging Face models do not score
+
+Ids = NDArray[np.int64]
 
 
 class Column(Protocol):
@@ -37,3 +40,23 @@ class Corpus:
 
     def start_of(self, document: int) -> int:
         return int(self.ends[document - 1 : document][0]) if document else 0
+
+
+class Stretch(NamedTuple):
+    """A source's tokens, or those of one of its splits."""
+
+    corpus: Corpus
+    span: range
+    weight: float | None
+    chosen: Ids | None = None  # of the span's examples, only those with these numbers
+
+    def bounds(self) -> tuple[Ids, Ids]:
+        """Where each example starts and ends."""
+        corpus = self.corpus
+        first = corpus.documents_before(self.span.start)
+        ends = corpus.ends[first : corpus.documents_before(self.span.stop)].astype(np.int64)
+        starts = np.r_[corpus.start_of(first), ends][:-1]
+        return (starts, ends) if self.chosen is None else (starts[self.chosen], ends[self.chosen])
+
+    def spans(self) -> list[range]:
+        return [self.span] if self.chosen is None else list(map(range, *self.bounds()))
