@@ -9,7 +9,8 @@ from maskllm.errors import UserError
 @dataclass(frozen=True, kw_only=True)
 class IndexOptions(Options):
     embedder: str = option(
-        "sentence-transformers/all-MiniLM-L6-v2", "The Hugging Face encoder that turns a chunk into a vector."
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "The sentence-transformers model that turns a chunk into a vector.",
     )
     chunk_tokens: int = option(64, "The most tokens in a chunk.", minimum=8, maximum=512)
     index_type: str = option(

@@ -19,11 +19,11 @@ from maskllm.io import lease
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
 from maskllm.model.fingerprint import files_fingerprint
-from maskllm.model.loading import load_tokenizer
+from maskllm.model.loading import load_config, load_tokenizer
 from maskllm.pipeline.executor import Executor
 from maskllm.retrieval import search
 from maskllm.retrieval.chunks import ChunkSource
-from maskllm.retrieval.embedder import dimensions
+from maskllm.retrieval.embedder import behaviour
 from maskllm.retrieval.embedding import Embedding, delete_blocks
 from maskllm.retrieval.index import RECORD, IndexFolder, IndexRecord, checksum
 
@@ -57,9 +57,9 @@ def embedder_of(config: Config) -> ModelOptions:
 
 def checked_settings(config: Config) -> dict[str, Any]:
     """What decides the vectors, besides the text. An embedder or index type that cannot work is refused."""
-    search.faiss()
+    search.require_libraries()
     try:
-        width = dimensions(embedder_of(config))
+        width = load_config(embedder_of(config)).get_text_config().hidden_size
     except UserError as error:
         raise UserError(str(error).replace("--model", "--embedder")) from error
     search.empty_index(config.index_type or "Flat", width)
@@ -77,8 +77,11 @@ def _resumed(config: Config, folder: IndexFolder, data: str) -> IndexRecord:
     if not stored or not (stored.sha256 or folder.embeddings.children()):
         return IndexRecord(made_from=made_from, **names)
     changed = [flag for flag, value in made_from.items() if stored.made_from.get(flag) != value]
-    if stored.sha256:
-        changed += ["--index-type"] * (stored.index_type != search.index_type(config, stored.indexed))
+    if stored.sha256:  # a type with "np" is searched as one without it is
+        kinds = [
+            kind.removesuffix("np") for kind in (stored.index_type, search.index_type(config, stored.indexed))
+        ]
+        changed += ["--index-type"] * (kinds[0] != kinds[1])
         changed += ["--train-chunks"] * (stored.train_chunks != config.train_chunks)
     if changed:
         raise UserError(f"{folder.root} holds an index made with another {changed[0]}. Choose another --out.")
@@ -94,7 +97,10 @@ def _fill(
         raise UserError(f"{folder.root} holds an index of other tokens. Choose another --out.")
     if any(stretch.corpus.examples for stretch in stretches):
         log.warning("Chats and prompt/target pairs are indexed, and selected, as plain text.")
-    record.stores = stores
+    embedder = executor.compute(partial(behaviour, embedder_of(config)))
+    if record.sha256 or folder.embeddings.children():
+        folder.require_embedder(record, embedder)
+    record.stores, record.probe = stores, embedder.probe
     if record.sha256:
         folder.verified(record)
     else:
@@ -102,17 +108,17 @@ def _fill(
         record.indexed = math.ceil(config.index_share * record.chunks)
         record.index_type = search.index_type(config, record.indexed)
         training = min(config.train_chunks, record.indexed)
-        search.empty_index(record.index_type, width := dimensions(embedder_of(config)), training)
+        search.empty_index(record.index_type, len(record.probe), training)
         folder.save(record)
         embedding = Embedding(source, record.indexed, embedder_of(config), folder.embeddings)
         executor.embed(embedding)
-        record.sha256 = executor.compute(partial(_build, embedding, record, width, folder.vectors))
+        record.sha256 = executor.compute(partial(_build, embedding, record, folder.vectors))
     folder.save(record)
     delete_blocks(folder.embeddings)
     return record
 
 
-def _build(embedding: Embedding, record: IndexRecord, width: int, file: Location) -> str:
+def _build(embedding: Embedding, record: IndexRecord, file: Location) -> str:
     with file.writing_file() as path:
-        search.build(embedding, record.index_type, width, record.train_chunks, path)
+        search.build(embedding, record.index_type, len(record.probe), record.train_chunks, path)
         return checksum(path)

@@ -35,6 +35,7 @@ from maskllm.pipeline.indexing import checked_settings, index_tokens
 from maskllm.pipeline.workbench import Workbench
 from maskllm.retrieval import choice, search
 from maskllm.retrieval.chunks import Chunks, ChunkSource
+from maskllm.retrieval.embedder import behaviour
 from maskllm.retrieval.embedding import Embedding, spread
 from maskllm.retrieval.index import IndexFolder, IndexRecord
 
@@ -51,7 +52,7 @@ class Selected(NamedTuple):
 
 def select_text(config: Config, executor: Executor, held_out: Config | None = None) -> Selected:
     """Text that is a copy of the validation or test split of the run `held_out` is not chosen."""
-    search.faiss()
+    search.require_libraries()
     folder, out = IndexFolder(Location(config.index)), Location(config.out)
     out.require_output(SELECTION)
     if (out / TEXT).exists():
@@ -61,15 +62,18 @@ def select_text(config: Config, executor: Executor, held_out: Config | None = No
     tokenizer, sample = corpus.open().tokenizer, _sample_of(config)
     check_sources(sample)
     # Under this name, no other sample's blocks are taken for this one's.
-    made_from = digest(record.sha256, sources_fingerprint(sample), replace(sample, data=()))
+    made_from = digest(
+        SELECTION_VERSION, record.sha256, sources_fingerprint(sample), replace(sample, data=())
+    )
     work = out / ".work" / made_from
     preparation = Preparation(sample, str(work / "tokens"), tokenizer)
     executor.compute(partial(folder.verified, record))
+    embedder = config.section(ModelOptions, model=record.embedder)
+    folder.require_embedder(record, executor.compute(partial(behaviour, embedder)))
     if not (out / SELECTION).exists():  # it shows that the folder is ours
         write(out / SELECTION, SELECTION_VERSION, {})
     stretches = open_sources(executor.tokenise(preparation).apply(sample), tokenizer)
     queries = ChunkSource.of(stretches, corpus.size, corpus.model)
-    embedder = config.section(ModelOptions, model=record.embedder)
     executor.embed(embedding := Embedding(queries, len(queries.open()), embedder, work / "embeddings"))
     selected = executor.compute(partial(_choose, config, record, embedding, held_out))
     (out / ".work").delete()

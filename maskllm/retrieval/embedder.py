@@ -1,13 +1,13 @@
-"""Texts to unit vectors, with a Hugging Face encoder."""
+"""Texts to unit vectors. sentence-transformers runs the embedder, with the modules that it declares."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
 from transformers.utils.hub import cached_file
 
@@ -20,63 +20,60 @@ from maskllm.model.attention import changing_lengths
 Vectors: TypeAlias = NDArray[np.float32]
 
 BATCH = {"cpu": 16, "cuda": 512}  # texts
-LONGEST = 512  # of the encoder's own tokens
+_PROBE = "High tide in Brest is at 12:05, said the harbour master."  # indexes hold its vector
 
 
-def dimensions(options: ModelOptions) -> int:
-    """The length of a vector. A model that is no text encoder is refused."""
-    config = loading.load_config(options)
-    if config.is_encoder_decoder or not hasattr(config, "hidden_size"):
-        raise UserError(f"--embedder {options.model} ({config.model_type}) is no text encoder. Leave it out.")
-    return int(config.hidden_size)
+class Behaviour(NamedTuple):
+    """What an embedder does, whatever its files look like."""
+
+    probe: list[float]
+    as_version_1: bool  # whether an index of format version 1 pooled it as it declares
+
+
+def behaviour(options: ModelOptions) -> Behaviour:
+    embedder = Embedder(options)
+    return Behaviour([round(value, 5) for value in embedder.probe.tolist()], embedder.is_as_version_1())
 
 
 class Embedder:
     def __init__(self, options: ModelOptions) -> None:
         self._name, self._device = options.model, loading.pick_device(options)
-        source, dtype = loading.model_source(options.model), "float16" if self._on_gpu else "float32"
-        self._tokenizer: Any = loading.load_tokenizer(options)
+        self._source, self._on_gpu = loading.model_source(options.model), self._device.type == "cuda"
         with loading.explaining_failure("weights", options.model):
-            self._model = transformers.AutoModel.from_pretrained(
-                source, dtype=dtype, trust_remote_code=options.trust_remote_code
-            ).to(self._device)
-            # Where sentence-transformers keeps how a model's tokens become one vector.
-            file = cached_file(source, "1_Pooling/config.json", _raise_exceptions_for_missing_entries=False)
-        self._pooling = read_json(Path(file)) if file else {}
-        positions = loading.max_positions(self._model.config) or LONGEST
-        self._longest = min(LONGEST, positions, self._tokenizer.model_max_length)
+            from sentence_transformers import SentenceTransformer
 
-    @property
-    def _on_gpu(self) -> bool:
-        return self._device.type == "cuda"
+            self._model: Any = SentenceTransformer(
+                self._source,
+                device=str(self._device),
+                trust_remote_code=options.trust_remote_code,
+                model_kwargs={"dtype": torch.float16 if self._on_gpu else torch.float32},
+            )
+            tokenizer = self._model.tokenizer
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+            # The first call also sets the tokenizer up, which threads must not do at once.
+            self.probe = self([_PROBE])[0]
 
     def __call__(self, texts: list[str]) -> Vectors:
-        rows = self._tokenizer(texts, truncation=True, max_length=self._longest)["input_ids"]
-        order = np.argsort([len(row) for row in rows], kind="stable")  # so that little is padding
+        order = np.argsort(list(map(len, texts)), kind="stable")  # so that little is padding
         size = BATCH[self._device.type]
-        batches = [[rows[n] for n in order[start : start + size]] for start in range(0, len(rows), size)]
+        batches = [[texts[n] or " " for n in order[at : at + size]] for at in range(0, len(texts), size)]
+        encode = partial(self._model.encode, batch_size=size, show_progress_bar=False, convert_to_tensor=True)
         # Each batch gets one thread. Sums then have one order, whatever the number of cores.
         threads = 1 if self._on_gpu else torch.get_num_threads()
         with changing_lengths(), ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
-            vectors = torch.cat(list(stack.enter_context(pool).map(self._embed, batches))).cpu()
+            vectors = torch.cat(list(stack.enter_context(pool).map(encode, batches))).float().cpu()
         if not vectors.isfinite().all():
             raise UserError(f"--embedder {self._name} gives NaN or infinity. Use --device cpu, or another.")
-        return vectors.numpy()[np.argsort(order)]
+        return torch.nn.functional.normalize(vectors).numpy()[np.argsort(order)]
 
-    @torch.inference_mode()
-    def _embed(self, rows: list[list[int]]) -> torch.Tensor:
-        pad = self._tokenizer.pad_token_id or 0
-        lengths = torch.tensor([max(len(row), 1) for row in rows])
-        longest = int(lengths.max())
-        ids = torch.tensor([row + [pad] * (longest - len(row)) for row in rows], device=self._device)
-        mask = (torch.arange(longest) < lengths[:, None]).to(self._device)
-        states = self._model(input_ids=ids, attention_mask=mask.long()).last_hidden_state.float()
-        if self._pooling.get("pooling_mode_cls_token"):
-            pooled = states[:, 0]
-        elif self._pooling.get("pooling_mode_lasttoken"):
-            pooled = states[torch.arange(len(rows)), lengths - 1]
-        else:
-            pooled = (states * mask[..., None]).sum(1)  # the mean, once it is normalised
-        return torch.nn.functional.normalize(pooled)
+    def is_as_version_1(self) -> bool:
+        """That format ran no module after pooling, added no prompt, and knew only two pooling keys."""
+        file = cached_file(self._source, "1_Pooling/config.json", _raise_exceptions_for_missing_entries=False)
+        keys = read_json(Path(file)) if file else {}
+        known = {"cls": "pooling_mode_cls_token", "lasttoken": "pooling_mode_lasttoken"}
+        then = next((mode for mode, key in known.items() if keys.get(key)), "mean")
+        now = [getattr(module, "pooling_mode", type(module).__name__) for module in self._model]
+        is_prompted = self._model.prompts.get(self._model.default_prompt_name)
+        return now in (["Transformer", then], ["Transformer", then, "Normalize"]) and not is_prompted

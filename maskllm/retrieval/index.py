@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from maskllm.io.files import check_version
 from maskllm.io.storage import Location
 from maskllm.model.fingerprint import files_fingerprint
 from maskllm.retrieval.chunks import ChunkSource, StorePart
+from maskllm.retrieval.embedder import Behaviour
 
-VERSION = 1
+VERSION = 2
 RECORD, VECTORS = "index.json", "index.faiss"
+_ROUNDING = 0.03  # how far 16-bit arithmetic may move a vector of length 1
 
 
 @dataclass(kw_only=True)
@@ -28,6 +31,7 @@ class IndexRecord:
     index_type: str = ""
     train_chunks: int = 0
     sha256: str = ""  # of the FAISS file, once it is whole
+    probe: list[float] = field(default_factory=list)  # the embedder's vector of one text; from version 2
 
 
 class IndexFolder:
@@ -60,10 +64,19 @@ class IndexFolder:
         if not record.sha256:
             raise UserError(f"The index {self.root} is not finished. Run its `maskllm index` command again.")
         if files_fingerprint(record.embedder) != record.made_from["--embedder"]:
-            raise UserError(
-                f"The embedder {record.embedder} has changed since {self.root} was made. Index it again."
-            )
+            raise self._changed(record)
         return record
+
+    def require_embedder(self, record: IndexRecord, now: Behaviour) -> None:
+        """Refuse to search or add to vectors that the embedder would not give today."""
+        if not record.probe and not now.as_version_1:
+            raise UserError(
+                f"{self.root} is from an earlier release, which did not pool the tokens of {record.embedder} "
+                "as that embedder declares, so its vectors are wrong. Index the text again in a new folder."
+            )
+        then = record.probe or now.probe
+        if len(then) != len(now.probe) or math.dist(then, now.probe) > _ROUNDING:
+            raise self._changed(record)
 
     def verified(self, record: IndexRecord) -> Path:
         """The FAISS file. FAISS trusts what it reads, so it is given nothing that was changed."""
@@ -87,6 +100,11 @@ class IndexFolder:
             [f"./{path.removeprefix(inside)}" if path.startswith(inside) else path, *rest]
             for path, *rest in source.parts
         ]
+
+    def _changed(self, record: IndexRecord) -> UserError:
+        return UserError(
+            f"The embedder {record.embedder} has changed since {self.root} was made. Index it again."
+        )
 
     def _damaged(self, cause: str) -> UserError:
         return UserError(f"The index {self.root} is damaged ({cause}). Delete it, and index the text again.")

@@ -4,6 +4,8 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +22,24 @@ _PER_LIST = 39  # the fewest training vectors that FAISS asks for
 _CODES = 256  # of a product quantiser, each of which needs a training vector
 
 
+def require_libraries() -> None:
+    if not (find_spec("faiss") and find_spec("sentence_transformers")):
+        raise UserError(
+            "Indexing and selecting need more packages. Run `pip install faiss-cpu sentence-transformers`."
+        )
+
+
 def faiss() -> Any:
-    try:
-        import faiss
-    except ImportError as error:
-        raise UserError("Indexing and selecting text need FAISS. Run `pip install faiss-cpu`.") from error
-    return faiss
+    return import_module("faiss")
 
 
 def index_type(options: IndexOptions, chunks: int) -> str:
     if options.index_type or chunks <= MOST_EXACT:
         return options.index_type or "Flat"
     lists = max(1, min(4 * math.isqrt(chunks), options.train_chunks // _PER_LIST))
-    return f"OPQ32_128,IVF{1 << lists.bit_length() - 1},PQ32"
+    return (
+        f"OPQ32_128,IVF{1 << lists.bit_length() - 1},PQ32np"  # np: skip a slow training that no search uses
+    )
 
 
 def empty_index(kind: str, dimensions: int, training: int | None = None) -> Any:
@@ -92,5 +99,5 @@ def _explained(kind: str) -> Iterator[None]:
     except RuntimeError as error:
         cause = str(error).rpartition(": ")[2].strip().rstrip(".")
         raise UserError(
-            f"FAISS cannot build --index-type {kind} ({cause}). Use one such as Flat, HNSW32 or IVF1024,PQ32."
+            f"FAISS cannot build --index-type {kind} ({cause}). Use one such as Flat, HNSW32 or IVF64,PQ32np."
         ) from error

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModel, AutoTokenizer
 
 import maskllm
@@ -24,7 +25,7 @@ from support.cli import run_cli, run_json
 from support.data import contents, jsonl, options, write_store
 from support.models import english, save_tiny_embedder
 
-pytest.importorskip("faiss")
+faiss = pytest.importorskip("faiss")
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "index-v1"
 DOCUMENTS = [english()[n : n + 400] for n in range(0, 40_000, 400)]
@@ -82,7 +83,7 @@ def brute_force(tokenizer, embedder):
 
     def vectors(chunks):
         means = [
-            model(torch.tensor([words.encode(text) or [0]])).last_hidden_state[0].mean(0)
+            model(torch.tensor([words.encode(text or " ")])).last_hidden_state[0].mean(0)
             for _, text in chunks
         ]
         return torch.nn.functional.normalize(torch.stack(means)).double()
@@ -148,7 +149,7 @@ def test_a_stopped_index_embeds_only_the_rest_and_ends_with_the_same_bytes(
     embed, calls = Embedder.__call__, itertools.count(1)
 
     def interrupted(*arguments):
-        if next(calls) == 3:
+        if len(arguments[1]) > 1 and next(calls) == 3:
             raise KeyboardInterrupt
         return embed(*arguments)
 
@@ -180,7 +181,7 @@ def test_a_damaged_or_mismatched_index_is_refused_by_name(flat, home, tokenizer,
 
     assert "checksum of index.faiss" in changed("index.faiss", lambda data: data[:-1] + bytes([data[-1] ^ 1]))
     assert "is damaged (index.json" in changed("index.json", lambda data: data[:-9])
-    assert "format version 2" in recording(version=2)
+    assert "format version 3" in recording(version=3)
     assert "The embedder" in recording(embedder=str(save_tiny_embedder(tmp_path / "other", seed=1)))
     other = write_store(tmp_path / "store", options(home / "sample.jsonl"), tokenizer)
     ((_, *rest),) = json.loads((flat / "index.json").read_text())["stores"]
@@ -250,8 +251,66 @@ def test_a_second_writer_is_refused(indexing, flat, home, tmp_path, monkeypatch)
             assert code == 2 and "Another run is writing" in err, err
 
 
-def test_a_version_1_index_opens(tmp_path, monkeypatch):
+def declaring(embedder, folder, pooling, dense=None):
+    """The embedder with sentence-transformers' files beside it."""
+    shutil.copytree(embedder, folder)
+    width = json.loads((folder / "config.json").read_text())["hidden_size"]
+    modules = {"": None, "1_Pooling": {"word_embedding_dimension": width, **pooling}}
+    if dense is not None:
+        modules["2_Dense"] = {"in_features": width, "out_features": len(dense), "bias": False}
+    listed = []
+    for index, (path, config) in enumerate(modules.items()):
+        kind = f"sentence_transformers.models.{path[2:] or 'Transformer'}"
+        listed.append({"idx": index, "name": str(index), "path": path, "type": kind})
+        if config:
+            jsonl(folder / path / "config.json", [config])
+    (folder / "modules.json").write_text(json.dumps(listed))
+    if dense is not None:
+        save_file({"linear.weight": dense}, folder / "2_Dense/model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("pooling", "pooled", "projected", "was_right"),
+    [
+        ({"pooling_mode": "cls"}, lambda states: states[0], False, False),
+        ({"pooling_mode": "max"}, lambda states: states.amax(0), False, False),
+        ({"pooling_mode": "mean"}, lambda states: states.mean(0), True, False),
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda s: s[0], False, True),
+    ],
+)
+def test_an_embedder_runs_as_it_declares_and_an_index_that_did_not_is_refused(
+    tiny_llama, embedder, home, tmp_path, pooling, pooled, projected, was_right
+):
+    model, words = AutoModel.from_pretrained(embedder), AutoTokenizer.from_pretrained(embedder)
+    weight = torch.randn(8, model.config.hidden_size, generator=torch.Generator().manual_seed(0)) / 8
+    declared = declaring(embedder, tmp_path / "embedder", pooling, weight if projected else None)
+    texts, index = ["The tide turns.", "Knead the dough twice, and wait."], tmp_path / "index"
+    data = jsonl(tmp_path / "a.jsonl", texts)
+    run_json("index", "--model", tiny_llama, "--embedder", declared, "--data", data, "--out", index)
+    wanted = torch.stack([pooled(model(torch.tensor([words.encode(text)]))[0][0].detach()) for text in texts])
+    wanted = torch.nn.functional.normalize((wanted @ weight.T).tanh() if projected else wanted)
+    found = faiss.read_index(str(index / "index.faiss")).reconstruct_n(0, 2)
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+    kept = (config := declared / "1_Pooling/config.json").read_text()
+    config.write_text(json.dumps({"embedding_dimension": weight.shape[1], "pooling_mode": "lasttoken"}))
+    assert "has changed since" in refusal(index, home, tmp_path)
+    config.write_text(kept)
+    record = json.loads((index / "index.json").read_text()) | {"version": 1}
+    del record["probe"]
+    (index / "index.json").write_text(json.dumps(record))
+    if was_right:
+        assert select(index, home / "sample.jsonl", tmp_path / "out")[1]
+    else:
+        assert "its vectors are wrong" in refusal(index, home, tmp_path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_index_opens(tmp_path, monkeypatch, version):
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "moved"))
+    if version == 2:
+        shutil.copy(FIXTURE.with_name("index-v2.json"), "index/index.json")
     before = np.load("selected/neighbours.npy")
     table, _, _ = select("index", "sample.txt", tmp_path / "moved/selected", "--neighbours", 2)
     assert np.array_equal(table, before)
