@@ -13,6 +13,7 @@ from maskllm.config.data import TextOptions
 from maskllm.data import check_sources, sources_fingerprint
 from maskllm.data.prepare import Preparation
 from maskllm.data.samples.splits import open_sources
+from maskllm.data.text.own_folders import checksum
 from maskllm.data.tokens.corpus import Stretch
 from maskllm.errors import UserError
 from maskllm.io import lease
@@ -25,7 +26,7 @@ from maskllm.retrieval import search
 from maskllm.retrieval.chunks import ChunkSource
 from maskllm.retrieval.embedder import behaviour
 from maskllm.retrieval.embedding import Embedding, delete_blocks
-from maskllm.retrieval.index import RECORD, IndexFolder, IndexRecord, checksum
+from maskllm.retrieval.index import RECORD, IndexFolder, IndexRecord
 
 log = logging.getLogger(__name__)
 
@@ -121,4 +122,4 @@ def _fill(
 def _build(embedding: Embedding, record: IndexRecord, file: Location) -> str:
     with file.writing_file() as path:
         search.build(embedding, record.index_type, len(record.probe), record.train_chunks, path)
-        return checksum(path)
+        return checksum(Location(path))

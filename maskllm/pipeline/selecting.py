@@ -20,9 +20,8 @@ from maskllm.data.text.own_folders import (
     SELECTED_TEXT,
     SELECTION,
     SELECTION_VERSION,
-    DamagedCopy,
     checksum,
-    require_whole,
+    is_as_selected,
 )
 from maskllm.data.tokens.corpus import Ids
 from maskllm.errors import UserError
@@ -55,8 +54,11 @@ def select_text(config: Config, executor: Executor, held_out: Config | None = No
     search.require_libraries()
     folder, out = IndexFolder(Location(config.index)), Location(config.out)
     out.require_output(SELECTION)
-    if (out / TEXT).exists():
-        _require_unedited(out)
+    if not is_as_selected(out):
+        raise UserError(
+            f"{out / TEXT} was changed after it was selected, and would be lost. Move or delete it, or "
+            "choose another --out."
+        )
     record = folder.finished()
     corpus = folder.source(record, config)
     tokenizer, sample = corpus.open().tokenizer, _sample_of(config)
@@ -78,16 +80,6 @@ def select_text(config: Config, executor: Executor, held_out: Config | None = No
     selected = executor.compute(partial(_choose, config, record, embedding, held_out))
     (out / ".work").delete()
     return selected
-
-
-def _require_unedited(out: Location) -> None:
-    try:
-        require_whole(out)
-    except DamagedCopy:
-        raise UserError(
-            f"{out / TEXT} was changed after it was selected, and would be lost. Move or delete it, or "
-            "choose another --out."
-        ) from None
 
 
 def settings_fingerprint(config: Config) -> str:

@@ -1,6 +1,5 @@
 """An index's folder: the FAISS file, and a record of the corpus and the embedder that it was made from."""
 
-import hashlib
 import json
 import math
 from dataclasses import asdict, dataclass, field
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maskllm.config.common import ModelOptions
+from maskllm.data.text.own_folders import checksum
 from maskllm.errors import UserError
 from maskllm.io.files import check_version
 from maskllm.io.storage import Location
@@ -82,7 +82,7 @@ class IndexFolder:
         """The FAISS file. FAISS trusts what it reads, so it is given nothing that was changed."""
         if not self.vectors.exists():
             raise self._damaged(f"{VECTORS} is missing")
-        if checksum(path := self.vectors.fetch()) != record.sha256:
+        if checksum(Location(path := self.vectors.fetch())) != record.sha256:
             raise self._damaged(f"the checksum of {VECTORS} is wrong")
         return path
 
@@ -108,8 +108,3 @@ class IndexFolder:
 
     def _damaged(self, cause: str) -> UserError:
         return UserError(f"The index {self.root} is damaged ({cause}). Delete it, and index the text again.")
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

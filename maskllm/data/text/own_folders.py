@@ -2,23 +2,16 @@
 
 import hashlib
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable
 
 from maskllm.errors import UserError
-from maskllm.io import record
+from maskllm.io import generated, record
 from maskllm.io.storage import Location
 
-GENERATED, GENERATED_VERSION = ".generated.json", 1
 SELECTION, SELECTION_VERSION = ".selection.json", 2
 SELECTED_TEXT = "text.jsonl"
 
 _FILE_NAME = re.compile(r"part-\d{5,}\.jsonl|text\.jsonl")
-_FIX = "Copy the folder again, or make it again with another --out."
-
-
-class DamagedCopy(UserError):
-    """A file is not as its folder's record says."""
 
 
 def checksum(file: Location) -> str:
@@ -26,31 +19,25 @@ def checksum(file: Location) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
-def require_whole(folder: Location, only: Collection[str] | None = None) -> None:
-    """Check the files that the folder's record lists, or `only` some. With no record, any folder passes."""
-
-    def check(name: str, kept: Location, measure: Callable[[Location], object], recorded: object) -> None:
-        file = folder / name
-        if (only is None or name in only) and not (file.exists() and measure(file) == recorded):
-            fault = "was changed or cut short" if file.exists() else "is missing"
-            raise DamagedCopy(f"{file} {fault}. {_FIX} If you edited the folder on purpose, delete {kept}.")
-
-    if (kept := folder / GENERATED).exists():
-        with record.reading(kept, GENERATED_VERSION, _FIX) as (fields, _):
-            for index, part in enumerate(fields["parts"]):
-                check(f"part-{index:05}.jsonl", kept, Location.size, part[2])
-    if (kept := folder / SELECTION).exists():
-        with record.reading(kept, SELECTION_VERSION, _FIX) as (fields, version):
-            if version == 1 and fields:
-                check(SELECTED_TEXT, kept, lambda file: file.read_bytes().count(b"\n"), fields["documents"])
-            elif fields:
-                check(SELECTED_TEXT, kept, checksum, fields["sha256"])
+def is_as_selected(folder: Location) -> bool:
+    """Whether the folder's text is the one that its record describes, if it has both."""
+    file = folder / SELECTED_TEXT
+    if not (file.exists() and (folder / SELECTION).exists()):
+        return True
+    with record.reading(folder / SELECTION, SELECTION_VERSION, "Restore it.") as (fields, version):
+        if version == 1:  # which has no checksum
+            return not fields or bool(file.read_bytes().count(b"\n") == fields["documents"])
+        return not fields or bool(checksum(file) == fields["sha256"])
 
 
-def require_whole_copies(paths: Iterable[str], named: bool) -> None:
-    """Check each folder of ours among these files. If they were `named`, its others may be missing."""
-    folders = defaultdict(set)
-    for file in (Location(path) for path in paths if _FILE_NAME.fullmatch(path.rpartition("/")[2])):
-        folders[str(file).removesuffix(file.name)].add(file.name)
-    for folder, names in folders.items():
-        require_whole(Location(folder), names if named else None)
+def require_whole_copies(paths: Iterable[str]) -> None:
+    """Check each folder of ours that holds one of these files."""
+    files = (Location(path) for path in paths if _FILE_NAME.fullmatch(path.rpartition("/")[2]))
+    for folder in dict.fromkeys(Location(str(file).removesuffix(file.name)) for file in files):
+        if (folder / generated.RECORD).exists():
+            generated.load_generated(folder)
+        if not is_as_selected(folder):
+            raise UserError(
+                f"{folder / SELECTED_TEXT} was changed or cut short. Copy it again or, if you edited it on "
+                f"purpose, delete {folder / SELECTION}."
+            )

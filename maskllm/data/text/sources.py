@@ -162,7 +162,7 @@ def _find(word: str) -> list[Source]:
     if location.exists():
         if location.is_local and not os.path.isfile(str(location)):
             raise UserError(f"{word} is a pipe or a device, which cannot be read twice. Save it as a file.")
-        require_whole_copies([word], named=True)
+        require_whole_copies([word])
         return [Source(word, "text", (File(word, location),))]
     if glob.has_magic(word):
         return _choose(word, files_matching(word), by_pattern=True)
@@ -184,8 +184,7 @@ def _choose(word: str, names: list[str], by_pattern: bool) -> list[Source]:
     stems = dict.fromkeys(name[:-4] for name in names if name.endswith((".idx", ".bin")))
     indexed = [stem for stem in stems if all(Location(stem + end).exists() for end in (".idx", ".bin"))]
     if not indexed:
-        takes_all = not by_pattern or word.rpartition("/")[2].startswith(("*", "part-*"))
-        require_whole_copies(names, named=not takes_all)
+        require_whole_copies(names)
         files = (File(name, Location(name)) for name in choose_text(word, names, by_pattern))
         return [Source(word, "text", tuple(files))]
     prefixes = [re.sub(r"_(inputs|targets)_document$", "", prefix) for prefix in indexed]

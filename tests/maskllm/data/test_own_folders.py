@@ -7,6 +7,8 @@ import pytest
 
 from maskllm.data import check_sources
 from maskllm.errors import UserError
+from maskllm.io.generated import Generated
+from maskllm.io.storage import Location
 from support.data import options
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -19,18 +21,17 @@ def test_a_file_that_lost_whole_lines_is_refused(tmp_path, fixture, naming):
     data = options(f"{file.parent}{naming.format(file.name)}")
     assert check_sources(data)
     file.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:-1]))
-    with pytest.raises(UserError, match=f"{file.name} was changed or cut short"):
+    with pytest.raises(UserError, match=f"{file.name} .*was changed"):
         check_sources(data)
 
 
-def test_a_missing_part_is_refused_unless_the_others_are_named(tmp_path):
+def test_a_missing_part_is_refused(tmp_path):
     for name in ("part-00000.jsonl", "part-00002.jsonl"):
         (tmp_path / name).write_text('"a"\n')
-    (tmp_path / ".generated.json").write_text('{"version": 1, "parts": [[1, 1, 4], [1, 1, 4], [1, 1, 4]]}')
+    Generated({}, 1, [[1, 1, 4]] * 3).save(Location(tmp_path))
     for data in (tmp_path, tmp_path / "part-*.jsonl"):
         with pytest.raises(UserError, match=r"part-00001.jsonl is missing"):
             check_sources(options(data))
-    assert check_sources(options(tmp_path / "part-0000[02].jsonl"))
     (tmp_path / ".generated.json").write_text('{"version": 99}')
     with pytest.raises(UserError, match="version 99"):
         check_sources(options(tmp_path))
