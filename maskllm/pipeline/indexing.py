@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 def index_corpus(config: Config, executor: Executor) -> IndexRecord:
     folder = IndexFolder(Location(config.out))
-    folder.root.require_output(RECORD)
+    folder.root.require_output(RECORD, lease.FILE_NAME)
     check_sources(config)
     tokenizer = load_tokenizer(config)
     reading = replace(config.section(TextOptions), data=(), skip_bad=False)

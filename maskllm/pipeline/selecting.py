@@ -53,7 +53,6 @@ def select_text(config: Config, executor: Executor, held_out: Config | None = No
     """Text that is a copy of the validation or test split of the run `held_out` is not chosen."""
     search.require_libraries()
     folder, out = IndexFolder(Location(config.index)), Location(config.out)
-    out.require_output(SELECTION)
     if not is_as_selected(out):
         raise UserError(
             f"{out / TEXT} was changed after it was selected, and would be lost. Move or delete it, or "

@@ -91,6 +91,8 @@ def test_a_finished_blend_stays_until_a_larger_one_is_finished(tmp_path, tokeniz
     before = describe_store(tmp_path / "out")
     with pytest.raises(UserError, match="line 2"):
         prepare(1, a, 2, b, 3, jsonl(tmp_path / "c.jsonl", ["fine", {"url": "only"}]))
+    with pytest.raises(UserError, match="from other sources"):
+        prepare(a)
     assert describe_store(tmp_path / "out") == before
     prepare(1, a, 2, b, 3, jsonl(tmp_path / "c.jsonl", ["fine"]))
     assert [source["weight"] for source in describe_store(tmp_path / "out")["sources"]] == [1, 2, 3]
