@@ -33,7 +33,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class BothForms:
     kernel: str
     dense: Form
     sparse: Form
@@ -46,7 +46,7 @@ def check_context(hf_config: Any, options: BenchOptions) -> None:
         raise UserError(f"--context {options.context} is beyond the model's {limit} positions. Use less.")
 
 
-def compare(model: Any, options: BenchOptions, device: torch.device) -> Comparison:
+def compare(model: Any, options: BenchOptions, device: torch.device) -> BothForms:
     """Takes a packed model, or a plain one with 2:4 zeros, and uses it up."""
     notes = [] if is_packed(model.config) else _pack_zeros(model)
     widths = {name: m.in_features for name, m in model.named_modules() if isinstance(m, SparseLinear)}
@@ -57,7 +57,7 @@ def compare(model: Any, options: BenchOptions, device: torch.device) -> Comparis
     except torch.OutOfMemoryError as error:
         raise UserError("The model's dense form does not fit on this GPU. Use a larger one.") from error
     dense = _measure(model, widths, options, "Timing dense")
-    return Comparison(kernel, dense, sparse, notes)
+    return BothForms(kernel, dense, sparse, notes)
 
 
 def _pack_zeros(model: Any) -> list[str]:

@@ -15,7 +15,7 @@ from maskllm.inference.replies import Reply
 
 
 @dataclass
-class Row:
+class ModelRow:
     """What was found for one candidate."""
 
     candidate: Candidate
@@ -33,10 +33,10 @@ class Comparison:
     """Fills in rows. The dense one comes first, since the others' figures are measured from it."""
 
     prompts: Sequence[Prompt]
-    dense: Row | None
+    dense: ModelRow | None
 
     def add_text(
-        self, row: Row, task: Task, model: Any, tokenizer: Any = None, reference: Any = None
+        self, row: ModelRow, task: Task, model: Any, tokenizer: Any = None, reference: Any = None
     ) -> None:
         """A `reference` model in memory adds KL divergence and agreement."""
         score = task.score(model, reference)
@@ -52,9 +52,9 @@ class Comparison:
             ours, theirs = ([windows[n] for n in own if windows] for windows in (row.windows, dense))
             row.sources[source] = window_means(ours, theirs, reference is not None)
 
-    def add_replies(self, row: Row, replies: Sequence[Reply]) -> None:
+    def add_replies(self, row: ModelRow, replies: Sequence[Reply]) -> None:
         row.replies = replies
         add_reply_figures(row.figures, self.prompts, replies, self.dense.replies if self.dense else ())
 
-    def side_by_side(self, row: Row) -> list[dict[str, Any]]:
+    def side_by_side(self, row: ModelRow) -> list[dict[str, Any]]:
         return side_by_side(self.prompts, row.replies, self.dense.replies if self.dense else ())

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from maskllm.config.evaluate import HIGHER_IS_BETTER, EvalOptions
 from maskllm.errors import UserError
 from maskllm.evaluation.candidates import Candidate, candidates, running
-from maskllm.evaluation.comparison import Comparison, Row
+from maskllm.evaluation.comparison import Comparison, ModelRow
 from maskllm.evaluation.harness import Harness
 from maskllm.evaluation.passages import Passage, Task, passage_task
 from maskllm.evaluation.score import Score
@@ -35,17 +35,17 @@ _PER_TOKEN = ("perplexity", "loss", "adjusted_perplexity", "last_token_accuracy"
 class Evaluation:
     protocol: dict[str, Any]
     comparison: Comparison
-    rows: list[Row]  # --model's first, then those of --compare and --baselines
+    rows: list[ModelRow]  # --model's first, then those of --compare and --baselines
     failures: list[str]  # the thresholds that were missed
     warnings: list[str]
 
 
 def evaluate(options: EvalOptions) -> Evaluation:
     """Bad input is refused before the first model is scored."""
-    device, rows = pick_device(options), [Row(candidate) for candidate in candidates(options)]
+    device, rows = pick_device(options), [ModelRow(candidate) for candidate in candidates(options)]
     work = _Work(options, [options.reference or options.model, *(row.candidate.model for row in rows)])
 
-    def fill(row: Row) -> None:  # a function, so that each model is freed before the next
+    def fill(row: ModelRow) -> None:  # a function, so that each model is freed before the next
         with running(options, row.candidate, device) as (model, row.method):
             work.fill(row, model)
 
@@ -99,10 +99,10 @@ class _Work:
         self.harness = Harness(options.harness, options.harness_limit) if options.harness else None
         self.reference: Any = None
         self.comparison = Comparison(
-            self.prompts, Row(Candidate(options.reference)) if options.reference else None
+            self.prompts, ModelRow(Candidate(options.reference)) if options.reference else None
         )
 
-    def fill(self, row: Row, model: Any) -> None:
+    def fill(self, row: ModelRow, model: Any) -> None:
         log.info("Evaluating %s.", row.candidate.label())
         inputs, row.dtype = self.inputs[row.candidate.model], str(model.dtype).removeprefix("torch.")
         if self.prompts:
@@ -134,7 +134,7 @@ class _Work:
             }
         return protocol | ({"harness_limit": options.harness_limit} if self.harness else {})
 
-    def warnings(self, row: Row) -> list[str]:
+    def warnings(self, row: ModelRow) -> list[str]:
         found = [small_test_warning([w.tokens for w in row.windows]) if self.options.scores_data else None]
         dense = self.comparison.dense
         if 0 < len(self.prompts) < FEW_PROMPTS:
@@ -201,7 +201,7 @@ def _logit_count(config: PreTrainedConfig) -> int:
     return int(config.get_text_config().vocab_size)
 
 
-def _failures(rows: list[Row], limits: dict[str, float]) -> Iterator[str]:
+def _failures(rows: list[ModelRow], limits: dict[str, float]) -> Iterator[str]:
     """Baselines are there for comparison, so they fail nothing."""
     for row in (row for row in rows if not row.candidate.baseline):
         for name, limit in limits.items():

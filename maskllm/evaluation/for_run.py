@@ -7,7 +7,7 @@ from typing import Any
 
 from maskllm.data import Samples
 from maskllm.evaluation.candidates import Candidate, looks_dense
-from maskllm.evaluation.comparison import Comparison, Row
+from maskllm.evaluation.comparison import Comparison, ModelRow
 from maskllm.evaluation.passages import samples_task
 from maskllm.evaluation.rounding import Rounding, baseline_rounding, packed_rounding, rounded
 from maskllm.evaluation.uncertainty import small_test_warning
@@ -32,9 +32,9 @@ class RunComparison:
 
     def __init__(self, test: Samples, windows: int, tokenizer: Any) -> None:
         self.test, self.tokenizer, self.task = test, tokenizer, samples_task({}, test, windows)
-        self.dense, self.sparse = Row(Candidate("dense"), "16 bits"), Row(Candidate("learned"))
+        self.dense, self.sparse = ModelRow(Candidate("dense"), "16 bits"), ModelRow(Candidate("learned"))
         self.comparison = Comparison([], self.dense)
-        self.rows: dict[str, tuple[Row, int]] = {}  # by format, with the bytes of its weights
+        self.rows: dict[str, tuple[ModelRow, int]] = {}  # by format, with the bytes of its weights
 
     def add_dense(self, model: Any) -> None:
         count, tokens = REPLIES.get(model.device.type, REPLIES["cuda"])
@@ -61,7 +61,7 @@ class RunComparison:
         with fast_dtype(model):
             if not packed:
                 self._score(
-                    model, "hf", Row(Candidate("hf"), "zeros in place; no kernel speeds up this pattern")
+                    model, "hf", ModelRow(Candidate("hf"), "zeros in place; no kernel speeds up this pattern")
                 )
             for format in formats if packed else ():
                 self._score_rounded(model, format.name, packed, packed_rounding(format))
@@ -114,7 +114,7 @@ class RunComparison:
             found.append("The test split has no chats, so judge this model's answers with `eval --prompts`.")
         return [warning for warning in found if warning]
 
-    def _answer(self, model: Any, row: Row) -> None:
+    def _answer(self, model: Any, row: ModelRow) -> None:
         if prompts := [ids for _, ids in self._prompts]:
             self.comparison.add_replies(
                 row, generate_replies(model, self.tokenizer, prompts, self._reply_tokens)
@@ -123,9 +123,9 @@ class RunComparison:
     def _score_rounded(self, model: Any, format: str, layers: Sequence[Layer], rounding: Rounding) -> None:
         saved_bits = sum(layer.weight.numel() for layer in layers) * (16 - rounding.bits_per_weight)
         with rounded(layers, rounding) if format != "packed" else nullcontext():
-            self._score(model, format, Row(Candidate(format), rounding.method), int(saved_bits / 8))
+            self._score(model, format, ModelRow(Candidate(format), rounding.method), int(saved_bits / 8))
 
-    def _score(self, model: Any, format: str, row: Row, saved_bytes: int = 0) -> None:
+    def _score(self, model: Any, format: str, row: ModelRow, saved_bytes: int = 0) -> None:
         self.comparison.add_text(row, self.task, model)
         self.rows[format] = row, 2 * model.num_parameters() - saved_bytes
         log.info("Test perplexity (%s): %.2f", format, row.figures.values["perplexity"])

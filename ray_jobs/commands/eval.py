@@ -4,7 +4,7 @@ from typing import Any
 
 from maskllm.config import Config
 from maskllm.evaluation import evaluate
-from maskllm.evaluation.comparison import Comparison, Row
+from maskllm.evaluation.comparison import Comparison, ModelRow
 from maskllm.evaluation.tables import markdown
 from maskllm.report.card import add_evaluation, card_to_update
 from ray_jobs.cluster.dispatch import dispatch
@@ -32,7 +32,7 @@ def main(config: Config) -> Result:
     return Result(data, "\n\n".join(parts), exit_code=1 if done.failures else 0)
 
 
-def _result(comparison: Comparison, row: Row) -> dict[str, Any]:
+def _result(comparison: Comparison, row: ModelRow) -> dict[str, Any]:
     optional = {
         "baseline": row.candidate.baseline,
         "method": row.method,
