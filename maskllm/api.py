@@ -28,7 +28,6 @@ from maskllm.model.checks import fit_splits
 from maskllm.pipeline import sequence
 from maskllm.pipeline.executor import InProcess
 from maskllm.pipeline.pruning import prune_model
-from maskllm.pipeline.spec import resolve
 from maskllm.report import RunReport
 
 __all__ = [
@@ -69,7 +68,7 @@ def run(
                 raise UserError(f"maskllm.run needs --{name}.")
         # vLLM would keep most of the caller's GPU.
         given = replace(given, engine="transformers") if given.engine == "auto" and given.share else given
-        return sequence.run(*resolve("run", given, holds_model=True), InProcess())
+        return sequence.run("run", given, InProcess())
 
 
 def prune(
@@ -105,6 +104,7 @@ def learn(
         given = prior if isinstance(prior, Mask) else None
         config = replace(config, prior="" if isinstance(prior, Mask) else os.fspath(prior))
         start = learning.make_prior(model, splits, config, given).for_run(model, config)
+        config = replace(config, loss=learning.usable_loss(model, start.mask, config))
         learned = learning.learn(
             model, splits, start, config, checkpoints=folder, observe=learning.ProgressDisplay()
         )

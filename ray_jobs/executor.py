@@ -25,13 +25,14 @@ from ray_jobs.cluster import connection
 
 if TYPE_CHECKING:
     from maskllm.config.generate import GenerationOptions
+    from maskllm.config.settled import Settled
     from maskllm.data.prepare import Preparation, Prepared
     from maskllm.generation.part_writer import GenerationJob
     from maskllm.generation.parts import Generated, Generation, Parts
     from maskllm.learning import Event
     from maskllm.pipeline.folder import Training
+    from maskllm.pipeline.inputs import Run, RunInputs
     from maskllm.pipeline.needs import Needs
-    from maskllm.pipeline.workbench import Workbench
     from maskllm.retrieval.embedding import Embedding
     from ray_jobs.cluster.relay import Relay
     from ray_jobs.cluster.resources import Request
@@ -61,13 +62,15 @@ class OnRay:
             self._workers = self._stack.enter_context(workers.Workers(request, wait=0))
             self._workers.relay.order(lambda _: _import_libraries(request.gpu))
 
-    def start(self, config: Config, needs: Needs) -> str:
+    def device(self, config: Config) -> str:
+        """Never `auto`, so that a worker does not take a GPU that Ray has not given to it."""
+        return self._device()
+
+    def start(self, config: Settled, needs: Needs) -> None:
         request, self._needs, wait = self._request(), needs, config.wait_for_resources
         from maskllm.pipeline import training
         from ray_jobs.cluster import nodes, resources, tasks
 
-        # Settled here, so that a worker does not take a GPU that Ray has not given to it.
-        config = replace(config, device="cuda" if request.gpu else "cpu")
         if not self._workers:
             resources.place(request, wait)  # a refusal should come before the long work
         if connection.is_embedded():
@@ -81,7 +84,6 @@ class OnRay:
                 tasks.run(training.gpu_share, config, gpu=True, wait=wait)
         if self._workers and self._beside:
             self._workers.relay.order(lambda _: training.warm_up(config))
-        return config.device
 
     def generate(self, generation: Generation) -> Generated:
         if self._is_alone_on_cpus():
@@ -128,22 +130,22 @@ class OnRay:
 
         return preparation.run(partial(chunks_on_ray, workers=workers, wait=self._options.wait_for_resources))
 
-    def call(self, stage: Callable[..., T], bench: Workbench, *arguments: Any) -> T:
+    def call(self, run: Run, stage: Callable[..., T], *arguments: Any) -> T:
         from ray_jobs.cluster import tasks
 
         if self._beside:
-            return stage(bench, *arguments)
+            return stage(*arguments)
         self._dismiss_workers()
-        bench.unload()
-        gpu, wait = bench.config.device == "cuda", self._options.wait_for_resources
-        return tasks.run(stage, bench, *arguments, gpu=gpu, wait=wait)
+        run.loaded.unload()
+        gpu, wait = run.config.device == "cuda", self._options.wait_for_resources
+        return tasks.run(stage, *arguments, gpu=gpu, wait=wait)
 
-    def learn(self, bench: Workbench, observe: Callable[[Event], None]) -> Training:
+    def learn(self, inputs: RunInputs, observe: Callable[[Event], None]) -> Training:
         from ray_jobs.train import supervisor
 
         request = self._request()
         log.info("Using %s.", request)
-        job = partial(_learn_on_rank, bench, self._needs)
+        job = partial(_learn_on_rank, inputs, self._needs)
         outcome: Training = supervisor.supervise(job, request, self._options, observe, self._workers)
         return outcome
 
@@ -232,7 +234,7 @@ def _import_libraries(gpu: bool) -> None:
     maskllm.learning.import_deepspeed(device)
 
 
-def _learn_on_rank(bench: Workbench, needs: Needs, relay: Relay) -> None:
+def _learn_on_rank(inputs: RunInputs, needs: Needs, relay: Relay) -> None:
     """Rank 0 sends the events and the outcome."""
     from maskllm.io import lease
     from maskllm.io.storage import StoreError
@@ -244,7 +246,7 @@ def _learn_on_rank(bench: Workbench, needs: Needs, relay: Relay) -> None:
         needs.check_access()  # this node may have joined after the others were checked
         with lease.serving(needs.out, needs.writer):
             how = {"distributed": True, "observe": relay.send, "should_stop": relay.should_stop}
-            outcome = training.learn(bench, **how)
+            outcome = training.learn(inputs, **how)
         if outcome:
             relay.send(Finished(outcome))
     except Interrupted:

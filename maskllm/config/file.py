@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -96,3 +97,16 @@ def config_text(config: Options, sections: Iterable[type[Options]]) -> str:
     names = dict.fromkeys(name for section in sections for name in options_of(section))
     values = {"version": VERSION} | {name: getattr(config, name) for name in names}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=False)
+
+
+def command_line(command: str, options: Options) -> str:
+    """The same as flags, without those that have their default."""
+    words = ["maskllm", command]
+    for name, option in options_of(type(options)).items():
+        if (value := getattr(options, name)) == option.default:
+            continue
+        if isinstance(value, bool):
+            words.append(option.flag if value else option.flag.replace("--", "--no-", 1))
+        else:
+            words += [option.flag, *map(str, value if option.many else [value])]
+    return shlex.join(words)

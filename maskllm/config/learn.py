@@ -9,6 +9,7 @@ from maskllm.config.schema import Options, option, options_of
 from maskllm.errors import UserError
 
 WITHOUT_LOGITS = ("sr-ste", "fixed")  # recipes
+FORMER_RECIPES = ("lean", "quick")  # stored runs and their configs name them
 _FOR_WEIGHTS = ("recipe", "loss", "weight_learning_rate", "embedding_learning_rate")
 
 
@@ -19,7 +20,8 @@ class RecipeOptions(Options):
     recipe: str = option(
         "auto",
         "A named set of learning settings. auto picks graded. fixed keeps the mask and trains the weights.",
-        choices=("auto", "graded", "lean", "quick", "paper", "sr-ste", "fixed"),
+        choices=("auto", "graded", "paper", "sr-ste", "fixed"),
+        unlisted=FORMER_RECIPES,
     )
     loss: str | None = option(
         None,

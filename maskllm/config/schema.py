@@ -24,6 +24,7 @@ def option(
     help: str,
     *,
     choices: Sequence[str] = (),
+    unlisted: Sequence[str] = (),
     minimum: float | None = None,
     maximum: float | None = None,
     above: float | None = None,
@@ -31,6 +32,7 @@ def option(
 ) -> T:
     """Declare a field of an `Options` class. `minimum` and `maximum` are allowed values; `above` is not."""
     rules = {"choices": tuple(choices), "minimum": minimum, "maximum": maximum, "above": above}
+    rules["unlisted"] = tuple(unlisted)
     return dataclasses.field(default=default, metadata={"help": help, "positional": positional, **rules})
 
 
@@ -44,6 +46,7 @@ class Option:
     help: str
     positional: bool
     choices: tuple[str, ...]
+    unlisted: tuple[str, ...]  # taken, but not offered
     minimum: float | None
     maximum: float | None
     above: float | None
@@ -74,7 +77,7 @@ class Option:
             raise UserError(f"{self.flag} must be {_KINDS[self.kind]}, not {given!r}.")
         if self.choices:
             value = str(value).strip().lower()
-            if value not in self.choices:
+            if value not in self.choices + self.unlisted:
                 raise UserError(f"{self.flag} must be one of {', '.join(self.choices)}, not {given!r}.")
         if isinstance(value, int | float):
             if self.minimum is not None and value < self.minimum:

@@ -5,7 +5,7 @@ from maskllm.learning.loop import Interrupted, learn
 from maskllm.learning.parallel.engine import import_deepspeed
 from maskllm.learning.plan import check_run, checkpoint_bytes
 from maskllm.learning.precompile import warm_up
-from maskllm.learning.prior import Prior, make_prior
+from maskllm.learning.prior import Prior, make_prior, usable_loss
 from maskllm.learning.record.checkpoints import newest_checkpoint, stored_identity
 from maskllm.learning.record.events import Event, ProgressDisplay
 from maskllm.masks.load import apply_with_weights
@@ -24,5 +24,6 @@ __all__ = [
     "make_prior",
     "newest_checkpoint",
     "stored_identity",
+    "usable_loss",
     "warm_up",
 ]

@@ -5,28 +5,47 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, TypeAlias, TypeVar
 
-from maskllm.config.data import DataOptions
-from maskllm.config.learn import LearnOptions
+from maskllm.config.cluster import JobOptions
+from maskllm.config.decision import DecisionOptions
+from maskllm.config.learn import FORMER_RECIPES, LearnOptions, RecipeOptions
+from maskllm.config.retrieval import IndexOptions, SearchOptions
+from maskllm.config.run import RunOptions
 from maskllm.config.schema import options_of
 from maskllm.errors import UserError
 from maskllm.learning.plan import learned_pattern
-from maskllm.learning.recipes import FORMER_DEFAULTS, recipe_of
+from maskllm.learning.recipes import Recipe, recipe_of
 from maskllm.model.weight_format import weight_format
 
 Identity: TypeAlias = dict[str, Any]
 L = TypeVar("L", bound=LearnOptions)
 
-SELECTED = "text that --like selects"  # the key of its fingerprint
+GENERATED, SELECTED = "generated text", "text that --like selects"  # the keys of their fingerprints
 UNLOOP = "use of --unloop"  # the key of the step at which it began, or of 0
 
 # These say where and how fast a run goes, and how it is watched. They may change when it is resumed.
 _FREE = {
     *("workers", "tensor_parallel", "micro_batch", "recompute", "compile", "device", "dtype"),
     *("validate_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
-    *("trust_remote_code", "method", "fp8_head"),
+    *("trust_remote_code", "method", "fp8_head", "out", "engine"),
+    *options_of(JobOptions),
+    *options_of(DecisionOptions),
 }
-# These name files, which may move. Fingerprints of their content stand for them.
-_PATHS = {"model", "data", "validation_data", "test_data", "prior", "mask"}
+# Fingerprints stand for these: files may move, and only the text that comes of the others matters.
+_FINGERPRINTED = {
+    *(
+        "model",
+        "data",
+        "validation_data",
+        "test_data",
+        "prior",
+        "mask",
+        "prompts",
+        "generated_share",
+        "unloop",
+    ),
+    *options_of(IndexOptions),
+    *options_of(SearchOptions),
+}
 # These may change when a run is extended to more steps, since their defaults follow its length.
 _SCHEDULE = {
     "steps",
@@ -36,9 +55,8 @@ _SCHEDULE = {
     "prior_strength",
     UNLOOP,
 }
-# What a stored run did, if it is from before these settings.
-_BEFORE = {"objective": "causal", SELECTED: "", UNLOOP: 0}
-_OPTIONS = (options_of(DataOptions) | options_of(LearnOptions)).keys() - _FREE - _PATHS
+# Every other option decides the result, and so does each one that is added later.
+_OPTIONS = options_of(RunOptions).keys() - _FREE - _FINGERPRINTED
 
 
 def identity_of(options: LearnOptions, seq_len: int, fingerprints: Mapping[str, str]) -> Identity:
@@ -68,17 +86,17 @@ def require_steps_left(stored: Identity, now: Identity, done: int, folder: objec
 
 
 def changes(stored: Identity, now: Identity) -> list[str]:
-    """What differs, in words. Any other setting that only one of two releases knows was not changed."""
-    stored = _BEFORE | stored if stored else stored
+    """What differs, in words."""
+    stored = _unchanged_behaviour() | stored if stored else stored
     free = _SCHEDULE if rescheduled(stored, now) else set()
     if bool(stored.get("embedding_learning_rate")) != bool(now.get("embedding_learning_rate")):
         free = free - {"embedding_learning_rate"}  # it decides which tensors a checkpoint holds
     return [
-        f"--{name.replace('_', '-')} was {_shown(stored[name])}, now {_shown(now[name])}"
+        f"--{name.replace('_', '-')} was {_shown(stored.get(name))}, now {_shown(now[name])}"
         if name in _OPTIONS
         else f"the {name}"
         for name in now
-        if name in stored and stored[name] != now[name] and name not in free
+        if stored and stored.get(name) != now[name] and name not in free
     ]
 
 
@@ -92,14 +110,34 @@ def require_same(stored: Identity, now: Identity, folder: object) -> None:
 
 def as_begun(options: L, stored: Identity) -> L:
     """A run that began under earlier defaults goes on with them."""
+    stored = _unchanged_behaviour() | stored if stored else stored
     frozen_embeddings = stored.get("update_weights") and not stored.get("embedding_learning_rate")
     if frozen_embeddings and options.update_weights and options.embedding_learning_rate is None:
         weight_rate = options.weight_learning_rate or stored["weight_learning_rate"]
         options = replace(options, embedding_learning_rate=0, weight_learning_rate=weight_rate)
-    if options.recipe != "auto" or options.mask or stored.get("recipe") not in FORMER_DEFAULTS:
-        return options
-    rate = options.learning_rate or stored["learning_rate"]  # the demo's config set one
-    return replace(options, recipe=stored["recipe"], learning_rate=rate)
+    if (
+        (begun := stored.get("recipe")) in FORMER_RECIPES
+        and options.recipe in ("auto", begun)
+        and not options.mask
+    ):
+        unset = (name for name in options_of(RecipeOptions) if getattr(options, name) in (None, ()))
+        values = {
+            name: stored[name] for name in unset if options.update_weights or name != "weight_learning_rate"
+        }
+        return replace(options, **values, recipe=begun)
+    if options.recipe in FORMER_RECIPES:
+        raise UserError(
+            f"--recipe {options.recipe} only resumes a run that began with it. Leave it out: the default "
+            "learns a better mask."
+        )
+    return options
+
+
+def _unchanged_behaviour() -> Identity:
+    """What a stored run did, if it is from before a setting: what that setting's default does."""
+    defaults = {name: options_of(RunOptions)[name].default for name in _OPTIONS} | asdict(Recipe(""))
+    as_stored: Identity = json.loads(json.dumps(defaults | {GENERATED: "", SELECTED: "", UNLOOP: 0}))
+    return as_stored
 
 
 def _shown(value: object) -> str:

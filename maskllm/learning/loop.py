@@ -23,8 +23,7 @@ from maskllm.learning.costs import GIB
 from maskllm.learning.identity import identity_of
 from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.plan import Plan, gpu_memory, learned_pattern, make_plan
-from maskllm.learning.prior import Prior, layers_to_prune, with_usable_loss
-from maskllm.learning.recipes import recipe_of
+from maskllm.learning.prior import Prior, layers_to_prune
 from maskllm.learning.record.events import Event
 from maskllm.learning.record.recorder import Recorder
 from maskllm.learning.record.result import Learned, result_of
@@ -67,7 +66,6 @@ def learn(
     calls this, the model is used up, and only the first worker observes and gets the result.
     """
     device, layers = pick_device(options), layers_to_prune(model, options, prior.mask).pruned
-    options = with_usable_loss(model, prior.mask, options)
     splits = fit_splits(model, splits)
     require_gradients(model)
     host = Group.of(dist.new_group(backend="gloo")) if distributed else Group()
@@ -82,7 +80,7 @@ def learn(
         gpu_bytes = min(host.exchange(gpu_memory(device))) if device.type == "cuda" else None
         node_workers = math.gcd(*Counter(host.exchange(socket.gethostname())).values())
         plan = make_plan(model, layers, options, splits.train.seq_len, gpu_bytes, node_workers)
-        recipe, pattern = recipe_of(options), learned_pattern(options)
+        recipe, pattern = plan.recipe, learned_pattern(options)
         if host.rank == 0:
             how = f"the {recipe.name} recipe, the {recipe.loss} loss and {kernels_for(device, pattern).NAME}"
             memory = f", about {plan.memory / GIB:.1f} GiB a GPU" if device.type == "cuda" else ""

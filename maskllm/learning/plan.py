@@ -20,7 +20,7 @@ from maskllm.learning.costs import (
 )
 from maskllm.learning.parallel.engine import BUCKET
 from maskllm.learning.parallel.splitting import can_split
-from maskllm.learning.recipes import recipe_of
+from maskllm.learning.recipes import Recipe, recipe_of
 from maskllm.model.attention_sizes import common_key_value_heads
 from maskllm.model.layers import Layer, Selection, prunable_layers, select_layers
 from maskllm.model.loading import empty_model, require_dense
@@ -38,6 +38,7 @@ MOST_PATTERNS = 255  # a group's choice is stored in one byte
 
 @dataclass(frozen=True)
 class Plan:
+    recipe: Recipe
     workers: int
     tensor_parallel: int
     micro_batch: int
@@ -202,6 +203,7 @@ def _plans(shape: Shape, options: LearnOptions, seq_len: int, split: int, gpu: b
             memory += COMMUNICATOR_BYTES * communicators
             flops = tokens * shape.flops_per_token(seq_len, recompute, recipe)
             yield Plan(
+                recipe=recipe,
                 workers=options.workers,
                 tensor_parallel=split,
                 micro_batch=size,

@@ -15,7 +15,7 @@ from maskllm.learning.optim.embeddings import embedding_layers
 from maskllm.learning.plan import learnable, learned_pattern
 from maskllm.learning.recipes import recipe_of
 from maskllm.masks import Mask, changed_weights, load_mask
-from maskllm.model.layers import Selection
+from maskllm.model.layers import Layer, Selection
 from maskllm.model.loading import pick_device
 from maskllm.oneshot import sparsity_budget
 from maskllm.oneshot.block import Solution
@@ -115,16 +115,20 @@ def one_shot_prior(
     return Prior(pruned.mask, weights, pruned.notes)
 
 
-def with_usable_loss(model: Any, prior: Mask, options: L) -> L:
+def usable_loss(model: Any, prior: Mask | None, options: LearnOptions) -> str:
     """A model that is pruned already has no dense weights to distil from, so it uses next-token loss."""
-    if recipe_of(options).loss != "distill":
-        return options
-    for layer in prior.layers(model):
-        if layer.weight.is_meta or layer.weight.data.cpu()[~prior[layer.name]].any():
-            return options
+
+    def is_pruned(layer: Layer) -> bool:
+        if prior:
+            return not layer.weight.data.cpu()[~prior[layer.name]].any()
+        return learned_pattern(options).holds(layer.inputs_last(layer.weight.data != 0))
+
+    loss = recipe_of(options).loss
+    if loss != "distill" or not all(map(is_pruned, layers_to_prune(model, options, prior).pruned)):
+        return loss
     if options.loss:
         raise UserError(
             "--model is pruned already, so it has no dense weights to distil from. Give the dense original "
             "as --model and this one as --mask or --prior, or use --loss next-token."
         )
-    return replace(options, loss="next-token")
+    return "next-token"

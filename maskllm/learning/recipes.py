@@ -9,7 +9,6 @@ from maskllm.config.schema import options_of
 
 USUAL_STEPS = 500  # of a run that takes the graded recipe's rate as it stands
 SHORT_RUN = 100  # steps; a shorter run cannot undo the bad choices where saliency overrides the prior
-FORMER_DEFAULTS = ("lean", "quick")  # under `auto`, a run that began with one of these goes on with it
 FULL_MOMENTUM = 0.9  # the paper's, which its state brings to a recipe that has none
 
 
@@ -52,18 +51,6 @@ RECIPES = {
         prior_strength=0.6,
         saliency=1.2,
     ),
-    "lean": Recipe("lean"),
-    # Hard masks need no hardening. Annealing them, or four times this rate, ends worse than the prior.
-    "quick": Recipe(
-        "quick",
-        state="lean-fp32",
-        learning_rate=7e-4,
-        scale=(100, 100),
-        temperature=(4, 4),
-        noise=0,
-        regularizer=0,
-        hard=True,
-    ),
     "paper": Recipe(
         "paper",
         loss="next-token",
@@ -80,7 +67,8 @@ RECIPES = {
 
 
 def recipe_of(options: LearnOptions) -> Recipe:
-    recipe = RECIPES["graded" if options.recipe == "auto" else options.recipe]
+    # A former recipe is only a name: `as_begun` takes its values from the run that it resumes.
+    recipe = RECIPES.get("graded" if options.recipe == "auto" else options.recipe, Recipe(options.recipe))
     if recipe.name == "graded":
         # Rounded, since a checkpoint compares it and machines differ in the last digit of a power.
         pace = (USUAL_STEPS / options.steps) ** 0.25

@@ -60,12 +60,12 @@ def skip_mask_building(decoder: Any, blocks: list[nn.Module], example: Batch, un
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
         decoder(**example.inputs())
-    if any(mask is not None for mask in masks) or not decoder._supports_attention_backend:
+    if any(mask is not None for mask in masks) or not decoder.is_backend_compatible():
         return False
     transformers.AttentionInterface.register(MASKLESS, sdpa_attention_forward)
-    undo.callback(setattr, decoder.config, "_attn_implementation", "sdpa")
-    decoder.config._attn_implementation = MASKLESS
-    return True
+    undo.callback(decoder.set_attn_implementation, "sdpa")
+    decoder.set_attn_implementation(MASKLESS)
+    return bool(decoder.config._attn_implementation == MASKLESS)
 
 
 def _forbid_waiting(forbidden: bool) -> None:

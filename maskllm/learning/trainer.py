@@ -20,7 +20,6 @@ from maskllm.learning.parallel.engine import BUCKET, start_deepspeed
 from maskllm.learning.parallel.flat_weights import FlatWeights, ModelWeight
 from maskllm.learning.parallel.ranks import Group, Ranks
 from maskllm.learning.plan import Plan
-from maskllm.learning.recipes import recipe_of
 from maskllm.learning.rounding import ROUND_FROM, ForwardRounding
 from maskllm.model.head import Head
 from maskllm.model.layers import Layer, decoder_blocks, text_decoder
@@ -44,7 +43,7 @@ class Trainer:
         undo: ExitStack,
         host: Group | None = None,
     ) -> None:
-        self.options, self.plan, self.device, self.recipe = options, plan, device, recipe_of(options)
+        self.options, self.plan, self.device, self.recipe = options, plan, device, plan.recipe
         self.decoder, self.pattern = text_decoder(model), Pattern.parse(options.pattern)
         model.eval().requires_grad_(False)
         weights = [ModelWeight.whole(layer, self.pattern) for layer in layers]

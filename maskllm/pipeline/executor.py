@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from maskllm.config import Config
+from maskllm.config.settled import Settled
 from maskllm.data.prepare import Preparation, Prepared
 from maskllm.errors import UserError
 from maskllm.generation.parts import Generated, Generation
@@ -11,8 +12,8 @@ from maskllm.learning import Event
 from maskllm.model.loading import pick_device
 from maskllm.pipeline import training
 from maskllm.pipeline.folder import Training
+from maskllm.pipeline.inputs import Run, RunInputs
 from maskllm.pipeline.needs import Needs
-from maskllm.pipeline.workbench import Workbench
 from maskllm.retrieval.embedding import Embedding
 
 T = TypeVar("T")
@@ -23,18 +24,20 @@ class Executor(Protocol):
 
     holds_model: bool = True  # whether this process has room for the weights, which a cluster's head has not
 
-    def start(self, config: Config, needs: Needs) -> str:
-        """Find the machines, refuse a run that they cannot hold, and return the device to use."""
+    def device(self, config: Config) -> str:
+        """The kind that this executor's machines will use."""
         if config.workers > 1 or config.address:
             raise UserError(
                 "This call works in one process, with no Ray. Leave out --workers and --address, or use the "
                 "`maskllm run` command."
             )
+        return pick_device(config).type
+
+    def start(self, config: Settled, needs: Needs) -> None:
+        """Find the machines, and refuse a run that they cannot hold."""
         needs.check_disk()
-        device = pick_device(config).type
-        if device == "cuda":
+        if config.device == "cuda":
             training.gpu_share(config)
-        return device
 
     def generate(self, generation: Generation) -> Generated:
         return generation.run()
@@ -49,12 +52,12 @@ class Executor(Protocol):
         """Run work that needs cores and memory, and no GPU."""
         return work()
 
-    def call(self, stage: Callable[..., T], bench: Workbench, *arguments: Any) -> T:
+    def call(self, run: Run, stage: Callable[..., T], *arguments: Any) -> T:
         """Run a stage that needs one device."""
-        return stage(bench, *arguments)
+        return stage(*arguments)
 
-    def learn(self, bench: Workbench, observe: Callable[[Event], None]) -> Training:
-        outcome = training.learn(bench, observe=observe)
+    def learn(self, inputs: RunInputs, observe: Callable[[Event], None]) -> Training:
+        outcome = training.learn(inputs, observe=observe)
         assert outcome
         return outcome
 

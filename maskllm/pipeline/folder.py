@@ -17,6 +17,7 @@ from maskllm.io import record
 from maskllm.io.storage import Location
 from maskllm.learning import Prior, newest_checkpoint, stored_identity
 from maskllm.learning.identity import (
+    GENERATED,
     SELECTED,
     Identity,
     as_begun,
@@ -32,7 +33,6 @@ log = logging.getLogger(__name__)
 
 VERSION = 3
 STATE = "run.json"
-GENERATED = "generated text"  # the identity's fingerprint of what the model writes
 _OF_TOKENS = ("model", *options_of(TextOptions))
 _OF_SELECTION = (*_OF_TOKENS, "split", "seq_len", SELECTED)
 
@@ -42,7 +42,6 @@ class Baseline:
     """What the learned mask is compared with. The keys are those of `RunReport.perplexity`."""
 
     perplexity: dict[str, float]
-    generations: dict[str, dict[str, str]]
     notes: list[str]
 
 
@@ -61,7 +60,7 @@ class Training:
     notes: list[str]
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class State:
     """Stored as run.json. A stage that is finished has its entry."""
 
@@ -147,8 +146,8 @@ class RunFolder(Results):
         generated = stored.generated if (last / "tokens").exists() else stored.generated[:-1]
         return replace(stored, settings=identity, training=None, generated=generated)
 
-    def begin(self, state: State, given: Config) -> State:
-        """Store the state that `state_for` gave, and clear away what it makes stale."""
+    def begin(self, state: State, given: Config, generated: int) -> State:
+        """Store the state that `state_for` gave, with so many `generated` tokens, and clear what is stale."""
         if (earlier := self.load()) and state.id != earlier.id:  # an extension keeps its id, and its text
             changed = {name for name, value in state.settings.items() if earlier.settings.get(name) != value}
             costly = ["index"] * bool(changed.intersection(_OF_SELECTION))
@@ -162,6 +161,8 @@ class RunFolder(Results):
             state = replace(state, generated=[] if GENERATED in changed else earlier.generated)
         if state.training is None:
             self.staged.root.delete()
+        if (more := generated - sum(state.generated)) > 0:
+            state = replace(state, generated=[*state.generated, more])
         self.save(state)
         (self.root / "config.yaml").write_bytes(
             config_text(replace(given, address=""), [RunOptions]).encode()
@@ -197,16 +198,19 @@ class RunFolder(Results):
             if version == 1:
                 stored["settings"] = self._upgraded(stored["settings"])
             baseline, training = stored.pop("baseline"), stored.pop("training")
+            if version < 3 and baseline and any("cannot teach" in note for note in baseline["notes"]):
+                stored["settings"]["loss"] = "next-token"  # they stored the loss that was asked for
             if version < 3 and training and self.is_whole():
                 stored["finished"] = stored["settings"]
             return State(
-                baseline=baseline and Baseline(**baseline),
+                baseline=baseline and Baseline(perplexity=baseline["perplexity"], notes=baseline["notes"]),
                 training=training and Training(**training),
                 **stored,
             )
 
-    def save(self, state: State) -> None:
+    def save(self, state: State) -> State:
         record.write(self.root / STATE, VERSION, asdict(state))
+        return state
 
     def _retire(self, names: list[str], place: str) -> None:
         if moved := self.move(names, self.root / place):

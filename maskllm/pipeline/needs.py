@@ -7,10 +7,14 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from maskllm import data, learning
 from maskllm.errors import UserError
 from maskllm.io import lease
 from maskllm.io.shared import require_shared
 from maskllm.io.storage import Location
+from maskllm.model import loading
+from maskllm.pipeline.inputs import Run
+from maskllm.pipeline.payback import disk_bytes
 
 
 @dataclass(frozen=True)
@@ -43,3 +47,21 @@ class Needs:
                 f"The run needs {needed / 1e9:,.2f} GB in {folder} on {socket.gethostname()}, and "
                 f"{free / 1e9:,.2f} GB are free. {fix}."
             )
+
+
+def needs_of(run: Run, writer: str, learned: bool) -> Needs:
+    config, folder, hf_config = run.config, run.folder, loading.load_config(run.config)
+    model = sum(
+        weight.nbytes for weight in loading.empty_model(hf_config, config.trust_remote_code).parameters()
+    )
+    checkpoint = learning.checkpoint_bytes(hf_config, config)
+    stores = [os.path.abspath(word) for word in config.data if os.path.exists(word) and data.is_store(word)]
+    results = disk_bytes(model, 0, config)
+    in_all = disk_bytes(model, checkpoint, config) - folder.checkpoints.size()
+    return Needs(
+        out=folder.root,
+        writer=writer,
+        inputs=[path for path in (config.model, config.prior, *stores) if os.path.isabs(path)],
+        out_bytes=results if learned else max(results, in_all),
+        staging_bytes=max(model, checkpoint),
+    )

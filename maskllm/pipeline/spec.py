@@ -1,82 +1,42 @@
-"""A run as it was asked for, checked and resolved once. Nothing here writes anything."""
+"""From what the user asked for to a frozen `Run`. Only this makes a run's config, and it writes nothing."""
 
 import logging
 import os
-import shlex
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 from maskllm import data, learning
 from maskllm.config import Config
 from maskllm.config.prune import METHODS
-from maskllm.config.run import RunOptions
-from maskllm.config.schema import options_of
+from maskllm.config.settled import Settled
 from maskllm.data.samples.objectives import span_layout
 from maskllm.errors import UserError
 from maskllm.generation.parts import made_from
 from maskllm.inference.engines import engine_for
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
-from maskllm.learning.identity import SELECTED, UNLOOP, Identity, identity_of
-from maskllm.learning.prior import expand_mask_option, layers_to_prune, with_usable_loss
-from maskllm.masks import load_mask
+from maskllm.learning.identity import GENERATED, SELECTED, UNLOOP, identity_of
+from maskllm.learning.prior import expand_mask_option, layers_to_prune, usable_loss
+from maskllm.learning.recipes import recipe_of
+from maskllm.masks import Mask, load_mask
 from maskllm.model import loading
 from maskllm.model.checks import fit_splits
 from maskllm.model.fingerprint import files_fingerprint
 from maskllm.model.layer_names import expand_lists
 from maskllm.oneshot import sparsity_budget
 from maskllm.pipeline import unlooping
-from maskllm.pipeline.folder import GENERATED, RunFolder
-from maskllm.pipeline.needs import Needs
-from maskllm.pipeline.payback import disk_bytes
+from maskllm.pipeline.executor import Executor
+from maskllm.pipeline.folder import RunFolder
+from maskllm.pipeline.inputs import Loaded, Run
 from maskllm.pipeline.selecting import settings_fingerprint
 from maskllm.pipeline.text import given_text
-from maskllm.pipeline.workbench import Workbench
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class RunSpec:
-    name: str  # of the command. `learn` makes no SparseGPT pass for comparison's sake alone; `run` does
-    given: Config  # as the user wrote it
-    config: Config  # with shorthands expanded, and absolute paths, since workers have other working folders
-    identity: Identity
-    model_bytes: int
-    checkpoint_bytes: int
-
-    @property
-    def command(self) -> str:
-        """Repeats the run, with no config file."""
-        words = ["maskllm", self.name]
-        for name, option in options_of(RunOptions).items():
-            value = getattr(self.given, name)
-            if value == option.default or name == "address":
-                continue
-            if isinstance(value, bool):
-                words.append(option.flag if value else option.flag.replace("--", "--no-", 1))
-            else:
-                words += [option.flag, *map(str, value if option.many else [value])]
-        return shlex.join(words)
-
-    def needs(self, writer: str, learned: bool) -> Needs:
-        config, folder = self.config, RunFolder(self.config.out)
-        stores = [
-            os.path.abspath(word) for word in config.data if os.path.exists(word) and data.is_store(word)
-        ]
-        results = disk_bytes(self.model_bytes, 0, config)
-        in_all = disk_bytes(self.model_bytes, self.checkpoint_bytes, config) - folder.checkpoints.size()
-        return Needs(
-            out=folder.root,
-            writer=writer,
-            inputs=[path for path in (config.model, config.prior, *stores) if os.path.isabs(path)],
-            out_bytes=results if learned else max(results, in_all),
-            staging_bytes=max(self.model_bytes, self.checkpoint_bytes),
-        )
-
-
-def resolve(name: str, given: Config, holds_model: bool) -> tuple[RunSpec, Workbench]:
-    """Make every quick refusal. Without `holds_model`, the first stage checks the weights and tokens."""
+def resolve(name: str, given: Config, executor: Executor) -> Run:
+    """Make every quick refusal. Where this process cannot hold the model, the first stage makes the rest."""
     folder = RunFolder(given.out)
     folder.require_ours()
     if given.wandb_project and not find_spec("wandb"):
@@ -86,32 +46,34 @@ def resolve(name: str, given: Config, holds_model: bool) -> tuple[RunSpec, Workb
         given = replace(given, format="hf")
     if given_text(given).data:
         data.check_sources(given_text(given))
-    begun = folder.begun_as(given.steps)
-    given = learning.as_begun(given, begun)
+    given = learning.as_begun(given, begun := folder.begun_as(given.steps))
     unlooped_from = unlooping.first_step(given, begun)
-    named = with_absolute_paths(expand_mask_option(given))
+    named = _with_absolute_paths(expand_mask_option(given))
     selection = settings_fingerprint(named)
-    hf_config = loading.load_config(named)
+    loaded, hf_config = Loaded(named), loading.load_config(named)
     loading.require_dense(hf_config)
     seq_len = loading.window_length(hf_config, named.seq_len)
-    bench = Workbench(config := replace(named, seq_len=seq_len))
-    learning.check_run(hf_config, config, seq_len)
-    tokenizer = bench.tokenizer
-    model = bench.model if holds_model else loading.empty_model(hf_config, config.trust_remote_code)
-    if config.objective == "span":
-        span_layout(config, tokenizer, seq_len)
-    if config.share:
-        engine_for(config, gpu=False)
+    learning.check_run(hf_config, named, seq_len)
+    tokenizer, here = loaded.tokenizer, executor.holds_model
+    model = loaded.model if here else loading.empty_model(hf_config, named.trust_remote_code)
+    if named.objective == "span":
+        span_layout(named, tokenizer, seq_len)
+    if named.share:
+        engine_for(named, gpu=False)
     sample = None
-    if holds_model and (own := given_text(config)).data:
+    if here and (own := given_text(named)).data:
         sample = data.open_splits(own, tokenizer, seq_len, enough=seq_len)  # refuses too little text
         fit_splits(model, sample)
-    prior = None if config.prior in METHODS else load_mask(config.prior, model)
-    sparsity_budget.spare_weights(model, layers_to_prune(model, config, prior), config)
-    usable = with_usable_loss(model, prior, config) if prior else config
-    if config.unloop:
-        unlooping.require_chats(usable, tokenizer, sample.train if sample else None)
+    prior = None if named.prior in METHODS else load_mask(named.prior, model)
+    sparsity_budget.spare_weights(model, layers_to_prune(model, named, prior), named)
+    if here or (prior and not begun):
+        loss = executor.compute(partial(_usable_loss, loaded, prior, named))
+    else:
+        loss = named.loss or begun.get("loss") or recipe_of(named).loss
 
+    config = Settled(**vars(named) | {"seq_len": seq_len, "loss": loss, "device": "cpu"})
+    if config.unloop:
+        unlooping.require_chats(config, tokenizer, sample.train if sample else None)
     fingerprints = {
         "model": files_fingerprint(config.model),
         "data": data.sources_fingerprint(config),
@@ -120,11 +82,18 @@ def resolve(name: str, given: Config, holds_model: bool) -> tuple[RunSpec, Workb
         SELECTED: selection,
     }
     identity = identity_of(config, seq_len, fingerprints) | {UNLOOP: unlooped_from}
-    sizes = sum(weight.nbytes for weight in model.parameters()), learning.checkpoint_bytes(hf_config, config)
-    return RunSpec(name, given, config, identity, *sizes), bench
+    if not folder.holds(identity):
+        folder.state_for(identity)  # refuses another run's folder, before the machines are asked
+    if not folder.holds(identity, config.packing):
+        config = replace(config, device=executor.device(named))
+    return Run(name, given, config, recipe_of(config), identity, loaded)
 
 
-def with_absolute_paths(config: Config) -> Config:
+def _usable_loss(loaded: Loaded, prior: Mask | None, config: Config) -> str:
+    return usable_loss(loaded.model, prior, config)
+
+
+def _with_absolute_paths(config: Config) -> Config:
     def whole(name: str) -> str:
         path = os.path.expanduser(name)
         return os.path.abspath(path) if os.path.exists(path) else name

@@ -2,53 +2,64 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from maskllm.config import Config
 from maskllm.config.data import DataOptions, ObjectiveOptions
+from maskllm.config.settled import Settled
 from maskllm.data import Samples, Splits, open_samples, open_splits
+from maskllm.data.prepare import Prepared
 from maskllm.data.samples.base import Blend, Joined, Row, Shuffled
 from maskllm.data.samples.splits import size_to_split
+from maskllm.generation.own_replies import samples_of
+from maskllm.generation.parts import read_parts
+from maskllm.io.storage import Location
 
 _MARGIN = 1.05  # sampled text has fewer tokens once it is tokenised again
 _FEWEST_WINDOWS = 48  # so that 5 % of them is a whole window, twice over
 
 
-def tokens_to_generate(config: Config) -> int:
+def tokens_to_generate(config: Config, seq_len: int) -> int:
     """Enough that no window repeats. Without the user's text, the held-out splits come from it too."""
-    assert config.seq_len
     windows = config.share * config.steps * config.batch_size * _MARGIN
     if not (config.data or config.validation_data):
-        windows = size_to_split(windows * config.seq_len, config.shares()) / config.seq_len
-    return math.ceil(windows if config.data else max(windows, _FEWEST_WINDOWS)) * config.seq_len
+        windows = size_to_split(windows * seq_len, config.shares()) / seq_len
+    return math.ceil(windows if config.data else max(windows, _FEWEST_WINDOWS)) * seq_len
 
 
-def open_text(config: Config, generated: Sequence[str], selected: str, tokenizer: Any) -> Splits:
-    """`generated` are token stores, one more for each extension. Held-out text is the user's, if given."""
-    seq_len = config.seq_len
-    assert seq_len
-    shared: dict[str, Any] = {
-        "seed": config.seed,
-        "document_ends": config.document_ends,
-        **vars(config.section(ObjectiveOptions)),
-    }
+@dataclass(frozen=True)
+class Stores:
+    """Where a run's text lies as tokens."""
 
-    def shuffled(store: str) -> Samples:
-        return Shuffled(open_samples(DataOptions(data=(store,), **shared), tokenizer, seq_len), config.seed)
+    own: Prepared | None = None
+    generated: Sequence[str] = ()  # one more for each extension
+    selected: str = ""  # by --like
+    replies: str = ""  # the folder of those that --unloop learns on
 
-    held_out = {name: getattr(config, name) for name in ("split", "validation_data", "test_data")}
-    own = config if config.data else DataOptions(data=(generated[0],), **held_out, **shared)
-    splits = open_splits(own, tokenizer, seq_len)
-    if selected:
-        splits = replace(splits, train=shuffled(selected))
-    if not (written := list(map(shuffled, generated))):
-        return splits
-    if not config.data:
-        return replace(splits, train=_Continued([splits.train, *written[1:]]))
-    if config.share == 1:
-        return replace(splits, train=_Continued(written))
-    return replace(splits, train=Blend([splits.train, _Continued(written)], [1 - config.share, config.share]))
+    def open(self, config: Settled, tokenizer: Any) -> Splits:
+        """Held-out text is the user's, if given."""
+        own = (self.own.apply(config) if self.own else config).section(DataOptions)
+        shared = {"seed": config.seed, "document_ends": config.document_ends}
+        shared |= vars(config.section(ObjectiveOptions))
+
+        def shuffled(store: str) -> Samples:
+            options = DataOptions(data=(store,), **shared)  # type: ignore[arg-type]
+            return Shuffled(open_samples(options, tokenizer, config.seq_len), config.seed)
+
+        if not config.data:
+            own = replace(own, data=(self.generated[0],), max_tokens=None)
+        splits, written = open_splits(own, tokenizer, config.seq_len), list(map(shuffled, self.generated))
+        train = shuffled(self.selected) if self.selected else splits.train
+        if self.replies:
+            train = samples_of(read_parts(Location(self.replies)), train.seq_len, config.seed)
+        elif not config.data:
+            train = _Continued([train, *written[1:]])
+        elif config.share == 1:
+            train = _Continued(written)
+        elif written:
+            train = Blend([train, _Continued(written)], [1 - config.share, config.share])
+        return replace(splits, train=train)
 
 
 def given_text(config: Config) -> Config:
@@ -56,7 +67,7 @@ def given_text(config: Config) -> Config:
     return config if config.data else replace(config, data=config.validation_data, max_tokens=None)
 
 
-def notes_on(config: Config, splits: Splits) -> list[str]:
+def notes_on(config: Config, steps: int, splits: Splits) -> list[str]:
     if not config.data and config.validation_data:
         return ["The test perplexities are on held-out real text, which you gave."]
     if not config.data:
@@ -71,9 +82,9 @@ def notes_on(config: Config, splits: Splits) -> list[str]:
             "The mask was picked and scored on held-out text of the whole corpus, not of your domain. Give "
             "other text of your domain as --validation-data."
         )
-    needed = (1 - config.share) * config.steps * config.batch_size
+    needed = (1 - config.share) * steps * config.batch_size
     if needed > 1.05 * len(own):
-        share = math.ceil(100 * (1 - len(own) / (config.steps * config.batch_size))) / 100
+        share = math.ceil(100 * (1 - len(own) / (steps * config.batch_size))) / 100
         more = "Raise --neighbours" if config.like else "Give more --data"
         notes.append(
             f"The run reads its text {needed / len(own):.1f} times over, and fresh text gives a better mask. "

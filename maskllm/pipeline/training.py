@@ -8,19 +8,18 @@ from typing import Any
 import torch
 
 from maskllm import learning
-from maskllm.config import Config
+from maskllm.config.settled import Settled
 from maskllm.errors import UserError
 from maskllm.inference.engines import require_room
 from maskllm.model import loading
 from maskllm.model.placement import gpu_capacity
 from maskllm.pipeline.folder import Training
+from maskllm.pipeline.inputs import RunInputs
 from maskllm.pipeline.results import save_weights
-from maskllm.pipeline.workbench import Workbench
 
 
-def gpu_share(config: Config) -> float:
+def gpu_share(config: Settled) -> float:
     """The share of a GPU like this one that learning will fill. A run that would not fit is refused."""
-    assert config.seq_len
     gpu = torch.cuda.get_device_properties(device := loading.pick_device(config))
     if gpu.major < 8 and config.dtype != "float32":
         raise UserError(f"A {gpu.name} has no bfloat16, which learning uses. Add --dtype float32.")
@@ -31,9 +30,8 @@ def gpu_share(config: Config) -> float:
     return plan.memory / memory
 
 
-def warm_up(config: Config) -> None:
+def warm_up(config: Settled) -> None:
     """Compile what learning will need. It takes neither tokens nor a prior, so it need not wait for them."""
-    assert config.seq_len
     if config.objective != "causal":  # an attention mask makes it other code
         return
     logging.disable(logging.INFO)  # its lines would reach the user late, beside those of the real start
@@ -42,11 +40,16 @@ def warm_up(config: Config) -> None:
     logging.disable(logging.NOTSET)
 
 
-def learn(bench: Workbench, **how: Any) -> Training | None:
+def learn(inputs: RunInputs, **how: Any) -> Training | None:
     """Learn from the newest checkpoint on; `how` goes to `learning.learn`. Only rank 0 gets a result."""
-    config, folder = bench.config, bench.folder
+    config, folder = inputs.run.config, inputs.run.folder
     learned = learning.learn(
-        bench.model, bench.splits, folder.load_prior(), config, checkpoints=folder.checkpoints, **how
+        inputs.run.loaded.model,
+        inputs.splits,
+        folder.load_prior(),
+        config,
+        checkpoints=folder.checkpoints,
+        **how,
     )
     if learned is None:
         return None

@@ -1,7 +1,6 @@
 """`--unloop`: an extension that learns on the sparse model's own greedy replies, and against their loops."""
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 from maskllm.config import Config
@@ -13,11 +12,10 @@ from maskllm.exports import export
 from maskllm.generation.part_writer import Cue, GenerationJob
 from maskllm.generation.parts import Generation
 from maskllm.inference.prompts import held_out_prompts
-from maskllm.io.storage import Location
 from maskllm.learning.identity import UNLOOP, Identity
-from maskllm.learning.recipes import recipe_of
 from maskllm.pipeline.executor import Executor
-from maskllm.pipeline.workbench import Workbench
+from maskllm.pipeline.inputs import Run
+from maskllm.pipeline.text import Stores
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +46,7 @@ def require_chats(config: Config, tokenizer: Any, sample: Samples | None) -> Non
     """`sample` is of the user's training text, where this process has read some."""
     if not tokenizer.chat_template or config.objective != "causal":
         raise UserError("--unloop needs a model with a chat template, and --objective causal. Leave it out.")
-    if recipe_of(config).loss != "distill":
+    if config.loss != "distill":
         raise UserError("--unloop needs a run that learns from the dense model, with --loss distill.")
     if sample and not config.share:
         found = held_out_prompts(sample, tokenizer, 8, sample.seq_len)
@@ -59,40 +57,28 @@ def require_chats(config: Config, tokenizer: Any, sample: Samples | None) -> Non
             )
 
 
-def keep_model(bench: Workbench, executor: Executor) -> None:
-    """Export the model that will reply."""
-    place = _place(bench)
-    if not (place / _WHOLE).exists() and not (place / "model" / "config.json").exists():
-        executor.call(_export, bench)
-
-
-def write_replies(bench: Workbench, executor: Executor, first: int) -> str:
-    """The folder of the replies that the steps after `first` learn on."""
-    config, place, train = bench.config, _place(bench), bench.text.train
+def write_replies(run: Run, stores: Stores, executor: Executor) -> str:
+    """The folder of the replies that the added steps learn on."""
+    config, tokenizer, first = run.config, run.loaded.tokenizer, run.identity[UNLOOP]
+    place, train = run.folder.replies / str(config.steps), stores.open(config, tokenizer).train
     if not (place / _WHOLE).exists():
         log.info("The sparse model answers prompts of the training text.")
         limit = min(LONGEST_REPLY, train.seq_len // 2)
         typical = max(1, limit // 2)
         count = min(MOST_PROMPTS, (config.steps - first) * config.batch_size * train.seq_len // typical)
-        prompts = held_out_prompts(train, bench.tokenizer, count, train.seq_len - limit)
+        prompts = held_out_prompts(train, tokenizer, count, train.seq_len - limit)
         if not prompts:
             raise UserError(
                 "No prompt of the run's text leaves room for a reply in a window. Leave out --unloop and "
                 "raise --steps, or start a run with a larger --seq-len."
             )
+        if not (place / "model" / "config.json").exists():
+            paths = {"mask": config.out, "out": str(place / "model")}
+            executor.call(run, export, config.section(ExportOptions, format="hf", fp8_head=False, **paths))
         options = config.section(GenerationOptions, model=str(place / "model"), prompts=())
         task = GenerationJob(options, limit, train.seq_len, [Cue(ids) for _, ids in prompts], greedy=True)
-        bench.unload()  # the sampler loads its own
+        run.loaded.unload()  # the sampler loads its own
         executor.generate(Generation(options, place / "text", typical * len(prompts), task))
         (place / _WHOLE).write_bytes(b"")
     (place / "model").delete()
     return str(place / "text")
-
-
-def _place(bench: Workbench) -> Location:
-    return bench.folder.replies / str(bench.config.steps)
-
-
-def _export(bench: Workbench) -> None:
-    paths = {"mask": str(bench.folder.root), "out": str(_place(bench) / "model")}
-    export(replace(bench.config, format="hf", fp8_head=False).section(ExportOptions, **paths))

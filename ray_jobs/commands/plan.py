@@ -11,7 +11,6 @@ from maskllm.io.tables import table
 from maskllm.learning import check_run, checkpoint_bytes
 from maskllm.learning.costs import GIB, Shape
 from maskllm.learning.plan import usable_memory
-from maskllm.learning.recipes import recipe_of
 from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import empty_model, load_config, window_length
 from maskllm.pipeline import payback
@@ -34,7 +33,7 @@ def main(given: Config) -> Result:
     sizes = sum(weight.nbytes for weight in model.parameters()), checkpoint_bytes(model_config, config)
     data: dict[str, Any] = asdict(plan) | {
         "dtype": str(plan.dtype).removeprefix("torch."),
-        "recipe": recipe_of(config).name,
+        "recipe": plan.recipe.name,
         "tokens": config.steps * config.batch_size * seq_len,
         "seq_len": seq_len,
         "batch_size": config.batch_size,
@@ -43,7 +42,7 @@ def main(given: Config) -> Result:
         "host_memory": payback.host_bytes(*sizes, plan.workers),
     }
     weights = _weights_per_token(model)
-    written = tokens_to_generate(replace(config, seq_len=seq_len))
+    written = tokens_to_generate(config, seq_len)
     data["generation_hours"] = payback.generation_hours(written, weights, typical_cache_bytes(model_config))
     rows = [
         ("Run", f"{data['recipe']} recipe, {config.steps:,} steps, {data['tokens']:,} tokens"),

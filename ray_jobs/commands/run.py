@@ -32,9 +32,9 @@ def main(config: Config, name: str = "run") -> Result:
             and not (Location(config.out) / "report.json").exists()
         ):
             executor.start_workers()
-        from maskllm.pipeline import sequence, spec
+        from maskllm.pipeline import sequence
 
-        report = sequence.run(*spec.resolve(name, config, executor.holds_model), executor)
+        report = sequence.run(name, config, executor)
     return summary(report, config.out)
 
 

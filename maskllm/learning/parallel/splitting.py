@@ -5,7 +5,6 @@ import fnmatch
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from maskllm.model.attention_sizes import common_key_value_heads
 from maskllm.model.layers import text_decoder
@@ -33,9 +32,13 @@ def described_for_deepspeed(decoder: Any) -> Iterator[None]:
     shown = copy.deepcopy(decoder.config)
     if shown.is_heterogeneous:
         shown.per_layer_config, shown.num_key_value_heads = None, common_key_value_heads(decoder.config)
-    shown.base_model_tp_plan = plan = _plan_in_use(decoder)
-    with patch.multiple(decoder, config=shown, _tp_plan=plan):
+    shown.base_model_tp_plan = _plan_in_use(decoder)
+    own = decoder.config, decoder._tp_plan
+    decoder.config, decoder._tp_plan = shown, shown.base_model_tp_plan
+    try:
         yield
+    finally:
+        decoder.config, decoder._tp_plan = own
 
 
 def _plan_in_use(decoder: Any) -> dict[str, str]:

@@ -21,6 +21,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from maskllm.config.data import DataOptions
+from maskllm.config.prune import PruneOptions
+from maskllm.config.schema import options_of
 from maskllm.errors import UserError
 from maskllm.io.files import check_version
 from maskllm.io.storage import Location
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 3
 LONGEST_HEADER = 100_000_000  # bytes; safetensors allows no more
+_OF_INPUTS = options_of(DataOptions) | options_of(PruneOptions)
 _STEP = re.compile(r"step-(\d+)")
 _FILE = re.compile(r"rank-\d+-of-(\d+)\.safetensors")
 
@@ -121,6 +125,8 @@ class Checkpoints:
                 content = stack.enter_context(safe_open(file.fetch(), "pt"))
                 header = json.loads(content.metadata()["header"])
                 begun = _upgraded(header["settings"])
+                # Early versions stored only fingerprints of the text and of the prior, and not their options.
+                begun = {name: value for name, value in self.identity.items() if name in _OF_INPUTS} | begun
                 if rescheduled(begun, self.identity):  # the further steps may bring further text
                     begun["data"] = self.identity["data"]
                 require_same(begun, self.identity, self.folder)
@@ -157,9 +163,8 @@ def newest_checkpoint(folder: Location) -> tuple[int, Identity]:
 
 
 def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
-    """With the settings that earlier versions had no names for."""
-    first = {"momentum": FULL_MOMENTUM * (settings["state"] == "full"), "saliency": 0}
-    return first | {"embedding_learning_rate": 0, "format": "hf"} | settings
+    """In version 1, the state decided the momentum."""
+    return {"momentum": FULL_MOMENTUM * (settings["state"] == "full")} | settings
 
 
 def _save(tensors: dict[str, Tensor], target: Location, metadata: dict[str, str] | None = None) -> None:

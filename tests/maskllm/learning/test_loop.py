@@ -17,9 +17,11 @@ from maskllm.learning import Interrupted, apply_with_weights, as_begun, learn, s
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import difference
 from support.learning import english_splits, fixture_run, magnitude_prior, state_of, stop_after, trained_model
+from support.recipes import FORMER
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
-SHORT = LearnOptions(recipe="lean", steps=8, checkpoint_every=2, validate_every=4)
+LENGTH = {"steps": 8, "checkpoint_every": 2, "validate_every": 4}
+SHORT = LearnOptions(**FORMER["lean"], **LENGTH)  # with noise, which a resumed run must draw again
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +99,8 @@ def test_a_mask_that_stays_soft_is_reported(model, splits):
     ],
 )
 def test_a_resumed_run_ends_with_the_very_same_state(model, splits, tmp_path, changes):
-    options, prior = replace(SHORT, **changes), magnitude_prior(model, smallest=True)
+    options = LearnOptions(**LENGTH, **changes) if "recipe" in changes else replace(SHORT, **changes)
+    prior = magnitude_prior(model, smallest=True)
     straight = learn(model, splits, prior, options, checkpoints=Location(tmp_path / "a"))
     with pytest.raises(Interrupted):
         learn(model, splits, prior, options, checkpoints=Location(tmp_path / "b"), should_stop=stop_after(5))
@@ -164,7 +167,7 @@ def test_a_changed_run_is_refused_by_name(model, splits, folder):
         return str(error.value)
 
     assert "--learning-rate was 0.0005, now 0.001" in refusal(learning_rate=1e-3)
-    assert "--recipe was lean, now graded" in refusal(recipe="graded")
+    assert "--recipe was graded, now paper" in refusal(recipe="paper")
     assert "--state was lean, now full" in refusal(state="full")
     assert "changed: the data." in refusal(splits=english_splits(seed=1))
     other = copy.deepcopy(model)
@@ -189,7 +192,7 @@ def test_a_stored_checkpoint_resumes_with_its_own_recipe(tmp_path, stored, recip
     folder = shutil.copytree(FIXTURES / f"checkpoints-{stored}", tmp_path / "checkpoints")
     options = LearnOptions(recipe=recipe, steps=4)
     resumed = fixture_run(folder, as_begun(options, stored_identity(Location(folder))))
-    straight = fixture_run(tmp_path / "new", replace(options, recipe=begun))
+    straight = fixture_run(tmp_path / "new", replace(options, **{"recipe": "auto"} | FORMER.get(begun, {})))
     assert resumed.recipe == begun
     assert resumed.history[1].seconds_left != straight.history[1].seconds_left  # its past is the fixture's
     found, expected = (state_of(run, 4)["logits"] for run in (folder, tmp_path / "new"))

@@ -11,11 +11,12 @@ import pytest
 
 from maskllm.config.learn import LearnOptions
 from support.learning import fixture_run
+from support.recipes import FORMER
 
 STORED = Path(__file__).parents[2] / "fixtures" / "loss-curves.json"
 RUNS = {
     "default": {},
-    "lean": {"recipe": "lean"},
+    "lean": FORMER["lean"],
     "paper": {"recipe": "paper", "micro_batch": 2},
     "trained weights": {"update_weights": True, "embedding_learning_rate": 0},
     "trained weights and embeddings": {"update_weights": True},

@@ -42,9 +42,9 @@ def test_twenty_steps_match_plain_autograd(family, settings):
         torch.testing.assert_close(found, expected[name], rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("recipe", "size"), [("lean", 2.5), ("graded", 3.5)])
-def test_the_bytes_a_weight_of_lean_state(recipe, size):
-    trainer = start_trainer(tiny_model(), english_splits(), recipe=recipe)
+@pytest.mark.parametrize(("momentum", "size"), [(0, 2.5), (None, 3.5)])
+def test_the_bytes_a_weight_of_lean_state(momentum, size):
+    trainer = start_trainer(tiny_model(), english_splits(), momentum=momentum)
     masks = trainer.optimizer.masks
     assert sum(t.nbytes for t in trainer.optimizer.tensors().values()) == size * trainer.flat.frozen.numel()
     assert masks.logit_gradient.data_ptr() == trainer.flat.gradient.data_ptr()

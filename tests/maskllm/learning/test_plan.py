@@ -24,16 +24,16 @@ def plan(config, gigabytes, **options):
 
 
 @pytest.mark.parametrize(
-    ("config", "recipe", "recomputed", "measured"),
+    ("config", "momentum", "recomputed", "measured"),
     [
-        (LLAMA_2_7B, "auto", 0, 74.6),
-        (LLAMA_3_8B, "auto", 12, 75.5),
-        (LLAMA_2_7B, "lean", 0, 68.59),
-        (LLAMA_3_8B, "lean", 0, 74.98),
+        (LLAMA_2_7B, None, 0, 74.6),
+        (LLAMA_3_8B, None, 12, 75.5),
+        (LLAMA_2_7B, 0, 0, 68.59),
+        (LLAMA_3_8B, 0, 0, 74.98),
     ],
 )
-def test_the_plan_gives_the_peak_that_was_measured_on_an_h100(config, recipe, recomputed, measured):
-    chosen = plan(config, 80, recipe=recipe, recompute=recomputed)
+def test_the_plan_gives_the_peak_that_was_measured_on_an_h100(config, momentum, recomputed, measured):
+    chosen = plan(config, 80, momentum=momentum, recompute=recomputed)
     assert chosen.micro_batch == 1
     assert chosen.memory / GIB == pytest.approx(measured, rel=0.02)
 

@@ -13,6 +13,7 @@ from maskllm.learning import learn, make_prior
 from maskllm.model.patterns import Pattern
 from support.learning import english_splits, trained_model
 from support.models import english, tiny_model
+from support.recipes import FORMER
 
 TEXTS = english()[:30_000].split("\n\n")
 SMALL = {"texts": TEXTS, "seq_len": 32, "calibration_samples": 16}
@@ -43,7 +44,7 @@ def test_trained_weights_start_at_those_of_sparsegpt(family, recipe, tokenizer):
 
 @pytest.mark.parametrize(
     ("settings", "changed"),
-    [({}, False), ({"update_weights": True}, True), ({"update_weights": True, "recipe": "lean"}, False)],
+    [({}, False), ({"update_weights": True}, True), ({"update_weights": True, "saliency": 0}, False)],
 )
 def test_trained_weights_take_the_update_unless_the_logits_start_at_random(dense, settings, changed):
     options, before = LearnOptions(steps=5, **settings), copy.deepcopy(dense.state_dict())
@@ -52,9 +53,9 @@ def test_trained_weights_take_the_update_unless_the_logits_start_at_random(dense
     torch.testing.assert_close(dense.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("recipe", ["auto", "quick", "fixed"])
+@pytest.mark.parametrize("recipe", [{}, FORMER["quick"], {"recipe": "fixed"}], ids=["auto", "hard", "fixed"])
 def test_training_the_weights_beats_the_update_of_sparsegpt(dense, recipe):
-    splits, options = english_splits(), LearnOptions(steps=20, recipe=recipe, update_weights=True)
+    splits, options = english_splits(), LearnOptions(steps=20, **recipe, update_weights=True)
     peer = copy.deepcopy(dense)
     oneshot.prune(peer, splits.train, LearnOptions(update_weights=True), torch.device("cpu"))
     learned = learn(dense, splits, make_prior(dense, splits, options).for_run(dense, options), options)

@@ -17,8 +17,17 @@ def folder(tmp_path):
     return RunFolder(str(shutil.copytree(FIXTURE, tmp_path / "run")))
 
 
+def test_a_setting_that_a_stored_run_lacks_must_be_at_its_default(folder):
+    now = (stored := folder.load()).settings
+    folder.save(replace(stored, settings={k: v for k, v in now.items() if k not in ("objective", "noise")}))
+    with pytest.raises(UserError, match="--objective was causal, now span"):
+        folder.state_for(now | {"objective": "span", "noise": 0.3})
+    with pytest.raises(UserError, match="the new fingerprint"):
+        folder.state_for(now | {"noise": 0.3, "new fingerprint": "1f"})
+
+
 def test_version_1_goes_on_under_a_release_with_more_options(folder):
-    state = folder.state_for(folder.load().settings | {"new_option": 1})
+    state = folder.state_for(identity_of(Config(), 32, {}) | folder.load().settings)
     assert (state.id, state.baseline.perplexity["prior"], state.training.best_step) == (
         "5c1e0a7be2d94f36",
         518,
@@ -55,12 +64,14 @@ def test_a_run_that_began_with_a_former_default_keeps_it(folder, begun, resumed)
     stored = folder.load()
     stored.settings.update(recipe=begun, learning_rate=1e-3)
     folder.save(stored)
-    rate = 1e-3 if resumed == begun else None
-    assert as_begun(Config(), folder.begun_as(2000)) == Config(recipe=resumed, learning_rate=rate)
+    options = as_begun(Config(), folder.begun_as(2000))
+    assert (options.recipe, options.learning_rate) == (resumed, 1e-3 if resumed == begun else None)
     assert as_begun(Config(recipe="graded"), folder.begun_as(2000)).recipe == "graded"
 
     folder.save(replace(stored, training=None))
     assert as_begun(Config(), folder.begun_as(2000)).recipe == "auto"
+    with pytest.raises(UserError, match="lean only resumes a run that began with it"):
+        as_begun(Config(recipe="lean"), folder.begun_as(2000))
 
 
 def test_a_version_1_run_under_auto_has_the_recipe_of_its_checkpoints(folder):

@@ -15,7 +15,7 @@ from maskllm.config import Config
 from maskllm.generation.part_writer import PartWriter
 from maskllm.learning.trainer import Trainer
 from maskllm.model import loading
-from maskllm.pipeline.text import open_text, tokens_to_generate
+from maskllm.pipeline.text import Stores, tokens_to_generate
 from support.models import english, tiny_tokenizer
 
 STOPPED = Path(__file__).parents[2] / "fixtures" / "stopped-run-v1"
@@ -81,12 +81,12 @@ def test_with_no_data_enough_is_written_whatever_is_held_out(tiny_llama, text_fi
     options = {"seq_len": 32, "steps": 20, "batch_size": 4} | given.get(held_out, {"split": (held_out,)})
     maskllm.run(**SHORT | options, model=tiny_llama, out=tmp_path / "run")
     config = Config(**options)
-    text = open_text(config, [str(tmp_path / "run/generated/0/tokens")], "", tiny_tokenizer())
+    text = Stores(generated=[str(tmp_path / "run/generated/0/tokens")]).open(config, tiny_tokenizer())
     assert len(text.train.batch(0, 80).input_ids.unique(dim=0)) == 80
     if held_out == "20,40,40":
         assert len(text.test) == pytest.approx(2 * len(text.train), rel=0.2)
     if held_out == "validation_data":
-        assert tokens_to_generate(config) < 1.1 * 80 * 32
+        assert tokens_to_generate(config, 32) < 1.1 * 80 * 32
 
 
 def test_with_no_data_a_run_writes_its_text_and_stops_do_not_change_an_extension(tiny_llama, tmp_path):
@@ -123,7 +123,9 @@ def test_with_no_data_a_run_writes_its_text_and_stops_do_not_change_an_extension
     torch.testing.assert_close(stormy, calm, rtol=0, atol=0)
 
     stores = [str(store) for store in sorted(tmp_path.glob("calm/generated/*/tokens"))]
-    first, both = (open_text(Config(seq_len=32), some, "", tiny_tokenizer()) for some in (stores[:1], stores))
+    first, both = (
+        Stores(generated=some).open(Config(seq_len=32), tiny_tokenizer()) for some in (stores[:1], stores)
+    )
     assert both.train.batch(0, 40).input_ids.equal(first.train.batch(0, 40).input_ids)
     assert len(both.train.batch(0, 120).input_ids.unique(dim=0)) == 120
 
@@ -136,8 +138,8 @@ def test_generated_text_is_mixed_in_by_its_share_and_repeats_are_named(tiny_llam
     assert any("times over" in note and "--generated-share" in note for note in report.notes)
 
     config = Config(data=(str(tmp_path / "own.txt"),), seq_len=32, generated_share=0.25)
-    own = open_text(config, [], "", tiny_tokenizer())
-    mixed = open_text(config, [str(tmp_path / "run/generated/0/tokens")], "", tiny_tokenizer())
+    own = Stores().open(config, tiny_tokenizer())
+    mixed = Stores(generated=[str(tmp_path / "run/generated/0/tokens")]).open(config, tiny_tokenizer())
     theirs = {tuple(row) for row in own.train.batch(0, len(own.train)).input_ids.tolist()}
     assert sum(tuple(row) not in theirs for row in mixed.train.batch(0, 80).input_ids.tolist()) == 20
     assert mixed.test.fingerprint == own.test.fingerprint

@@ -1,0 +1,68 @@
+"""A run's first stage: tokenising the user's text, selecting from it, and having the model write more."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from maskllm.config.data import DataOptions
+from maskllm.data.prepare import Preparation, Prepared
+from maskllm.data.samples.splits import split_sources
+from maskllm.errors import UserError
+from maskllm.generation.parts import Generation
+from maskllm.io.storage import Location
+from maskllm.pipeline import unlooping
+from maskllm.pipeline.executor import Executor
+from maskllm.pipeline.indexing import index_tokens
+from maskllm.pipeline.inputs import Run
+from maskllm.pipeline.selecting import TEXT, select_text
+from maskllm.pipeline.text import Stores
+
+log = logging.getLogger(__name__)
+
+
+def gather(run: Run, to_generate: Sequence[int], executor: Executor) -> Stores:
+    config, own = run.config, None
+    if config.data or config.validation_data:
+        own = executor.tokenise(Preparation(config, str(run.folder.tokens), run.loaded.tokenizer))
+    selected = _select(run, own, executor) if own and config.like else ""
+    generated = tuple(_generate(run, index, tokens, executor) for index, tokens in enumerate(to_generate))
+    stores = Stores(own, generated, selected)
+    return (
+        replace(stores, replies=unlooping.write_replies(run, stores, executor)) if config.unloop else stores
+    )
+
+
+def _generate(run: Run, index: int, tokens: int, executor: Executor) -> str:
+    place, seed = run.folder.generated / str(index), (run.config.seed + index * 1_000_003) % 2**31
+    generation = Generation(replace(run.config, seed=seed), place / "text", tokens)
+    if not generation.finished:
+        run.loaded.unload()  # the engine loads its own
+        executor.generate(generation)
+    return _tokenise(run, place / "text", place / "tokens", executor)
+
+
+def _select(run: Run, own: Prepared, executor: Executor) -> str:
+    """Index the training split, and select as much as the steps need."""
+    config, folder, text = own.apply(run.config), run.folder, run.folder.selected / "text"
+    if not (text / TEXT).exists():
+        log.info("Indexing the training split of --data, to select the text that is nearest to --like.")
+        train, _, _ = split_sources(config, run.loaded.tokenizer, config.seq_len)
+        index_tokens(config, train, folder.index, executor)
+        windows = max(round((1 - config.share) * config.steps * config.batch_size), 1)
+        asked = replace(
+            config, index=str(folder.index), out=str(text), max_tokens=(windows + 1) * config.seq_len
+        )
+        tokens = select_text(asked, executor, config).tokens
+        if tokens < config.seq_len:
+            text.delete()
+            raise UserError(
+                f"--like selects {tokens:,} tokens, and one window needs {config.seq_len:,}. Give a longer "
+                "sample, more --neighbours, or a smaller --seq-len."
+            )
+        log.info("Selected %s tokens.", f"{tokens:,}")
+    return _tokenise(run, text / TEXT, folder.selected / "tokens", executor)
+
+
+def _tokenise(run: Run, text: Location, store: Location, executor: Executor) -> str:
+    executor.tokenise(Preparation(DataOptions(data=(str(text),)), str(store), run.loaded.tokenizer))
+    return str(store)
