@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from maskllm.config.settled import Settled
     from maskllm.data.prepare import Preparation, Prepared
     from maskllm.generation.part_writer import GenerationJob
-    from maskllm.generation.parts import Generated, Generation, Parts
+    from maskllm.generation.parts import Generation, Parts
+    from maskllm.io.generated import Generated
     from maskllm.learning import Event
     from maskllm.pipeline.folder import Training
     from maskllm.pipeline.inputs import Run, RunInputs

@@ -20,6 +20,7 @@ from maskllm.masks import Mask
 from maskllm.model import layer_names
 from maskllm.model.layers import Layer
 from maskllm.model.patterns import parse_pattern
+from maskllm.model.placement import fits
 from maskllm.model.precision import fast_dtype
 
 TABLE_FILE, PLOT_FILE, LIST_FILE = "sensitivity.csv", "sensitivity.png", "keep-dense.txt"
@@ -96,11 +97,8 @@ def layer_costs(
 
     One layer at a time is masked, each calibrated on the dense model.
     """
-    size = sum(p.nbytes for p in model.parameters())
-    if device.type == "cuda" and size > 0.9 * torch.cuda.get_device_properties(device).total_memory:
-        raise UserError(
-            f"The model ({size / 1e9:.0f} GB) must fit on one GPU. Use a larger one, or --device cpu."
-        )
+    if not fits(model, device):
+        raise UserError("The model must fit on one GPU. Use a larger one, or --device cpu.")
     mask, notes = Mask(parse_pattern(options.pattern), options.method, str(model.name_or_path)), []
     for solution in oneshot.solve_layers(model, layers, splits.train, options, device, cumulative=False):
         mask.add(solution.layer, solution.keep)

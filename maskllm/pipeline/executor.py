@@ -7,7 +7,8 @@ from maskllm.config import Config
 from maskllm.config.settled import Settled
 from maskllm.data.prepare import Preparation, Prepared
 from maskllm.errors import UserError
-from maskllm.generation.parts import Generated, Generation
+from maskllm.generation.parts import Generation
+from maskllm.io.generated import Generated
 from maskllm.learning import Event
 from maskllm.model.loading import pick_device
 from maskllm.pipeline import training

@@ -9,7 +9,13 @@ from torch import Tensor
 from maskllm.io.storage import Location
 
 PACKED = "packed"
-_PRIVATE = ("examples.private.html", "examples.private.json")
+_PRIVATE = (
+    "examples.private.html",
+    "examples.private.json",
+    "to-label.private.jsonl",
+    "held-out.private.jsonl",
+    "learned-prompts.private",
+)
 # In the order in which they move into place. The last marks the run as finished.
 NAMES = ("mask.safetensors", "model", PACKED, *_PRIVATE, "report.html", "report.json")
 

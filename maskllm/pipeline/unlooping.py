@@ -9,9 +9,10 @@ from maskllm.config.generate import GenerationOptions
 from maskllm.data import Samples
 from maskllm.errors import UserError
 from maskllm.exports import export
-from maskllm.generation.part_writer import Cue, GenerationJob
+from maskllm.generation.part_writer import GenerationJob
 from maskllm.generation.parts import Generation
 from maskllm.inference.prompts import held_out_prompts
+from maskllm.inference.replies import Prompt
 from maskllm.learning.identity import UNLOOP, Identity
 from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.inputs import Run
@@ -76,7 +77,9 @@ def write_replies(run: Run, stores: Stores, executor: Executor) -> str:
             paths = {"mask": config.out, "out": str(place / "model")}
             executor.call(run, export, config.section(ExportOptions, format="hf", fp8_head=False, **paths))
         options = config.section(GenerationOptions, model=str(place / "model"), prompts=())
-        task = GenerationJob(options, limit, train.seq_len, [Cue(ids) for _, ids in prompts], greedy=True)
+        task = GenerationJob(
+            options, limit, train.seq_len, [Prompt(ids=ids) for _, ids in prompts], greedy=True
+        )
         run.loaded.unload()  # the sampler loads its own
         executor.generate(Generation(options, place / "text", typical * len(prompts), task))
         (place / _WHOLE).write_bytes(b"")

@@ -147,5 +147,6 @@ def test_a_long_run_from_before_embeddings_were_trained_keeps_its_rates():
     options = replace(STORED_RUN, steps=2000)
     stored = stored_identity(Location(FIXTURES / "checkpoints-v2-weights"))
     stored |= {"steps": 2000, "learning_rate": round(3.3e-4 / math.sqrt(2), 8), "prior_strength": 0.6}
+    stored["prune_only"] = list(options.prune_only)  # that version left it to a fingerprint
     assert len(changes(stored, identity_of(options, 16, {}))) == 2
     assert not changes(stored, identity_of(as_begun(options, stored), 16, {}))

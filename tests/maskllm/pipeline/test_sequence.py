@@ -33,6 +33,16 @@ def test_a_run_that_a_signal_stopped_under_version_1_ends_as_it_would_have(tmp_p
     )
 
 
+def test_a_chat_run_of_version_2_is_finished_and_extends_as_it_did_then(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STOPPED.with_name("finished-run-v2"), tmp_path / "moved"))
+    state, export = Path("run/run.json").read_bytes(), Path("run/packed/model.safetensors").read_bytes()
+    assert maskllm.run(config="run/config.yaml").steps == 4 and Path("run/run.json").read_bytes() == state
+    assert maskllm.run(config="run.yaml", steps=12).steps == 12
+    found = load_file(next(Path("run/checkpoints/step-00000012").iterdir()))["logits"]
+    torch.testing.assert_close(found, load_file("logits-at-12.safetensors")["logits"], rtol=0, atol=2)
+    assert Path("run/earlier/4-steps/packed/model.safetensors").read_bytes() == export
+
+
 def test_a_data_set_is_taken_and_known_again_and_the_model_is_loaded_once(tiny_llama, tmp_path, monkeypatch):
     loads, load = [], loading.load_model
     monkeypatch.setattr(loading, "load_model", lambda options: loads.append(options) or load(options))

@@ -18,7 +18,8 @@ from maskllm.data.samples import loops
 from maskllm.data.samples.segments import OneExamplePerRow
 from maskllm.generation.own_replies import as_learned, samples_of
 from maskllm.generation.part_writer import PartWriter
-from maskllm.generation.parts import RECORD, read_parts
+from maskllm.generation.parts import read_parts
+from maskllm.io.generated import RECORD
 from maskllm.io.storage import Location
 from maskllm.learning import loss
 from maskllm.learning.parallel.ranks import Group
@@ -203,6 +204,6 @@ def test_replies_of_version_1_open_and_a_newer_version_is_refused(tmp_path):
     assert batch.labels[batch.labels != IGNORED].tolist() == [7] * 27 + [8, 9, END]
     assert batch.struck.sum() == 16
     record = shutil.copytree(FIXTURE, tmp_path / "newer") / RECORD
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
-    with pytest.raises(maskllm.UserError, match="version 2"):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 3}))
+    with pytest.raises(maskllm.UserError, match="version 3"):
         read_parts(Location(record.parent))
