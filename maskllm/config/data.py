@@ -27,7 +27,7 @@ class TextOptions(Options):
         "", "The field or column that holds the text, the chat or the target. Default: found by its name."
     )
     prompt_field: str = option("", "The field that holds a prompt, which is read but not scored.")
-    encoding: str = option("", "The encoding of files that have no byte-order mark. Default: detected.")
+    encoding: str = option("", "The encoding of files that have no byte-order mark. Default: UTF-8.")
     skip_bad: bool = option(False, "Count broken records and truncated files, and go on.")
     max_tokens: int | None = option(
         None, "Read only this many tokens. A blend shares them out by weight.", minimum=1

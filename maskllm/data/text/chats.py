@@ -24,8 +24,6 @@ _CONTENTS = ("content", "value", "parts", "text", "output")
 REASONINGS = ("reasoning", "reasoning_content", "thinking")  # each template reads one of them
 _WEIGHTS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training")
 _TOOL_FIELDS = ("name", "description", "parameters", "strict")  # in the server's order
-# numpy prints no commas between the items of an array.
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|([})])\s+(?=\{|array)""")
 
 
 def is_turn(value: object) -> bool:
@@ -43,15 +41,10 @@ def from_cell(value: object) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(value, strict=False)
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        source = _STRING_OR_GAP.sub(lambda found: found[1] or f"{found[2]},", value.strip())
-        return ast.literal_eval(_WithoutArrays().visit(ast.parse(source, mode="eval")))
+        return ast.literal_eval(value.strip())
+    if re.match(r"\[\{'(role|content|from)'", value):
+        raise Broken("a chat that is cut short, or printed by numpy; save it as JSON Lines or Parquet")
     return value
-
-
-class _WithoutArrays(ast.NodeTransformer):
-    def visit_Call(self, node: ast.Call) -> Any:
-        """`array([...], dtype=object)` is its list. Nothing is ever called."""
-        return self.visit(node.args[0]) if node.args else node
 
 
 def normal_messages(turns: object, unused: list[str] | None = None) -> list[Json]:

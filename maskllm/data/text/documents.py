@@ -10,7 +10,7 @@ from maskllm.io.terminal import printable
 
 log = logging.getLogger(__name__)
 
-_SHOWN = 10  # skipped records, and files with a notice, that are named in the log
+_SHOWN = 10  # skipped records that are named in the log
 
 
 class Document(NamedTuple):
@@ -51,7 +51,6 @@ class Problem(NamedTuple):
 class Record(NamedTuple):
     line: int
     value: object
-    notes: tuple[str, ...] = ()
 
 
 class Broken(Exception):
@@ -77,7 +76,7 @@ def valid_text(text: str) -> str:
             near = text[max(0, error.start - 20) : error.start + 1]
             raise Broken(
                 f"bytes that are no character, at {near!a}; "
-                "if the file is not UTF-8, --encoding names its own"
+                "if the file is not UTF-8, name its --encoding (Excel on Windows often writes cp1252)"
             ) from None
     return text
 
@@ -87,7 +86,6 @@ class Problems:
 
     def __init__(self, skip_bad: bool, skipped: int = 0) -> None:
         self._skip_bad = skip_bad
-        self._files = 0
         self._topics: set[str] = set()
         self.skipped = skipped
 
@@ -97,10 +95,6 @@ class Problems:
             if problem.topic not in self._topics and len(self._topics) < 5 * _SHOWN:
                 self._topics.add(problem.topic)
                 log.warning("%s Later records like it are not listed.", message)
-        elif problem.kind == "notice":
-            self._files += 1
-            if self._files <= _SHOWN:
-                log.warning("%s", message)
         elif problem.kind == "fatal":
             raise UserError(message)
         elif not self._skip_bad:

@@ -1,8 +1,7 @@
-"""From a file's bytes to its lines. The content, and not the name, shows compression and encoding."""
+"""From a file's bytes to its lines. The content, and not the name, shows compression."""
 
 import io
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TextIO
@@ -72,22 +71,9 @@ def read_head(location: Location) -> bytes:
 
 
 def detect_encoding(head: bytes, given: str) -> str:
-    """A byte-order mark beats `given`. Text that is not Unicode is Windows-1252, as Excel writes it."""
-    found = json.detect_encoding(head)  # of any Unicode text, by its mark or its zero bytes
-    marked = not found.endswith(("utf-8", "-le", "-be"))
-    if marked or (not given and 8 * head.count(0) > len(head)):  # binary files may start with a zero too
-        return found
-    return given or ("cp1252" if _is_western(head) else "utf-8")
-
-
-def _is_western(head: bytes) -> bool:
-    """Not UTF-8 with a few bad bytes, and not another script, whose words have no ASCII letters in them.
-
-    charset_normalizer cannot stand in: it takes 1 in 300 UTF-8 pages of C4 for Windows-1252.
-    """
-    beyond_ascii = len(head) - len(head.decode("ascii", "ignore"))
-    invalid = len(head) - len(head.decode("utf-8", "ignore").encode())
-    return 2 * invalid > beyond_ascii >= 2 * sum(map(len, re.findall(rb"[\x80-\x9f\xa1-\xff]{4,}", head)))
+    """A byte-order mark beats `given`. Nothing is guessed."""
+    found = json.detect_encoding(head)
+    return found if found in ("utf-8-sig", "utf-16", "utf-32") else given or "utf-8"
 
 
 def open_text(raw: RawFile, encoding: str) -> TextIO:

@@ -3,10 +3,8 @@
 import hashlib
 import os
 import re
-import unicodedata
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from maskllm.data.text import streams
 from maskllm.data.text.arrow_records import columnar_records, is_columnar
@@ -14,7 +12,7 @@ from maskllm.data.text.documents import Broken, Document, Problem, Record
 from maskllm.data.text.fields import Fields
 from maskllm.data.text.json_records import json_records
 from maskllm.data.text.plain_text import plain_text
-from maskllm.data.text.table_records import csv_records, find_header
+from maskllm.data.text.table_records import csv_records
 from maskllm.errors import UserError
 from maskllm.io.storage import Location
 from maskllm.io.terminal import printable
@@ -83,7 +81,7 @@ class File:
             raise UserError(f"{name} changed while it was read. Run the command again once it is complete.")
 
     def read(self, fields: Fields, encoding: str = "", verbatim: bool = False) -> Generator[Item, None, None]:
-        given, unit = encoding, "line"
+        unit = "line"
         try:
             head = streams.read_head(self.location)
             if head.startswith(LFS_POINTER):
@@ -93,17 +91,16 @@ class File:
                 with self.location.open() as file:
                     yield from to_documents(columnar_records(file, head, fields), fields, self.name, unit)
                 return
-            encoding = streams.detect_encoding(head, given)
-            start = _require_text(head, encoding)
-            if encoding == "cp1252" and not given:
-                notice = f"{self.name} is not UTF-8, and is read as Windows-1252. If not, pass --encoding."
-                yield Problem(notice, "notice")
+            encoding = streams.detect_encoding(head, encoding)
+            start, kind = _require_text(head, encoding), format_of(self.name)
+            if kind not in ("json", "table"):
+                _require_prose(self.name, start, fields)
             self._raw = streams.RawFile(self.location)
             with self._raw, streams.open_text(self._raw, encoding) as stream:
                 records: Iterable[Record | Document | Broken]
-                match _text_format(self.name, start, fields):
+                match kind:
                     case "json":
-                        records = json_records(stream, start)
+                        records = json_records(stream)
                     case "table":
                         records = csv_records(stream, start, fields)
                     case _ if fields.prompts:
@@ -113,8 +110,7 @@ class File:
                         )
                     case _:
                         records = plain_text(stream, verbatim)
-                items = to_documents(records, fields, self.name, unit)
-                yield from map(_composed, items) if _is_decomposed(start) else items
+                yield from to_documents(records, fields, self.name, unit)
         except Broken as error:
             yield Problem(f"{self.name}, {unit} {error.line or 1}: {error}.")
         except UserError as error:
@@ -131,42 +127,19 @@ def _require_text(head: bytes, encoding: str) -> str:
     text = re.sub(r"\r\n?", "\n", head.decode(encoding, "replace"))
     has_header = text[:512].count("\0") > 3  # as a pickle or a database has, however much text it holds
     if head.startswith(b"%PDF-") or has_header or len(_CONTROLS.findall(text)) > max(3, len(text) / 50):
-        raise Broken("this is not text, JSON, CSV, Parquet or Arrow; --encoding names a rare encoding")
+        raise Broken("this is not text, JSON, CSV, Parquet or Arrow; if it is UTF-16, pass --encoding")
     return text
 
 
-def _text_format(name: str, head: str, fields: Fields) -> str:
+def _require_prose(name: str, head: str, fields: Fields) -> None:
     """Notepad adds .txt to a JSON file's name, and Excel's "Unicode text" is a TSV file."""
-    named = format_of(name)
-    if named in ("json", "table"):
-        return named
-    if re.match(r'\s*(\[\s*)?\{\s*"', head) and not re.search(r"^[^\W\d]", head[:10_000], re.MULTILINE):
-        return "json"  # unlike an essay that opens with some JSON, no line starts with a word
-    first = head[:2000].partition("\n")[0]
-    header = find_header(first, fields)
-    is_header = len(header.names) > 1 and (header.separator == "\t" or " " not in first)
-    return "table" if is_header and fields.layouts(header.names) else "text"
-
-
-def _is_decomposed(head: str) -> bool:
-    """Whether every accent is a character of its own, as some macOS programs save them."""
-    text = re.sub(r"\\u([0-9a-fA-F]{4})", lambda escape: chr(int(escape[1], 16)), head)
-    return unicodedata.is_normalized("NFD", text) and not unicodedata.is_normalized("NFC", text)
-
-
-def _composed(item: Item) -> Item:
-    """Tokenizers learned their words with the accents on the letters."""
-    if isinstance(item, Problem):
-        return item
-    return Document(*map(_compose, item))
-
-
-def _compose(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_compose(name): _compose(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_compose(inner) for inner in value]
-    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
+    names = tuple(re.split(r"\t|[,;](?! )", head[:2000].partition("\n")[0]))
+    is_records = re.match(r'\s*(\[\s*)?\{\s*"', head) or (len(names) > 1 and fields.layouts(names))
+    if is_records and not name.lower().endswith(".md"):
+        raise UserError(
+            f"{printable(name)} starts as JSON or a table does, and is named as text. End its name in .jsonl "
+            "or .csv or, if it is prose, in .md."
+        )
 
 
 def to_documents(
@@ -191,7 +164,6 @@ def to_documents(
 def _parse(record: Record, fields: Fields) -> Iterator[Document | Broken]:
     for value in fields.unwrap(record.value):
         try:
-            document = fields.document(value, record.line)
-            yield document._replace(notes=document.notes + record.notes) if record.notes else document
+            yield fields.document(value, record.line)
         except Broken as error:
             yield Broken(str(error), record.line)

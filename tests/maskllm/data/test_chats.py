@@ -192,8 +192,10 @@ def test_what_datasets_and_pandas_make_of_calls_with_different_arguments(tmp_pat
     loaded.save_to_disk(tmp_path / "saved")
     pandas.DataFrame(records).to_parquet(tmp_path / "structs.parquet")
     datasets.Dataset.from_list([sharegpt(chat) for chat in chats]).to_csv(tmp_path / "numpy.csv")
-    for name in ("json columns.parquet", "saved", "structs.parquet", "numpy.csv"):
+    for name in ("json columns.parquet", "saved", "structs.parquet"):
         assert read(tmp_path / name, tokenizer) == [expected(tokenizer, chat) for chat in chats], name
+    with pytest.raises(UserError, match="printed by numpy"):
+        read(tmp_path / "numpy.csv", tokenizer)
 
 
 SYSTEM = {"role": "system", "content": "S"}

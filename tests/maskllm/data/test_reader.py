@@ -6,6 +6,7 @@ import json
 import lzma
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tarfile
@@ -23,7 +24,7 @@ from maskllm.data.text import json_records, plain_text, streams
 from maskllm.errors import UserError
 from support.data import jsonl, options
 
-TEXTS = ['Café, "crème"; and more', "Two\nlines\twith a tab", "It’s the last"]  # noqa: RUF001
+TEXTS = ['Café, "crème"; and more', "Two\nlines\twith\ttabs", "It’s the last"]  # noqa: RUF001
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
@@ -48,13 +49,10 @@ SAVINGS = {
     "utf-8": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "ctrl-z": lambda text: (text + "\x1a").encode(),
-    "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
     "gzip": lambda text: gzip.compress(text[:20].encode()) + gzip.compress(text[20:].encode()),
     "bz2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
@@ -88,8 +86,6 @@ LAYOUTS = {
     "an array a line.jsonl": f"{json.dumps(RECORDS[:2])}\n{json.dumps(RECORDS[2:])}\n",
     "strings.json": json.dumps(TEXTS),
     "other names.jsonl": LINES.replace('"text"', '"Text"', 1).replace('"text"', '"content"'),
-    "notepad.jsonl.txt": LINES,
-    "no ending": LINES,
     "semicolons.csv": table(";", quoting=csv.QUOTE_ALL),
     "sep line.csv": "sep=;\n" + table(";"),
     "titles.csv": "Harbour report,\n,\n# Exported today\n" + table(header=("ID", "Text ")) + ",\n,\n",
@@ -97,7 +93,6 @@ LAYOUTS = {
     "joined.csv": table().replace("\n1,", "\nid,text\n1,"),
     "comma in a name.csv": table(";").replace("id;", "id, from 0;"),
     "tabs.tsv": table("\t"),
-    "excel unicode text.txt": table("\t"),
 }
 
 
@@ -107,26 +102,44 @@ def test_every_layout_gives_the_same_text(tmp_path, name):
 
 
 def test_a_tsv_file_without_quoting_keeps_its_quotation_marks(tmp_path):
-    assert texts(saved(tmp_path / "a.tsv", 'id\ttext\n1\t"Go," she said\n2\t"Yes"\n')) == [
+    assert texts(saved(tmp_path / "a.tsv", 'id\ttext\n1\t"Go," she said\n2\t"Yes\n3\tNo\n')) == [
         '"Go," she said',
-        '"Yes"',
+        '"Yes',
+        "No",
     ]
 
 
 @pytest.mark.parametrize("before", [0, 30_000], ids=["at the start", "far down"])
-def test_a_quotation_over_several_rows_never_joins_them_unsaid(tmp_path, caplog, before):
+def test_a_quotation_over_several_rows_is_ambiguous(tmp_path, before):
     rows = ["Some words."] * before + ['"It was dark.', "The wind rose.", 'We went home."', "The end."]
-    found = texts(
-        saved(tmp_path / "a.tsv", "id\ttext\n" + "".join(f"{n}\t{r}\n" for n, r in enumerate(rows)))
-    )
-    assert f"line {before + 2}: " in caplog.text and "quotation" in caplog.text
-    assert before or found == rows
+    with pytest.raises(UserError, match=f"line {before + 2}: quotation marks may join"):
+        texts(saved(tmp_path / "a.tsv", "id\ttext\n" + "".join(f"{n}\t{r}\n" for n, r in enumerate(rows))))
 
 
-@pytest.mark.parametrize("text", ["50 m² «\xa0été\xa0»", "5 € – “é”", "Größe: äöüß ÄÖÜ", "¾ ‰ ™ Š"])  # noqa: RUF001
-def test_windows_1252_with_any_signs(tmp_path, caplog, text):
-    assert texts(saved(tmp_path / "a.csv", f"id,text\n1,{text}\n".encode("cp1252"))) == [text]
-    assert "Windows-1252" in caplog.text
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be", "utf-16-le"])
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.txt"])
+def test_an_encoding_without_a_mark_must_be_named(tmp_path, name, encoding):
+    content = {"a.csv": table(), "a.jsonl": LINES, "a.txt": TEXTS[0]}[name]
+    path = saved(tmp_path / name, content.encode(encoding))
+    with pytest.raises(UserError, match="--encoding"):
+        texts(path)
+    assert texts(path, encoding=encoding) == TEXTS[: 1 if name == "a.txt" else 3]
+
+
+def test_accents_stay_as_they_are_written(tmp_path):
+    text = unicodedata.normalize("NFD", TEXTS[0])
+    assert texts(saved(tmp_path / "a.txt", text)) == [text]
+
+
+@pytest.mark.parametrize("block", [1, 7, 1000])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_reading_goes_on_at_the_record_after_a_fault(tmp_path, monkeypatch, caplog, indent, block):
+    monkeypatch.setattr(json_records, "_BLOCK", block)
+    first, second, third = (json.dumps(record, indent=indent) + "\n" for record in RECORDS)
+    path = saved(tmp_path / "a.json", (first + second.replace(":", "", 1) + third) * 2)
+    assert texts(path, skip_bad=True) == TEXTS[::2] * 2
+    height = first.count("\n")
+    assert re.findall(r"line (\d+)", caplog.text) == [str(1 + height), str(1 + 4 * height)]
 
 
 def test_zstd_with_a_long_window(tmp_path):
@@ -165,10 +178,10 @@ def test_escapes_in_a_name_stay_text(tmp_path, caplog):
     assert "\x1b" not in str(refusal.value) + "".join(caplog.messages) and "TITLE" in caplog.text
 
 
-@pytest.mark.parametrize("start", ["Text, as we know it, is old.", '{"name": "Ada"}'])
-def test_prose_that_starts_like_a_header_or_a_record_stays_prose(tmp_path, start):
+@pytest.mark.parametrize(("name", "start"), [("a.txt", "Text, as we know it."), ("a.md", '{"name": "Ada"}')])
+def test_prose_that_starts_like_a_header_or_a_record_stays_prose(tmp_path, name, start):
     prose = f"{start}\nSo, too, is ink.\n"
-    assert texts(saved(tmp_path / "a.txt", prose)) == [prose]
+    assert texts(saved(tmp_path / name, prose)) == [prose]
 
 
 def test_parquet_and_arrow(tmp_path):
@@ -272,6 +285,9 @@ def test_a_broken_record_is_named_or_skipped(tmp_path, caplog, line, cause):
         ("a.txt", "", "holds no text"),
         ("a.txt", " \n\n", "holds no text"),
         ("a.json", "[]", "holds no text"),
+        ("a.jsonl.txt", LINES, "End its name in .jsonl"),
+        ("no ending", LINES, "End its name in .jsonl"),
+        ("a.txt", table("\t"), "End its name in .jsonl or .csv"),
         ("a.csv", "id,text\n", "holds no text"),
         ("a.csv", "id,story,kind\n1,Once,text\n2,Twice,text\n", "line 1: .*'id', 'story', 'kind'"),
         ("a.csv", "text,Text\na,b\n", "--text-field"),
