@@ -3,11 +3,13 @@
 import hashlib
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from maskllm.errors import UserError
-from maskllm.io.files import check_version
+from maskllm.io import record
 from maskllm.io.storage import Location, is_url
 
 RECORDS = STORE, UNFINISHED, BLEND = "store.json", "unfinished.json", "blend.json"
@@ -17,6 +19,7 @@ RULES = "2:"
 DTYPES = {"uint16": "<u2", "int32": "<i4"}
 
 _MAX_BYTES = 64 << 20
+_FIX = "Restore it, or delete the store and prepare it again."
 
 
 @dataclass(frozen=True)
@@ -81,12 +84,11 @@ def shard_name(index: int) -> str:
 
 
 def damaged(what: object, reason: str) -> UserError:
-    return UserError(f"{what} is damaged: {reason}. Restore it, or delete the store and prepare it again.")
+    return UserError(f"{what} is damaged: {reason}. {_FIX}")
 
 
 def load(location: Location) -> Manifest:
-    content = _read(location, "maskllm-tokens")
-    try:
+    with _reading(location, "maskllm-tokens") as content:
         loaded = Manifest(
             content["examples"],
             content["dtype"],
@@ -95,11 +97,9 @@ def load(location: Location) -> Manifest:
             [StoredShard(**shard) for shard in content["shards"]],
         )
         counts = [count for shard in loaded.shards for count in (shard.documents, shard.tokens)]
-        if loaded.dtype in DTYPES and all(type(count) is int and count >= 0 for count in counts):
-            return loaded
-    except (KeyError, TypeError):
-        pass
-    raise damaged(location, "a field is missing or of the wrong kind")
+        if loaded.dtype not in DTYPES or not all(type(count) is int and count >= 0 for count in counts):
+            raise ValueError("a type or a count is wrong")
+    return loaded
 
 
 def write_blend(folder: Location, members: list[tuple[float | None, str]]) -> None:
@@ -109,17 +109,11 @@ def write_blend(folder: Location, members: list[tuple[float | None, str]]) -> No
 
 
 def read_blend(folder: Location) -> list[tuple[float | None, str]]:
-    content = _read(folder / BLEND, "maskllm-blend")
-    try:
+    with _reading(folder / BLEND, "maskllm-blend") as content:
         members = [(source["weight"], source["path"]) for source in content["sources"]]
-        if members and all(weight is None or 0 < weight < math.inf for weight, _ in members):
-            return [
-                (w, path if is_url(path) or path.startswith("/") else f"{folder}/{path}")
-                for w, path in members
-            ]
-    except (KeyError, TypeError, AttributeError):
-        pass
-    raise damaged(folder / BLEND, "a field is missing or of the wrong kind")
+        if not members or not all(weight is None or 0 < weight < math.inf for weight, _ in members):
+            raise ValueError("a weight is wrong")
+        return [(w, path if is_url(path) or path[:1] == "/" else f"{folder}/{path}") for w, path in members]
 
 
 def _checksum(content: dict[str, Any]) -> str:
@@ -127,20 +121,15 @@ def _checksum(content: dict[str, Any]) -> str:
 
 
 def _write(location: Location, kind: str, fields: dict[str, Any]) -> None:
-    content = {"format": kind, "version": VERSION, **fields}
-    location.write_bytes((json.dumps({**content, "checksum": _checksum(content)}, indent=2) + "\n").encode())
+    content = {"format": kind, **fields}
+    record.write(location, VERSION, content | {"checksum": _checksum(content | {"version": VERSION})})
 
 
-def _read(location: Location, kind: str) -> dict[str, Any]:
+@contextmanager
+def _reading(location: Location, kind: str) -> Iterator[dict[str, Any]]:
     if location.size() > _MAX_BYTES:
         raise damaged(location, f"it is larger than {_MAX_BYTES >> 20} MB")
-    try:
-        content = json.loads(location.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise damaged(location, f"it is not valid JSON ({error})") from error
-    if not isinstance(content, dict) or content.get("format") != kind:
-        raise UserError(f"{location} does not describe a token store. Check the path, or prepare it again.")
-    check_version(str(location), content.get("version"), VERSION)
-    if content.pop("checksum", None) != _checksum(content):
-        raise damaged(location, "its checksum is wrong, so it was changed after it was written")
-    return content
+    with record.reading(location, VERSION, _FIX) as (content, version):
+        if content.pop("checksum") != _checksum(content | {"version": version}) or content["format"] != kind:
+            raise ValueError("its checksum is wrong, so it was changed after it was written")
+        yield content

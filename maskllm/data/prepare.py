@@ -56,11 +56,9 @@ class Preparation:
         ]
         limits = token_limits(self._groups[0], config.max_tokens)
         self._sources = [source for group in self._groups for source in group]
-        has_text = any(source.kind == "text" for source in self._sources)
-        self._is_blend = len(self._sources) > 1 and has_text
-        others = (manifest.STORE, manifest.UNFINISHED) if self._is_blend else (manifest.BLEND,)
-        if has_text and any((self._out / name).exists() for name in others):
-            raise UserError(f"{out} holds tokens made from other sources. Choose another --out.")
+        self._is_blend = len(self._sources) > 1 and any(source.kind == "text" for source in self._sources)
+        if self._is_blend:
+            self._out.require_output(manifest.BLEND)
         self._writers: dict[int, StoreWriter] = {}
         self._sizes: dict[int, tuple[int, int]] = {}  # documents and tokens
         for index, source in enumerate(self._sources):

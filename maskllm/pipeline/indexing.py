@@ -18,6 +18,7 @@ from maskllm.data.tokens.corpus import Stretch
 from maskllm.errors import UserError
 from maskllm.io import lease
 from maskllm.io.digest import digest
+from maskllm.io.record import require_made_from
 from maskllm.io.storage import Location
 from maskllm.model.fingerprint import files_fingerprint
 from maskllm.model.loading import load_config, load_tokenizer
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 def index_corpus(config: Config, executor: Executor) -> IndexRecord:
     folder = IndexFolder(Location(config.out))
-    folder.root.require_output(RECORD, lease.FILE_NAME)
+    folder.root.require_output(RECORD)
     check_sources(config)
     tokenizer = load_tokenizer(config)
     reading = replace(config.section(TextOptions), data=(), skip_bad=False)
@@ -77,15 +78,11 @@ def _resumed(config: Config, folder: IndexFolder, data: str) -> IndexRecord:
     made_from, stored = {"--data": data, **checked_settings(config)}, folder.load()
     if not stored or not (stored.sha256 or folder.embeddings.children()):
         return IndexRecord(made_from=made_from, **names)
-    changed = [flag for flag, value in made_from.items() if stored.made_from.get(flag) != value]
+    require_made_from(folder.root, "an index", stored.made_from, made_from)
     if stored.sha256:  # a type with "np" is searched as one without it is
-        kinds = [
-            kind.removesuffix("np") for kind in (stored.index_type, search.index_type(config, stored.indexed))
-        ]
-        changed += ["--index-type"] * (kinds[0] != kinds[1])
-        changed += ["--train-chunks"] * (stored.train_chunks != config.train_chunks)
-    if changed:
-        raise UserError(f"{folder.root} holds an index made with another {changed[0]}. Choose another --out.")
+        then = {"--index-type": stored.index_type.removesuffix("np"), "--train-chunks": stored.train_chunks}
+        now = search.index_type(config, stored.indexed).removesuffix("np"), config.train_chunks
+        require_made_from(folder.root, "an index", then, dict(zip(then, now, strict=True)))
     return replace(stored, **names)
 
 

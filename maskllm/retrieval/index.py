@@ -1,6 +1,5 @@
 """An index's folder: the FAISS file, and a record of the corpus and the embedder that it was made from."""
 
-import json
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from maskllm.config.common import ModelOptions
 from maskllm.data.text.own_folders import checksum
 from maskllm.errors import UserError
-from maskllm.io.files import check_version
+from maskllm.io.record import reading, write
 from maskllm.io.storage import Location
 from maskllm.model.fingerprint import files_fingerprint
 from maskllm.retrieval.chunks import ChunkSource, StorePart
@@ -17,6 +16,7 @@ from maskllm.retrieval.embedder import Behaviour
 
 VERSION = 2
 RECORD, VECTORS = "index.json", "index.faiss"
+_FIX = "Delete the index, and index the text again."
 _ROUNDING = 0.03  # how far 16-bit arithmetic may move a vector of length 1
 
 
@@ -43,19 +43,12 @@ class IndexFolder:
         file = self.root / RECORD
         if not file.exists():
             return None
-        try:
-            stored = json.loads(file.read_bytes())
-            check_version(str(file), stored.pop("version", None), VERSION)
-            record = IndexRecord(**stored)
-            self.source(record, ModelOptions())
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise self._damaged(f"{RECORD}: {error}") from error
+        with reading(file, VERSION, _FIX) as (fields, _):
+            self.source(record := IndexRecord(**fields), ModelOptions())
         return record
 
     def save(self, record: IndexRecord) -> None:
-        (self.root / RECORD).write_bytes(
-            json.dumps({"version": VERSION, **asdict(record)}, indent=1).encode()
-        )
+        write(self.root / RECORD, VERSION, asdict(record))
 
     def finished(self) -> IndexRecord:
         """The record of an index that can be searched with the embedder that it names."""
@@ -107,4 +100,4 @@ class IndexFolder:
         )
 
     def _damaged(self, cause: str) -> UserError:
-        return UserError(f"The index {self.root} is damaged ({cause}). Delete it, and index the text again.")
+        return UserError(f"The index {self.root} is damaged ({cause}). {_FIX}")

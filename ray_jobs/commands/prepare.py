@@ -22,7 +22,7 @@ def main(config: Config) -> Result:
         loading.window_length(loading.load_config(config), config.seq_len)
     tokenizer, out = loading.load_tokenizer(config), Location(config.out)
     if has_text:
-        out.require_output(*RECORDS, lease.FILE_NAME)
+        out.require_output(*RECORDS)
     with (
         lease.writing(out) if has_text else nullcontext(),
         closing(OnRay(replace(config, device="cpu"))) as executor,

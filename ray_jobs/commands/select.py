@@ -22,7 +22,7 @@ def main(config: Config) -> Result:
     from maskllm.pipeline.spec import with_absolute_paths
 
     out, text = Location(config.out), f"{config.out.rstrip('/')}/{TEXT}"
-    out.require_output(SELECTION, lease.FILE_NAME)
+    out.require_output(SELECTION)
     with lease.writing(out), closing(OnRay(config)) as executor:
         selected = select_text(with_absolute_paths(config), executor)
     return Result(

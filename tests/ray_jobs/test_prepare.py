@@ -91,7 +91,7 @@ def test_a_finished_blend_stays_until_a_larger_one_is_finished(tmp_path, tokeniz
     before = describe_store(tmp_path / "out")
     with pytest.raises(UserError, match="line 2"):
         prepare(1, a, 2, b, 3, jsonl(tmp_path / "c.jsonl", ["fine", {"url": "only"}]))
-    with pytest.raises(UserError, match="from other sources"):
+    with pytest.raises(UserError, match="holds something else"):
         prepare(a)
     assert describe_store(tmp_path / "out") == before
     prepare(1, a, 2, b, 3, jsonl(tmp_path / "c.jsonl", ["fine"]))

@@ -26,7 +26,6 @@ from maskllm.data.text.text_file import File, format_of
 from maskllm.data.tokens.chunks import Chunk, Reading, encode_chunk
 from maskllm.data.tokens.encoder import Encoder
 from maskllm.errors import UserError
-from maskllm.io import lease
 from maskllm.io.digest import digest
 from maskllm.io.files import is_partial
 from maskllm.io.progress import progress_bar
@@ -58,7 +57,7 @@ class StoreWriter:
         out: Location,
         max_tokens: int | None,
     ) -> None:
-        out.require_output(STORE, UNFINISHED, lease.FILE_NAME)
+        out.require_output(STORE, UNFINISHED)
         self._source, self._options, self._out = source, options, out
         first = first_document(source, options)
         first = first if tokenizer.chat_template else first.without_chat()

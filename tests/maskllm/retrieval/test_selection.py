@@ -180,7 +180,7 @@ def test_a_damaged_or_mismatched_index_is_refused_by_name(flat, home, tokenizer,
         return changed("index.json", lambda text: json.dumps(json.loads(text) | fields).encode())
 
     assert "checksum of index.faiss" in changed("index.faiss", lambda data: data[:-1] + bytes([data[-1] ^ 1]))
-    assert "is damaged (index.json" in changed("index.json", lambda data: data[:-9])
+    assert "index.json is damaged" in changed("index.json", lambda data: data[:-9])
     assert "format version 3" in recording(version=3)
     assert "The embedder" in recording(embedder=str(save_tiny_embedder(tmp_path / "other", seed=1)))
     other = write_store(tmp_path / "store", options(home / "sample.jsonl"), tokenizer)
