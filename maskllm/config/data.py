@@ -35,8 +35,6 @@ class TextOptions(Options):
 
     def check(self) -> None:
         super().check()
-        if self.prompt_field and not self.text_field:
-            raise UserError("--prompt-field needs --text-field, to name the field that holds the target.")
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):

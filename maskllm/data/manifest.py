@@ -15,7 +15,7 @@ from maskllm.io.storage import Location, is_url
 RECORDS = STORE, UNFINISHED, BLEND = "store.json", "unfinished.json", "blend.json"
 VERSION = 1
 # Opens `Origin.settings`. Raise it when the same file would give other tokens. The first rules had no number.
-RULES = "2:"
+RULES = 3
 DTYPES = {"uint16": "<u2", "int32": "<i4"}
 
 _MAX_BYTES = 64 << 20
@@ -41,6 +41,10 @@ class TokenizerRecord:
     joiner: str
     bos: str
 
+    @property
+    def has_template(self) -> bool:
+        return "+" in self.fingerprint
+
 
 @dataclass
 class Origin:
@@ -55,8 +59,8 @@ class Origin:
     skipped: int = 0
 
     @property
-    def has_first_rules(self) -> bool:
-        return not self.settings.startswith(RULES)
+    def rules(self) -> int:
+        return int(self.settings.rpartition(":")[0] or 1)
 
 
 @dataclass

@@ -116,9 +116,16 @@ def select_for_run(bench: Workbench, executor: Executor) -> str:
 
 
 def _sample_of(config: Config) -> DataOptions:
-    """In a run, the options that say how to read text are --data's."""
-    reading = ("text_field", "prompt_field", "encoding", "skip_bad") if not config.data else ()
-    return DataOptions(data=config.like, **{name: getattr(config, name) for name in reading})
+    """It is read as --data is. In a run, the fields that are named may be --data's alone."""
+    sample = DataOptions(data=config.like, encoding=config.encoding, skip_bad=config.skip_bad)
+    named = replace(sample, text_field=config.text_field, prompt_field=config.prompt_field)
+    if config.data:
+        try:
+            check_sources(named)
+        except UserError:
+            check_sources(sample)
+            return sample
+    return named
 
 
 def _choose(config: Config, record: IndexRecord, queries: Embedding, held_out: Config | None) -> Selected:

@@ -25,16 +25,17 @@ class Document(NamedTuple):
     starts: bool = True
     ends: bool = True
     template_options: dict[str, Any] | None = None  # for the chat template, such as `enable_thinking`
-    plain: str | None = None  # a chat's own text field, for a model that has no chat template
+    plain: "Document | None" = None  # a chat as text or as a pair, for a model that has no chat template
     notes: tuple[str, ...] = ()  # what the user should hear about this record
+    written: Any = None  # in generated text, the tokens that the model wrote
+    raw: Any = None  # of a prompt, the record as it was read
 
     @property
     def is_example(self) -> bool:
         return self.prompt is not None or self.messages is not None
 
     def without_chat(self) -> "Document":
-        note = "the chat is not used, and its text field is read instead"
-        return self if self.plain is None else Document(self.plain, self.line, notes=(note,))
+        return self.plain._replace(line=self.line, raw=self.raw) if self.plain else self
 
     def notices(self, file: str) -> list["Problem"]:
         return [Problem(f"{file}, line {self.line}: {note}.", "notice", note) for note in self.notes]

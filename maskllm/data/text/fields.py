@@ -1,163 +1,88 @@
-"""Finding the text, the prompt and target, or the chat in a record."""
+"""From the fields of a record to running text, a prompt with its target, or a chat."""
 
-from collections.abc import Iterable
-from functools import lru_cache
-from typing import Any, NamedTuple
+import json
+from typing import Any
 
 from maskllm.data.text.chats import Json, from_cell, is_turn, normal_messages, normal_tools
 from maskllm.data.text.documents import Broken, Document, plain_name, valid_text
-from maskllm.errors import UserError
+from maskllm.data.text.layouts import ANSWERS, CHATS, TARGETS, TEXTS, Layouts, RecordFields, among
 
 MAX_EXAMPLE = 4_000_000  # characters; an example is tokenised whole
 
-_TEXTS = ("text", "content", "body")
-_CHATS = ("messages", "conversations", "conversation")
-_RARE_CHATS = ("chat", "dialog", "dialogue", "turns", "contents")  # only if no other field has a known name
-_PROMPTS = ("prompt", "instruction", "input", "inputs")
-_QUESTIONS = (*_PROMPTS, "question", "query")
-_TARGETS = ("completion", "target", "targets", "response", "output")
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
-_WRAPPERS = ("data", "records", "rows", "items", "documents", "examples")
+_OF_CHATS = (*_SYSTEMS, "history", "tools", "functions", "chat_template_kwargs")
 # Fields that describe a record, and are no part of what the model should read.
 _LABELS = {"", "id", "idx", "index", "uuid", "source", "url", "category", "meta", "metadata", "unnamed: 0"}
 
 
-class RecordFields(NamedTuple):
-    text: str | None  # the running text, the chat or the target; None for a prompt without an answer
-    prompt: str | None = None
-    context: str | None = None  # what an instruction is about
-
-    @property
-    def fields(self) -> list[str]:
-        return [name for name in self if name is not None]
-
-
-def _among(names: Iterable[str], *wanted: str) -> list[str]:
-    return [name for want in wanted for name in names if plain_name(name) == plain_name(want)]
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in list(names)[:20]) or "none"
-
-
-class Fields:
-    """Turns records into documents, by the fields that the user named or else by well-known names.
-
-    With `prompts`, a record needs no answer.
-    """
-
-    def __init__(self, text_field: str = "", prompt_field: str = "", prompts: bool = False) -> None:
-        self._text, self._prompt, self.prompts = text_field, prompt_field, prompts
-        self.layouts = lru_cache(maxsize=64)(self._layouts)
-
-    def _layouts(self, names: tuple[str, ...]) -> list[RecordFields]:
-        """The ways to read a record that has these fields. A chat beats a pair, and a pair beats text."""
-
-        def named(wanted: str) -> list[str]:
-            return [name for name in names if name == wanted] or _among(names, wanted)
-
-        def alone(*wanted: str) -> list[RecordFields]:
-            return [RecordFields(name) for name in _among(names, *wanted)]
-
-        if self._text and not self._prompt:
-            return [RecordFields(text) for text in named(self._text)]
-        instructed = _among(named(self._prompt) if self._prompt else names, "instruction")
-        contexts = [name for name in _among(names, "input", "context") if name not in named(self._text)]
-        context = contexts[0] if instructed and contexts else None
-
-        def pairs(prompts: list[str], targets: Iterable[str | None]) -> list[RecordFields]:
-            return [RecordFields(t, p, context) for t in targets for p in prompts if p != context]
-
-        if self._prompt:
-            return pairs(named(self._prompt), named(self._text))
-        questions = _among(names, *_QUESTIONS) if self.prompts else []
-        return (
-            alone(*_CHATS)
-            or pairs(_among(names, *_PROMPTS), _among(names, *_TARGETS))
-            or pairs(questions, [None])[:1]
-            or alone(*_TEXTS)
-            or alone(*_RARE_CHATS)
-        )
-
-    def layout(self, names: tuple[str, ...]) -> RecordFields:
-        found = self.layouts(names)
-        if len(found) > 1:
-            ways = " or ".join(" with ".join(map(repr, layout.fields[::-1])) for layout in found)
-            pairs = " (and --prompt-field)" if any(layout.prompt for layout in found) else ""
-            raise UserError(
-                f"the text could be in {ways}; the fields are {_listed(names)}. "
-                f"Choose with --text-field{pairs}."
-            )
-        if not found:
-            wanted = " and ".join(repr(name) for name in (self._prompt, self._text) if name) or "the text"
-            raise Broken(f"no field for {wanted} among {_listed(names)}; --text-field names the right one")
-        return found[0]
-
-    def is_running_text(self, layout: RecordFields) -> bool:
-        """Whether the field's name alone says so."""
-        return layout.prompt is None and plain_name(layout.text or "") in _TEXTS
-
-    def unwrap(self, value: object) -> Iterable[object]:
-        """The records in a whole table, as pandas or an export writes one, or else the value itself."""
-        if isinstance(value, list) and value and is_turn(value[0]):
-            return value if self._text and self.layouts(tuple(value[0])) else [{"messages": value}]
-        if not isinstance(value, dict) or not value:
-            return [value]
-        known, first = self.layouts(tuple(value)), next(iter(value.values()))
-        if isinstance(first, dict) and all(isinstance(inner, dict) for inner in value.values()):
-            if not known and self.layouts(tuple(first)):
-                return value.values()  # {row: {column: cell}}
-            is_table = all(inner.keys() == first.keys() for inner in value.values()) and not is_turn(first)
-            if is_table and (len(value) > 1 or all(map(str.isdigit, first))):  # {column: {row: cell}}
-                return ({name: column[row] for name, column in value.items()} for row in first)
-        for name in [] if known else _among(value, *_WRAPPERS):
-            if isinstance(rows := value[name], list) and rows:
-                if isinstance(names := value.get("columns"), list) and all(type(r) is list for r in rows):
-                    return (dict(zip(map(str, names), row, strict=False)) for row in rows)
-                return rows
-        return [value]
+class Fields(Layouts):
+    """Turns records into documents."""
 
     def document(self, record: object, line: int) -> Document:
+        """An empty row gives a blank document."""
         if isinstance(record, str):
-            return (
-                Document("", line, valid_text(record)) if self.prompts else Document(valid_text(record), line)
+            document = (
+                Document("", prompt=valid_text(record)) if self.prompts else Document(valid_text(record))
             )
-        if not isinstance(record, dict):
+        elif not isinstance(record, dict):
             raise Broken(f"expected an object with a text field, found {str(record)[:40]}")
+        elif all(map(_is_empty, record.values())):
+            return Document("", line)
+        else:
+            written = record.get("written") if isinstance(record.get("written"), dict) else None
+            own = {name: value for name, value in record.items() if not (written and value is written)}
+            document = self._read(own)._replace(written=written)
+        if len(document.text) + len(document.prompt or "") > MAX_EXAMPLE and (
+            document.is_example or self.prompts
+        ):
+            raise Broken(f"an example or prompt longer than the limit of {MAX_EXAMPLE:,} characters")
+        if self.prompts and not _asks(document):
+            return Document("", line)
+        return document._replace(line=line, raw=record if self.prompts else None)
+
+    def _read(self, record: Json) -> Document:
         if not self._text and "role" in record and "content" in record:
             raise Broken('a chat message on its own; a chat is a list of them, or {"messages": [...]}')
-        layout = self.layout(tuple(record))
+        # A list of accepted answers is no target, but a scorer can use it.
+        lists = [name for name in among(record, *ANSWERS) if isinstance(record[name], list)]
+        layout = self.layout(tuple(name for name in record if self._text or name not in lists))
+        if all(_is_empty(record[name]) for name in layout.fields):
+            return Document("")
         if layout.prompt is None and layout.text and not self._holds_chat(layout.text, record[layout.text]):
-            return Document(_text_of(record, layout.text), line)
+            return Document(_text_of(record, layout.text))
         rest = {name: value for name, value in record.items() if name not in layout.fields}
         turns = _turns(record, layout)
         document = self._chat(turns, rest) if turns is not None else self._pair(record, layout)
-        if len(document.text) + len(document.prompt or "") > MAX_EXAMPLE:
-            raise Broken(f"an example longer than the limit of {MAX_EXAMPLE:,} characters")
         unused = [name for name in rest if not _is_empty(rest[name]) and plain_name(name) not in _LABELS]
         notes = [f"the field {name[:40]!r} is not used" for name in unused]
-        text = next((rest[name] for name in _among(unused, *_TEXTS) if isinstance(rest[name], str)), None)
-        plain = valid_text(text) if text and turns is not None and not self._text else None
-        return document._replace(line=line, notes=(*document.notes, *notes), plain=plain)
+        text = next((rest[name] for name in among(unused, *TEXTS) if isinstance(rest[name], str)), None)
+        plain = None
+        if text and turns is not None and not self._text:
+            plain = Document(
+                valid_text(text), notes=("the chat is not used, and its text field is read instead",)
+            )
+        elif document.messages and _is_bare(record, layout):
+            plain = _as_pair(document.messages)
+        return document._replace(notes=(*document.notes, *notes), plain=plain)
 
     def _holds_chat(self, name: str, value: object) -> bool:
         if isinstance(value, list) or not value:
             return isinstance(value, list)
-        if plain_name(name) in _TEXTS:
+        if plain_name(name) in TEXTS:
             return False
-        return plain_name(name) in _CHATS or not self._text or _as_turns(value) is not None
+        return plain_name(name) in CHATS or not self._text or _as_turns(value) is not None
 
     def _pair(self, record: Json, layout: RecordFields) -> Document:
-        target = _text_of(record, layout.text)
+        target = _spelled(_target(record, layout))
         if not target.strip() and not self.prompts:
             raise Broken(f"the target {layout.text!r} is empty")
-        return Document(target, prompt=_text_of(record, layout.prompt))
+        return Document(target, prompt=_request(record, layout))
 
     def _chat(self, turns: object, rest: Json) -> Document:
         """Takes the fields that belong to the chat out of `rest`."""
 
         def take(*wanted: str) -> Any:
-            name = next((name for name in _among(rest, *wanted) if not _is_empty(rest[name])), None)
+            name = next((name for name in among(rest, *wanted) if not _is_empty(rest[name])), None)
             return None if name is None else rest.pop(name)
 
         unused: list[str] = []
@@ -165,6 +90,9 @@ class Fields:
         messages = normal_messages(
             [*_history(take("history")), *listed] if type(listed) is list else turns, unused
         )
+        if messages and messages[-1]["role"] != "assistant":  # a logged request, with its reply beside it
+            answer = take(*TARGETS, *(name for name in among(rest, *ANSWERS) if type(rest[name]) is not list))
+            messages += normal_messages(_answer_turns(answer, in_chat=True), unused)
         if system := take(*_SYSTEMS):
             turn = system if isinstance(system, dict) else {"content": system}
             opening = normal_messages([turn | {"role": "system"}])
@@ -207,22 +135,61 @@ def _as_turns(value: object) -> list[Any] | None:
     return found if isinstance(value, list) or (type(found) is list and any(map(is_turn, found))) else None
 
 
+def _target(record: Json, layout: RecordFields) -> Any:
+    return None if layout.text is None else record[layout.text]
+
+
+def _spelled(value: object) -> str:
+    """A number, a flag or an object is written as JSON spells it."""
+    text = value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False, default=str)
+    return valid_text(text or "")
+
+
+def _answer_turns(answer: object, in_chat: bool) -> list[Any]:
+    if (in_chat or not isinstance(answer, str)) and (turns := _as_turns(answer)) is not None:
+        return turns
+    return [{"role": "assistant", "content": text}] if (text := _spelled(answer)).strip() else []
+
+
+def _request(record: Json, layout: RecordFields) -> str:
+    """An instruction opens its request. Any other prompt closes it, since the answer goes on from its end."""
+    contexts = (record[name] if type(record[name]) is list else [record[name]] for name in layout.contexts)
+    about, prompt = [_spelled(part) for parts in contexts for part in parts], _text_of(record, layout.prompt)
+    is_instruction = plain_name(layout.prompt or "") == "instruction"
+    return "\n\n".join(filter(None, [prompt, *about] if is_instruction else [*about, prompt]))
+
+
+def _is_bare(record: Json, layout: RecordFields) -> bool:
+    """Whether the prompt and its target are plain text, which needs no chat template."""
+    if layout.prompt is None or plain_name(layout.prompt) == "instruction":
+        return False
+    answer = _target(record, layout)
+    return _as_turns(record[layout.prompt]) is None and (isinstance(answer, str) or _as_turns(answer) is None)
+
+
 def _turns(record: Json, layout: RecordFields) -> object:
     """The record as a chat, or None if it is a bare prompt and target."""
-    answer = None if layout.text is None else record[layout.text]
     if layout.prompt is None:
-        return answer
-    before = _as_turns(record[layout.prompt])
-    after = _as_turns(answer) if before is not None or not isinstance(answer, str) else None
-    if before is None and after is None and plain_name(layout.prompt) != "instruction":
+        return _target(record, layout)
+    if _is_bare(record, layout) and not among(record, *_OF_CHATS):
         return None
-    if before is None:
-        request = filter(None, [_text_of(record, layout.prompt), _text_of(record, layout.context)])
-        before = [{"role": "user", "content": "\n\n".join(request)}]
-    if after is None:
-        text = _text_of(record, layout.text)
-        after = [{"role": "assistant", "content": text}] if text.strip() else []
-    return before + after
+    before = _as_turns(record[layout.prompt])
+    after = _answer_turns(_target(record, layout), in_chat=before is not None)
+    return [*([{"role": "user", "content": _request(record, layout)}] if before is None else before), *after]
+
+
+def _as_pair(messages: list[Json]) -> Document:
+    texts = [message["content"] for message in messages]
+    answer = texts.pop() if messages[-1]["role"] == "assistant" else ""
+    return Document(answer, prompt="\n\n".join(texts))
+
+
+def _asks(document: Document) -> bool:
+    if document.messages is None:
+        return bool((document.text if document.prompt is None else document.prompt).strip())
+    turns = [message for message in document.messages if message["role"] != "system"]
+    questions = [turn for turn in turns if turn["role"] != "assistant"]
+    return any(turn["content"].strip() for turn in questions or turns)
 
 
 def _history(value: object) -> list[Any]:

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
+from itertools import filterfalse
 
 from maskllm.data import manifest
 from maskllm.data.text.hub import saved_files
@@ -24,8 +25,9 @@ _STRAY = re.compile(
     re.IGNORECASE,
 )
 _OUTPUTS = {*manifest.RECORDS, "config.yaml", "mask.safetensors"}
-_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
+_HELD_OUT = re.compile(
+    r"(?<![a-z])(test(set|ing)?|val(id(ation)?)?|dev|eval(uation)?|h[eo]ld.?out)(?![a-z])", re.I
+)
 
 
 def files_in(folder: str) -> list[str]:
@@ -99,19 +101,26 @@ def choose_text(word: str, names: list[str], by_pattern: bool) -> list[str]:
         )
     if others := sorted(set(names) - set(chosen)):
         _warn(f"Not read as data: {_some(others)}.")
-    folder = _before_wildcards(word) if by_pattern else word.rstrip("/")
-    held_out = [name for name in chosen if _HELD_OUT.search(name.removeprefix(folder))]
-    if held_out and any(_TRAIN.search(name.removeprefix(folder)) for name in {*chosen} - {*held_out}):
-        _warn(f"Every split in {word} is read, {_some(held_out)} too. Name the train files to avoid that.")
-    warn_of_copies(chosen)
+    chosen = _less_held_out(chosen, _before_wildcards(word) if by_pattern else word.rstrip("/"))
+    stems = Counter(stem_of(name) for name in chosen if format_of(name))
+    if copies := [name for name in chosen if format_of(name) and stems[stem_of(name)] > 1]:
+        raise UserError(  # text that is read twice can be both learned and tested on
+            printable(f"{word} holds files that may be copies: {_some(copies)}. Name those to read.")
+        )
     return chosen
 
 
-def warn_of_copies(names: list[str]) -> None:
-    """Text that is read twice can be both learned and tested on."""
-    stems = Counter(stem_of(name) for name in names if format_of(name))
-    if copies := [name for name in names if format_of(name) and stems[stem_of(name)] > 1]:
-        _warn(f"These files may be copies of each other, and all are read: {_some(copies)}. Give only one.")
+def _less_held_out(names: list[str], folder: str) -> list[str]:
+    """Test and validation files are read only if they are asked for by name, or if there are no others."""
+
+    def is_held_out(name: str) -> bool:
+        return bool(format_of(name) and _HELD_OUT.search(name.removeprefix(folder)))
+
+    held_out = list(filter(is_held_out, names))
+    if not held_out or len(held_out) == len(names):
+        return names
+    _warn(f"Not read, since they look like test or validation files: {_some(held_out)}. Name them if needed.")
+    return list(filterfalse(is_held_out, names))
 
 
 def _some(names: list[str]) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from maskllm.data import manifest
-from maskllm.data.text.folders import choose_text, files_in, files_matching, warn_of_copies
+from maskllm.data.text.folders import choose_text, files_in, files_matching
 from maskllm.data.text.hub import HubShard, hub_shards
 from maskllm.data.text.own_folders import require_whole_copies
 from maskllm.data.text.text_file import File, format_of
@@ -53,7 +53,6 @@ def find_sources(words: Sequence[str]) -> list[Source]:
     if len(texts) < 2:
         return found
     parts = {getattr(part, "location", part): part for source in texts for part in source.parts}
-    warn_of_copies([part.name for part in parts.values() if isinstance(part, File)])
     joined = Source(f"{texts[0].name} and {len(texts) - 1} more", "text", tuple(parts.values()))
     return [joined, *(source for source in found if source.kind != "text")]
 

@@ -33,9 +33,9 @@ class Chunk:
     ends: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
 
 
-def _items(part: Part, options: TextOptions, examples: bool) -> Iterator[Document | Problem]:
+def _items(part: Part, options: TextOptions, examples: bool, chats: bool) -> Iterator[Document | Problem]:
     for found in part.read(fields_of(options), options.encoding):
-        item = found if examples or isinstance(found, Problem) else found.without_chat()
+        item = found if chats or isinstance(found, Problem) else found.without_chat()
         if isinstance(item, Problem):
             yield item
         elif is_blank(item):
@@ -63,6 +63,7 @@ class Reading:
     parts: tuple[Part, ...]
     options: TextOptions
     examples: bool
+    chats: bool  # whether a chat template is used
     first: int
     skip: int
 
@@ -70,7 +71,7 @@ class Reading:
         for index in range(self.first, len(self.parts)):
             part, skip = self.parts[index], self.skip if index == self.first else 0
             chunk, size = Chunk(index, part.name, self.examples, skip), 0
-            for item in islice(_items(part, self.options, self.examples), skip, None):
+            for item in islice(_items(part, self.options, self.examples, self.chats), skip, None):
                 chunk.items += 1
                 if isinstance(item, Problem):
                     chunk.problems.append(item)

@@ -38,7 +38,7 @@ def open_corpus(
     if source.kind == "store":
         store = Store(source.name)
         _require_tokenizer(source.name, store.manifest, tokenizer)
-        if store.manifest.examples and store.manifest.origin.has_first_rules:
+        if store.manifest.examples and store.manifest.origin.rules == 1:
             log.warning(OUTDATED, source.name)
         return store.corpus()
     scratch = Scratch()
@@ -48,7 +48,7 @@ def open_corpus(
 
 
 def _require_tokenizer(name: str, stored: manifest.Manifest, tokenizer: PreTrainedTokenizerBase) -> None:
-    chat = "+" in stored.tokenizer.fingerprint and bool(tokenizer.chat_template)
+    chat = stored.tokenizer.has_template and bool(tokenizer.chat_template)
     ours = Encoder(tokenizer, chat).record(stored.examples)
     if ours.fingerprint != stored.tokenizer.fingerprint:
         same_words = ours.fingerprint.partition("+")[0] == stored.tokenizer.fingerprint.partition("+")[0]

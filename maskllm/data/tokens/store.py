@@ -50,7 +50,7 @@ class Store:
             tokenizer.joiner,
             tokenizer.bos,
             origin=self.manifest.origin.data,
-            has_first_rules=self.manifest.origin.has_first_rules,
+            has_first_rules=self.manifest.origin.rules == 1,
         )
 
     def verify(self, index: int) -> None:

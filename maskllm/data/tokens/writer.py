@@ -59,19 +59,27 @@ class StoreWriter:
     ) -> None:
         out.require_output(STORE, UNFINISHED)
         self._source, self._options, self._out = source, options, out
-        first = first_document(source, options)
-        first = first if tokenizer.chat_template else first.without_chat()
-        self.encoder = Encoder(tokenizer, chat=first.messages is not None)
-        dtype = "uint16" if self.encoder.vocabulary <= 1 << 16 and not first.is_example else "int32"
-        settings = RULES + digest(options.text_field, options.prompt_field, options.encoding)
+        self.finished = (out / STORE).exists()
+        record = out / (STORE if self.finished else UNFINISHED)
+        earlier = manifest.load(record) if record.exists() else None
+        if earlier and self.finished:  # today's rules may read its text in another way, or not at all
+            examples, chat = (
+                earlier.examples,
+                earlier.tokenizer.has_template and bool(tokenizer.chat_template),
+            )
+        else:
+            first = first_document(source, options)
+            first = first if tokenizer.chat_template else first.without_chat()
+            examples, chat = first.is_example, first.messages is not None
+        self.encoder = Encoder(tokenizer, chat)
+        dtype = "uint16" if self.encoder.vocabulary <= 1 << 16 and not examples else "int32"
+        settings = f"{RULES}:{digest(options.text_field, options.prompt_field, options.encoding)}"
         origin = Origin(source.name, settings, max_tokens)
-        self.manifest = Manifest(first.is_example, dtype, self.encoder.record(first.is_example), origin)
+        self.manifest = Manifest(examples, dtype, self.encoder.record(examples), origin)
         self._digests, self._limit = [""], max_tokens or math.inf
         self._first_unchecked = 0
 
-        self.finished = (out / STORE).exists()
-        if self.finished or (out / UNFINISHED).exists():
-            earlier = manifest.load(out / (STORE if self.finished else UNFINISHED))
+        if earlier:
             difference = self._difference(earlier)
             if difference and self.finished:
                 raise UserError(f"{out} holds tokens made {difference}. Choose another --out, or delete it.")
@@ -91,7 +99,8 @@ class StoreWriter:
         """What is left to read."""
         origin = self.manifest.origin
         first = max(0, origin.parts - 1)
-        return Reading(self._source.parts, self._options, self.manifest.examples, first, origin.items)
+        examples, chats = self.manifest.examples, self.manifest.tokenizer.has_template
+        return Reading(self._source.parts, self._options, examples, chats, first, origin.items)
 
     def expected_tokens(self) -> float:
         """A rough count of what is left to tokenise, from the sizes of the files and --max-tokens."""
@@ -159,13 +168,14 @@ class StoreWriter:
 
     def _digest_of(self, origin: Origin) -> str:
         for part in self._source.parts[len(self._digests) - 1 : origin.parts]:
-            self._digests.append(digest(self._digests[-1], part.identity(strict=not origin.has_first_rules)))
+            ending = f" {format_of(part.name)}" * (origin.rules > 2)  # which decides how it is read
+            self._digests.append(digest(self._digests[-1], part.identity(strict=origin.rules > 1) + ending))
         return self._digests[origin.parts]
 
     def _is_outdated(self, earlier: Manifest) -> bool:
         """Sound running text reads the same under all rules, unless it is in a table."""
         tables = any(format_of(part.name) == "table" for part in self._source.parts)
-        return earlier.origin.has_first_rules and (earlier.examples or tables or earlier.origin.skipped > 0)
+        return earlier.origin.rules < RULES and (earlier.examples or tables or earlier.origin.skipped > 0)
 
     def _difference(self, earlier: Manifest) -> str | None:
         was, now, parts = earlier.origin, self.manifest.origin, len(self._source.parts)
@@ -173,7 +183,7 @@ class StoreWriter:
             return f"with another tokenizer, that of {earlier.tokenizer.name}"
         if was.max_tokens != now.max_tokens:
             return f"with --max-tokens {was.max_tokens}" if was.max_tokens else "without --max-tokens"
-        if was.settings.removeprefix(RULES) != now.settings.removeprefix(RULES):
+        if was.settings.rpartition(":")[2] != now.settings.rpartition(":")[2]:
             return "with another --text-field, --prompt-field or --encoding"
         if was.skipped and not self._options.skip_bad:
             return "with --skip-bad"

@@ -332,3 +332,13 @@ def test_a_model_without_a_template_reads_the_text_beside_an_instruction(tmp_pat
 def test_a_turn_that_cannot_be_read_is_refused(tmp_path, tokenizer, turn, cause):
     with pytest.raises(UserError, match=f"line 1: .*{cause}"):
         scored(tmp_path, tokenizer, ASK, turn, ANSWER)
+
+
+def test_a_system_prompt_beside_a_pair_is_learned_with_or_without_a_template(tmp_path):
+    path = jsonl(tmp_path / "a.jsonl", [{"system": "S", "prompt": "Q", "completion": "A"}])
+    chat = "<s>system\nS</s>\n<s>user\nQ</s>\n<s>assistant\nA</s>"
+    for template, text in ((CHATML, chat), (None, "S\n\nQA</s>")):
+        tokenizer = with_template(template)
+        batch = everything(open_samples(options(path), tokenizer, 64))
+        assert tokenizer.decode(batch.input_ids[0]).startswith(text)
+        assert tokenizer.decode(batch.labels[batch.labels != IGNORED]) == "A</s>"

@@ -20,7 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskllm.data import absolute, check_sources, read_documents, read_prompts
-from maskllm.data.text import json_records, plain_text, streams
+from maskllm.data.text import fields, json_records, plain_text, streams
 from maskllm.errors import UserError
 from support.data import jsonl, options
 
@@ -155,19 +155,89 @@ def test_a_text_file_is_read_only_as_far_as_it_is_needed(tmp_path):
 
 
 def test_prompts_need_no_answer(tmp_path):
-    turns = [{"role": "user", "content": "Q"}]
+    asked = turns(user="Q")
     records = [{"prompt": "a"}, {"question": "b", "answer": 1}, {"prompt": "c", "completion": "d"}]
-    records += [{"text": "e"}, {"messages": turns}, {"instruction": "Q"}, {"prompt": turns}]
+    records += [{"text": "e"}, {"messages": asked}, {"instruction": "Q"}, {"prompt": asked}]
     files = jsonl(tmp_path / "a.jsonl", records), saved(tmp_path / "b.txt", "f\n\ng\r\n")
     found = [record.messages or (record.prompt, record.text) for record in read_prompts(options(*files))]
-    assert found == [("a", ""), ("b", ""), ("c", "d"), (None, "e"), *[turns] * 3, ("f", ""), ("g", "")]
+    assert found == [("a", ""), ("b", "1"), ("c", "d"), (None, "e"), *[asked] * 3, ("f", ""), ("g", "")]
 
 
-def test_copies_and_held_out_splits_in_a_folder_are_named(tmp_path, caplog):
-    saved(tmp_path / "train.jsonl.gz", gzip.compress(saved(tmp_path / "train.jsonl", LINES).read_bytes()))
-    assert texts(tmp_path) == TEXTS * 2 and "copies" in caplog.text and "Every split" not in caplog.text
-    saved(tmp_path / "test-00000.csv", table())
-    assert texts(tmp_path) == TEXTS * 3 and "test-00000.csv too" in caplog.text
+def turns(**said):
+    return [{"role": role.rstrip("_"), "content": text} for role, text in said.items()]
+
+
+@pytest.mark.parametrize(
+    ("record", "chat", "pair"),
+    [
+        ({"context": "C", "question": "Q", "answer": "A"}, None, ("C\n\nQ", "A")),
+        (
+            {"prompt": "Q", "input": "I", "passage": ["C", "D"], "output": "A"},
+            None,
+            ("I\n\nC\n\nD\n\nQ", "A"),
+        ),
+        ({"input": "Q", "context": "C", "label": 0}, None, ("C\n\nQ", "0")),
+        ({"query": "Q", "response": {"é": True}, "label": "x"}, None, ("Q", '{"é": true}')),
+        (
+            {"system": "S", "prompt": "Q", "answer": "A"},
+            turns(system="S", user="Q", assistant="A"),
+            ("S\n\nQ", "A"),
+        ),
+        (
+            {"history": [["P", "B"]], "question": "Q", "answer": "A"},
+            turns(user="P", assistant="B", user_="Q", assistant_="A"),
+            ("P\n\nB\n\nQ", "A"),
+        ),
+        (
+            {"instruction": "Q", "input": "I", "context": "C", "output": "A"},
+            turns(user="Q\n\nI\n\nC", assistant="A"),
+            None,
+        ),
+        ({"messages": turns(user="Q"), "response": "A"}, turns(user="Q", assistant="A"), None),
+    ],
+)
+def test_a_prompt_keeps_all_its_fields(tmp_path, record, chat, pair):
+    data = options(jsonl(tmp_path / "a.jsonl", [record]))
+    for (found,) in (read_documents(data), read_prompts(data)):
+        plain = found.without_chat()
+        assert found.messages == chat and (None if plain.messages else (plain.prompt, plain.text)) == pair
+    assert found.raw == record
+
+
+@pytest.mark.parametrize("field", ["text_field", "prompt_field"])
+def test_prompts_in_a_named_column(tmp_path, field):
+    path = saved(tmp_path / "a.csv", "Fragen\n\nid;Frage;answer\n1;Wann?;Jetzt\n2;;\n")
+    with pytest.raises(UserError, match=r"'Frage'.*--prompt-field"):
+        next(read_prompts(options(path)))
+    found = read_prompts(options(path, jsonl(tmp_path / "b.jsonl", [{"prompt": "Q"}]), **{field: "Frage"}))
+    assert [(record.prompt, record.text) for record in found] == [("Wann?", "Jetzt"), ("Q", "")]
+
+
+def test_empty_rows_are_no_prompts_and_a_huge_one_is_refused(tmp_path, monkeypatch):
+    empty = [{}, {"prompt": None}, {"prompt": " ", "answer": "A"}, {"system": "S", "question": ""}, " "]
+    empty += [{"messages": []}, {"messages": turns(system="S", user=" ")}, {"instruction": "", "id": 3}]
+    path = jsonl(tmp_path / "a.jsonl", [*empty, {"prompt": "Q"}])
+    assert [record.prompt for record in read_prompts(options(path))] == ["Q"]
+    monkeypatch.setattr(fields, "MAX_EXAMPLE", 10)
+    for path in (saved(tmp_path / "a.txt", "x" * 11), jsonl(tmp_path / "b.jsonl", ["x" * 11])):
+        with pytest.raises(UserError, match=r"line 1: .*limit of 10 characters"):
+            next(read_prompts(options(path)))
+
+
+@pytest.mark.parametrize("name", ["test-00000.jsonl", "c4_Validation.json", "dev/a.jsonl", "holdout.jsonl"])
+def test_held_out_files_are_read_only_if_they_are_named(tmp_path, caplog, name):
+    learned, held_out = jsonl(tmp_path / "latest.jsonl", ["learn"]), jsonl(tmp_path / name, ["test"])
+    assert texts(tmp_path) == texts(tmp_path / "**/*.json*") == ["learn"] and name in caplog.text
+    assert texts(learned, held_out) == ["learn", "test"]
+    learned.unlink()
+    assert texts(tmp_path) == ["test"]
+
+
+def test_copies_in_a_folder_are_read_only_if_they_are_named(tmp_path):
+    files = saved(tmp_path / "a.jsonl", LINES), saved(tmp_path / "a.jsonl.gz", gzip.compress(LINES.encode()))
+    with pytest.raises(UserError, match=r"may be copies: .*a.jsonl.gz"):
+        texts(tmp_path)
+    assert texts(*files) == TEXTS * 2
 
 
 def test_escapes_in_a_name_stay_text(tmp_path, caplog):

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from maskllm.data import describe_store, is_store, manifest, open_samples, open_
 from maskllm.data.tokens import chunks, writer
 from maskllm.data.tokens.store import Store
 from maskllm.errors import UserError
+from maskllm.io.digest import digest
 from support.data import CHATML, contents, everything, jsonl, options, store_writer, write_store
 from support.models import english, tiny_tokenizer
 
@@ -94,10 +96,15 @@ def test_a_file_that_changes_while_it_is_read_leaves_no_store(tmp_path, text, to
     assert not is_store(tmp_path / "out")
 
 
-def under_first_rules(store):
+def under_first_rules(store, number=""):
+    """Those rules knew a local file by its hash alone."""
     (location,) = map(manifest.Location, store.glob("*.json"))
     stored = manifest.load(location)
-    stored.origin.settings = stored.origin.settings.removeprefix(manifest.RULES)
+    stored.origin.settings = number + stored.origin.settings.rpartition(":")[2]
+    stored.origin.parts_digest, data = "", Path(stored.origin.data)
+    for file in (sorted(data.iterdir()) if data.is_dir() else [data])[: stored.origin.parts]:
+        content = hashlib.sha256(file.read_bytes()).hexdigest()
+        stored.origin.parts_digest = digest(stored.origin.parts_digest, content)
     stored.save(location)
     return store
 
@@ -111,14 +118,18 @@ def test_text_that_was_stopped_under_the_first_rules_resumes(tmp_path, store, te
     assert (tmp_path / "again" / "00000.tokens").stat().st_mtime_ns == kept
 
 
-def test_examples_of_the_first_rules_are_never_mixed_with_others(tmp_path, tokenizer, caplog):
+@pytest.mark.parametrize("number", ["", "2:"])
+def test_examples_of_earlier_rules_are_never_mixed_with_others(tmp_path, tokenizer, caplog, number):
     pairs = options(jsonl(tmp_path / "a.jsonl", [{"prompt": "Say:", "target": p} for p in PARAGRAPHS]))
     fresh = write_store(tmp_path / "fresh", pairs, tokenizer)
     stop_after(9, tmp_path / "again", pairs, tokenizer)
-    assert contents(write_store(under_first_rules(tmp_path / "again"), pairs, tokenizer)) == contents(fresh)
+    assert contents(write_store(under_first_rules(tmp_path / "again", number), pairs, tokenizer)) == contents(
+        fresh
+    )
     assert "starts again" in caplog.text and "used as it is" not in caplog.text
     assert (
-        store_writer(under_first_rules(fresh), pairs, tokenizer).finished and "used as it is" in caplog.text
+        store_writer(under_first_rules(fresh, number), pairs, tokenizer).finished
+        and "used as it is" in caplog.text
     )
 
 
@@ -140,8 +151,10 @@ def test_a_finished_store_is_reused_for_the_same_text_only(tmp_path, store, text
         store_writer(store, options(text, max_tokens=10), tokenizer)
     (moved / "1.jsonl").write_text((text / "1.jsonl").read_text().replace("the", "The", 1))
     assert sources_fingerprint(options(moved)) != sources_fingerprint(options(text))
+    renamed = shutil.copytree(text, tmp_path / "renamed")
+    (renamed / "2.jsonl").rename(renamed / "2.md")
     jsonl(text / "3.jsonl", ["one more"])
-    for changed in (moved, text):
+    for changed in (moved, text, renamed):
         with pytest.raises(UserError, match="from other text"):
             store_writer(store, options(changed), tokenizer)
 
