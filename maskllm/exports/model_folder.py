@@ -3,9 +3,9 @@
 import os
 import shutil
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
@@ -14,6 +14,7 @@ from maskllm.exports.other_files import copy_other_files, download_other_files
 from maskllm.exports.private_settings import drop_private_settings, write_settings
 from maskllm.exports.tensor_files import TensorWriter
 from maskllm.io.files import read_json
+from maskllm.model.attributes import holding
 from maskllm.model.layers import prunable_layers
 from maskllm.model.stored_weights import (
     layer_attachments,
@@ -60,10 +61,11 @@ def _as_stored(model: Any, source: Path) -> Any:
     else:  # the model may be only the text part of the source
         whole = AutoConfig.from_pretrained(source, trust_remote_code=False)
         config = whole if type(whole) is kind else whole.get_text_config()
+    if type(config) is not kind:
+        return None
     with torch.device("meta"):
-        original = type(model)._from_config(config) if type(config) is kind else None
-    if original is not None:
-        original.name_or_path = model.name_or_path
+        original = type(model)(config)
+    original.name_or_path = model.name_or_path
     return original
 
 
@@ -142,12 +144,12 @@ def _has_generation_config(folder: Path, generation: GenerationConfig) -> bool:
 def _save_without_source(model: Any, folder: Path, shard_size: str) -> None:
     if not torch.cuda.is_available():  # saving imports DeepSpeed, which would warn that it finds no GPU
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    replaced: dict[str, Any] = {"generation_config": GenerationConfig()}  # the real one is saved later
-    # transformers splits stacked experts for saving all at once, which copies most of the model. It works one
-    # shard at a time if it takes the model for an offloaded one.
-    if not hasattr(model, "hf_device_map") and any(x.weight.ndim == 3 for x in prunable_layers(model)):
-        replaced["hf_device_map"] = {"": "cpu"}
-    with patch.dict(vars(model), replaced), warnings.catch_warnings():
+    with ExitStack() as undo, warnings.catch_warnings():
+        undo.enter_context(holding(model, "generation_config", GenerationConfig()))  # saved later
+        # transformers splits stacked experts for saving all at once, which copies most of the model. It works
+        # one shard at a time if it takes the model for an offloaded one.
+        if not hasattr(model, "hf_device_map") and any(x.weight.ndim == 3 for x in prunable_layers(model)):
+            undo.enter_context(holding(model, "hf_device_map", {"": "cpu"}))
         warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")
         model.save_pretrained(folder, max_shard_size=shard_size)
     (folder / GENERATION).unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """Turn a masked transformers model into a packed one."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 from maskllm.errors import UserError
@@ -9,9 +9,10 @@ from maskllm.kernels.sparse_linear.packing import COLUMNS_PER_BYTE, pack, pack_d
 from maskllm.masks import Mask
 from maskllm.model.layers import Layer, abbreviate
 from maskllm.model.weight_format import FP8, PACKED, WeightFormat
+from maskllm.packed.choice import packable_layers, reasons_to_stay_dense
 from maskllm.packed.layer import SparseLinear, packable
 from maskllm.packed.quantizer import PackedConfig
-from maskllm.packed.spec import VERSION, fused_set
+from maskllm.packed.spec import VERSION
 
 
 def pack_model(
@@ -32,7 +33,7 @@ def pack_model(
             "Use --format hf."
         )
     layers = mask.layers(model)
-    reasons = _reasons_to_stay_dense(model, layers)
+    reasons = reasons_to_stay_dense(model, layers, {})
     notices = _notices(reasons)
     if len(reasons) == len(layers):
         raise UserError(f"No layer of this model can be packed. {' '.join(notices)} Use --format hf.")
@@ -58,9 +59,7 @@ def pack_model(
 
 def packed_layers(model: Any, mask: Mask) -> list[Layer]:
     """The layers that an export would pack, and so round."""
-    layers = mask.layers(model) if str(mask.pattern) == "2:4" else []
-    reasons = _reasons_to_stay_dense(model, layers)
-    return [layer for layer in layers if layer.name not in reasons]
+    return packable_layers(model, mask.layers(model)) if str(mask.pattern) == "2:4" else []
 
 
 def _pack_head(model: Any) -> str | None:
@@ -75,28 +74,6 @@ def _pack_head(model: Any) -> str | None:
     rounded.load(pack_dense(head.weight))
     model.set_submodule(name, rounded)
     return name
-
-
-def _reasons_to_stay_dense(model: Any, layers: list[Layer]) -> dict[str, str]:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    uses = Counter(id(parameter) for parameter in parameters.values())
-    reasons = {}
-    for layer in layers:
-        if layer.weight.dim() != 2 or "experts" in layer.name.split("."):
-            reasons[layer.name] = "engines run experts through kernels of their own"
-        elif layer.attribute != "weight" or not packable(layer.module):
-            reasons[layer.name] = f"{type(layer.module).__name__} is not a plain linear layer"
-        elif layer.inputs_last(layer.weight).shape[1] % COLUMNS_PER_BYTE:
-            reasons[layer.name] = f"the input width is not a multiple of {COLUMNS_PER_BYTE}"
-        elif uses[id(layer.weight)] > 1:
-            reasons[layer.name] = "the weight is shared between layers"
-    packed = {layer.name for layer in layers} - reasons.keys()
-    for name in sorted(packed):
-        members = fused_set(name)
-        if not parameters.keys() & members <= packed:
-            leaves = ", ".join(member.split(".")[-2] for member in members)
-            reasons[name] = f"engines fuse {leaves}, and not all of them can be packed"
-    return reasons
 
 
 def _notices(reasons: dict[str, str]) -> list[str]:

@@ -40,7 +40,7 @@ def replacing(out: Location, replaceable: Callable[[Location], Collection[str]])
 
 def require_ours(out: Location, marker: str) -> None:
     """Refuse a folder that cannot be written, or that holds something and not the file `marker`."""
-    out.require_output(*([marker] if contents(out) else [lease.FILE_NAME, _NEXT]))
+    out.require_output(*([marker] if contents(out) else [_NEXT]))
 
 
 def contents(folder: Location) -> list[Location]:

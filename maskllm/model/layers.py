@@ -17,9 +17,8 @@ from maskllm.model.layer_names import expand_lists, matches
 from maskllm.model.patterns import Pattern
 
 ROUTER = re.compile(r"(^|\.)(gate|wg|shared_expert_gate|\w*router\w*)\.")
-FOR_IMAGES = re.compile(
-    r"\.(vision|visual|cross_?att)|CrossAttention"
-)  # in a layer's name or its block's class
+FOR_IMAGES = re.compile(r"\.(vision|visual|cross_?att)|CrossAttention")  # in a name, or a block's class
+_WRAPPERS = ("model", "language_model", "text_model", "draft_model")
 
 
 class StopForward(Exception):
@@ -84,8 +83,8 @@ def decoder_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def bare_name(name: str) -> str:
-    """A parameter's name without the parts that differ between a vision-language model and its text model."""
-    return ".".join(part for part in name.split(".") if part not in ("model", "language_model", "text_model"))
+    """A name without the levels that differ between a text model and what wraps it, here or in vLLM."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def prunable_layers(model: nn.Module) -> list[Layer]:

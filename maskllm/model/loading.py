@@ -148,8 +148,11 @@ def _auto_classes(config: PreTrainedConfig) -> list[Any]:
             "not work alone. Give a causal language model."
         )
     remote = getattr(config, "auto_map", {})
-    kinds: list[Any] = [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText]
-    if classes := [x for x in kinds if type(config) in x._model_mapping or x.__name__ in remote]:
+    kinds = {
+        transformers.AutoModelForCausalLM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.AutoModelForImageTextToText: transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    }
+    if classes := [x for x, known in kinds.items() if type(config) in known or x.__name__ in remote]:
         return classes
     raise UserError(
         f"transformers has no class that generates text with {config.name_or_path} ({config.model_type}). "

@@ -11,13 +11,13 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from maskllm.data import Batch
 from maskllm.errors import UserError
+from maskllm.model.attributes import holding
 from maskllm.model.layers import StopForward, decoder_blocks
 from maskllm.model.precision import converted, is_slow
 
@@ -113,7 +113,7 @@ class Replay:
         with ExitStack() as stubs:
             stubs.enter_context(model.register_forward_pre_hook(lambda *_: now.append(next(waiting))))
             for block in self.blocks:
-                stubs.enter_context(patch.dict(vars(block), forward=stub))
+                stubs.enter_context(holding(block, "forward", stub))
             yield
 
 
@@ -152,7 +152,7 @@ def _record(
 
     with ExitStack() as stubs, suppress(StopForward):
         for index, block in enumerate(blocks):
-            stubs.enter_context(patch.dict(vars(block), forward=partial(stub, index)))
+            stubs.enter_context(holding(block, "forward", partial(stub, index)))
         model(**batch.inputs())
     return inputs[0], calls
 

@@ -24,6 +24,7 @@ class SparseLinear(nn.Module):
     values: Tensor
     meta: Tensor | None
     scale: Tensor | None
+    bias: nn.Parameter | None
 
     def __init__(self, dense: nn.Module, format: WeightFormat = PACKED, sparse: bool = True) -> None:
         """Take the shape and the bias of an `nn.Linear` or `Conv1D`; `load` then gives the weight.
@@ -39,7 +40,7 @@ class SparseLinear(nn.Module):
         empty = {part: torch.empty(size, dtype=dtype, device="meta") for part, (size, dtype) in parts.items()}
         for part in "values", "meta", "scale":
             self.register_buffer(part, empty.get(part))
-        self.register_parameter("bias", dense._parameters.get("bias"))
+        self.register_parameter("bias", getattr(dense, "bias", None))
         self.train(dense.training)
 
     @property
@@ -64,24 +65,20 @@ class SparseLinear(nn.Module):
         with torch.device("meta"):
             dense = Conv1D(rows, columns) if self.transposed else nn.Linear(columns, rows)
         dense.register_parameter("weight", nn.Parameter(self.weight.contiguous()))
-        dense.register_parameter("bias", self._parameters["bias"])
+        dense.register_parameter("bias", self.bias)
         return dense.train(self.training)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.layout == "stored" and not torch.compiler.is_compiling():
             self._arrange()
-        return sparse_linear(x, self.packed, self._parameters["bias"])
+        return sparse_linear(x, self.packed, self.bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, format={self.format.name}"
 
     def _hold(self, weight: PackedWeight) -> None:
-        self.values, self.meta, self.scale, self.layout = (
-            weight.values,
-            weight.meta,
-            weight.scale,
-            weight.layout,
-        )
+        self.values, self.meta, self.scale = weight.values, weight.meta, weight.scale
+        self.layout = weight.layout
 
     def _arrange(self) -> None:
         with torch.inference_mode(False):  # the result outlives the caller's inference mode

@@ -10,21 +10,18 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from maskllm.errors import UserError
 from maskllm.kernels.sparse_linear.packing import check_packed
+from maskllm.model.layers import bare_name
 from maskllm.model.weight_format import FP8, WEIGHT_FORMATS
 from maskllm.packed.layer import SparseLinear, packable
-from maskllm.packed.spec import METHOD, VERSION, is_packed, read_entry, unwrapped
+from maskllm.packed.spec import METHOD, VERSION, is_packed, read_entry
 
 
 @register_quantization_config(METHOD)
 class PackedConfig(QuantizationConfigMixin):
     def __init__(self, **entry: Any) -> None:
         spec = read_entry(entry)
-        self.version, self.format, self.modules, self.head = (
-            VERSION,
-            spec.format.name,
-            spec.modules,
-            spec.head,
-        )
+        self.version, self.format = VERSION, spec.format.name
+        self.modules, self.head = spec.modules, spec.head
         self.quant_method = METHOD  # type: ignore[assignment]
 
 
@@ -35,13 +32,13 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config, modules = self.quantization_config, dict(model.named_modules())
-        names = {unwrapped(name): name for name in modules}
+        names = {bare_name(name): name for name in modules}
         self.dtypes: dict[str, torch.dtype] = {}
-        head = [config.head] if config.head and unwrapped(config.head) in names else []
+        head = [config.head] if config.head and bare_name(config.head) in names else []
         for saved in *config.modules, *head:
             # A model class without the output head has no base prefix in its names.
             short = saved.removeprefix(f"{model.base_model_prefix}.")
-            name = saved if saved in modules else names.get(unwrapped(saved), short)
+            name = saved if saved in modules else names.get(bare_name(saved), short)
             if name not in modules or not packable(modules[name]):
                 raise UserError(
                     f"config.json says that {saved} is packed, but the model has no such linear layer. "

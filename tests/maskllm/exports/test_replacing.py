@@ -19,7 +19,6 @@ from support.models import tiny_model
 
 @pytest.fixture(autouse=True)
 def quick_lease(monkeypatch):
-    monkeypatch.setattr(lease, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.2)
 
 
