@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maskllm.config.data import DataOptions
-from maskllm.config.export import ExportOptions
+from maskllm.config.export import ExportOptions, FormatOptions
 from maskllm.data import open_splits
 from maskllm.errors import UserError
 from maskllm.exports.destination import earlier_export, require_apart
@@ -58,6 +58,7 @@ def export(options: ExportOptions) -> Exported:
 
 def export_loaded(model: Any, tokenizer: Any, mask: Mask, out: Location, format: str) -> None:
     """Export the user's own model object, which may have been fine-tuned or given adapters since `mask`."""
+    FormatOptions(format=format)
     with replacing(out, earlier_export) as folder:
         model, mask = after_training(model, mask)
         export_model(model, tokenizer, mask, folder, format)

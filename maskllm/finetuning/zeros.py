@@ -1,5 +1,6 @@
 """Holding a sparse model's zeros: in its gradients, after each optimizer step, and in adapters."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -11,11 +12,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from maskllm.errors import UserError
+from maskllm.finetuning.held_adapters import TIED, ZEROS, hold_adapter, trained_module
 from maskllm.masks import Mask, mask_of_model
+from maskllm.model.adapters import (
+    adapter_layers,
+    inner_model,
+    is_peft,
+    merged,
+    require_mergeable,
+    tied_modules,
+)
 from maskllm.model.layers import prunable_layers
-from maskllm.model.loading import require_dense
+from maskllm.model.loading import require_dense, verify_loaded
 
-_ZEROS = "pruned_places"  # the attribute of a module that maps its weights' names to their Zeros
 _HELD = WeakIdKeyDictionary()  # parameter -> its Zeros, for as long as the parameter lives
 
 
@@ -35,39 +44,44 @@ class Zeros:
 
 def keep_sparse(model: Any) -> Mask:
     """Hold the zeros of a sparse `model` while you train it, and return its mask for `export`."""
-    require_dense(model.config)
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    adapted = [
-        (parent, name, child)
-        for parent in base.modules()
-        for name, child in parent.named_children()
-        if hasattr(child, "base_layer")
-    ]
-    try:  # without its adapters, the model has the layer names that an export has
+    base = inner_model(model)
+    require_dense(base.config)
+    verify_loaded(base)
+    require_mergeable(model)
+    adapted = list(adapter_layers(base))
+    with ExitStack() as undo:  # without its adapters, the model has the layer names that an export has
         for parent, name, adapter in adapted:
-            setattr(parent, name, adapter.get_base_layer())
+            undo.callback(setattr, parent, name, adapter)
+            setattr(parent, name, trained_module(adapter))
         mask = mask_of_model(base, base.name_or_path or "The model")
         layers = mask.layers(base)
-    finally:
-        for parent, name, adapter in adapted:
-            setattr(parent, name, adapter)
+    for module in base.modules():
+        if not is_peft(module):
+            vars(module).setdefault(ZEROS, {})
+    for module in tied_modules(base):
+        vars(module)[TIED] = True
     for layer in layers:
-        if not hasattr(layer.module, _ZEROS):
+        if not vars(layer.module)[ZEROS]:
             layer.module.register_forward_pre_hook(_hold)
-        vars(layer.module).setdefault(_ZEROS, {})[layer.attribute] = Zeros(~mask[layer.name])
+        vars(layer.module)[ZEROS][layer.attribute] = Zeros(~mask[layer.name])
         _hold(layer.module)
     _watch_training()
     for parent, name, adapter in adapted:
-        _hold_adapter(parent, name, adapter)
+        hold_adapter(parent, name, adapter)
     # The kept weights are about to change, so the mask is tied to none.
     entries = {name: replace(entry, probe=None) for name, entry in mask.entries.items()}
     return replace(mask, entries=entries, weights_changed=True)
 
 
+def plain_model(model: Any) -> Any:
+    """The transformers model in the user's own object, with its adapters merged and its files verified."""
+    verify_loaded(inner_model(model))
+    return merged(model)
+
+
 def after_training(model: Any, mask: Mask) -> tuple[Any, Mask]:
     """What to export: the model with its adapters merged, and the mask tied to its fine-tuned weights."""
-    if hasattr(model, "merge_and_unload"):
-        model = model.merge_and_unload()
+    model = plain_model(model)
     layers = [layer for layer in prunable_layers(model) if layer.name in mask]
     untied = all(entry.probe is None for entry in mask.entries.values())
     if not (mask.first_foreign_layer(model) or (untied and mask.weights_changed)):
@@ -87,8 +101,9 @@ def _hold(module: nn.Module, *_: Any) -> None:
     """Runs before each forward pass too, since a trainer may unfreeze, copy or replace a weight."""
     if torch.compiler.is_compiling():
         return
-    for attribute, zeros in getattr(module, _ZEROS).items():
-        if _HELD.get(weight := getattr(module, attribute)) is not zeros and not weight.is_inference():
+    for attribute, zeros in getattr(module, ZEROS).items():
+        weight = getattr(module, attribute)  # no parameter while an adapter stands in for it
+        if isinstance(weight, nn.Parameter) and _HELD.get(weight) is not zeros and not weight.is_inference():
             frozen = not weight.requires_grad
             weight.requires_grad_(True).register_hook(zeros)  # the hook outlasts freezing
             if frozen:
@@ -100,7 +115,7 @@ def _hold(module: nn.Module, *_: Any) -> None:
 def _watch_training() -> None:
     """The optimizer and the adapters may be made later, so only torch-wide hooks can see them."""
     register_optimizer_step_post_hook(_restore_zeros)
-    register_module_module_registration_hook(_hold_adapter)
+    register_module_module_registration_hook(hold_adapter)
 
 
 @torch.no_grad()
@@ -110,10 +125,3 @@ def _restore_zeros(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for weight in group["params"]:
             if (zeros := _HELD.get(weight)) is not None and weight.shape == zeros.pruned.shape:
                 weight.masked_fill_(zeros.on(weight.device), 0)
-
-
-def _hold_adapter(parent: nn.Module, name: str, child: Any) -> None:
-    for zeros in getattr(getattr(child, "base_layer", None), _ZEROS, {}).values():
-        from maskllm.finetuning.lora import make_sparse  # peft is slow to import
-
-        make_sparse(child, name, zeros)

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_WINDOW = 2048
 _ADAPTER = "adapter_config.json"
+_VERIFIED = "maskllm_verified"
 _LIMIT = re.compile(r"max_(seq|sequence|context)_len(gth)?|max_target_positions|context_length")
 
 
@@ -53,6 +54,13 @@ def weights_source(name: str) -> str:
     if folder := Path(source) if Path(source).is_dir() else _download_export(source):
         verify_export(folder)
     return source
+
+
+def verify_loaded(model: Any) -> None:
+    """Check the export that the user has loaded a model from. Only once: they may save over it later."""
+    if not vars(model).get(_VERIFIED) and model.name_or_path and Path(model.name_or_path).is_dir():
+        verify_export(model.name_or_path)
+    vars(model)[_VERIFIED] = True
 
 
 def _download_export(name: str) -> Path | None:
