@@ -40,15 +40,18 @@ def round_with_feedback(
     replay = Replay(model.eval(), batches, workspace)
     blocks = decoder_blocks(model)[: layers[-1].block + 1]
     for index, block in enumerate(progress_bar(blocks, desc="Rounding", unit="block")):
-        own, readers = [layer for layer in layers if layer.block == index], defaultdict(list)
+        own, readers = [layer for layer in layers if layer.block == index], defaultdict[Any, list[Any]](list)
         with workspace.scratch_copy(block):
             moments = collect(replay, index, own, full=True) if own else {}
             for layer in own:
-                if (layer.name, 0) in moments:
-                    readers[moments[layer.name, 0]].append(layer)
+                weights, keeps = (_matrices(layer, x) for x in (layer.weight, mask[layer.name]))
+                for expert, (weight, keep) in enumerate(zip(weights, keeps, strict=True)):
+                    readers[moments.get((layer.name, expert))].append((weight, keep))
+            for weight, _ in readers.pop(None, []):  # no token reached it
+                weight.copy_(format.round(weight))
             for seen, siblings in readers.items():  # q, k and v, say, are rounded as one matrix
-                weights = [layer.inputs_last(layer.weight) for layer in siblings]
-                keep = torch.cat([layer.inputs_last(mask[layer.name]) for layer in siblings]).to(device)
+                weights, keeps = zip(*siblings, strict=True)
+                keep = torch.cat(keeps).to(device)
                 rounded = round_matrix(torch.cat(weights).float(), keep, seen.hessian(), format)
                 for weight, part in zip(weights, rounded.split([len(w) for w in weights]), strict=True):
                     weight.copy_(part)
@@ -56,6 +59,11 @@ def round_with_feedback(
             results = [layer.weight.data for layer in own]
         for layer, result in zip(own, results, strict=True):
             layer.weight.copy_(result)
+
+
+def _matrices(layer: Layer, tensor: Tensor) -> tuple[Tensor, ...]:
+    """A [rows, inputs] view for each of a layer's experts, since each sees other tokens, or its only one."""
+    return layer.inputs_last(tensor).unbind() if tensor.ndim == 3 else (layer.inputs_last(tensor),)
 
 
 def round_matrix(weight: Tensor, keep: Tensor, hessian: Tensor, format: WeightFormat) -> Tensor:

@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from maskllm.exports.error_feedback import DAMPING, round_matrix
+from maskllm.data import token_samples
+from maskllm.exports.error_feedback import DAMPING, Calibration, round_matrix, round_with_feedback
 from maskllm.model.weight_format import FP8, INT4
 from support.cli import run_json
 from support.models import save_tiny_model, tiny_model
@@ -53,3 +55,18 @@ def test_export_with_text_stays_closer_to_the_sparse_model(family, text_file, to
 
     assert error("fed", "--data", text_file, "--max-tokens", 6000, "--seq-len", 128) < 0.95 * error("nearest")
     assert run_json("inspect", tmp_path / "fed")["format"] == "packed-int4"
+
+
+def test_each_expert_is_rounded_on_the_tokens_that_are_routed_to_it():
+    model, seen = tiny_model("mixtral", num_hidden_layers=1), []
+    (mask := random_mask(model)).apply(model)
+    layer = next(x for x in mask.layers(model) if x.attribute == "gate_up_proj")
+    samples = token_samples(np.random.default_rng(0).integers(3, 512, 16 * 32), 32, None)
+    with layer.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)):
+        model(samples.batch(0, len(samples)).input_ids)
+    (hidden, routed, _), before = seen[0], layer.weight.clone()
+    round_with_feedback(model, [layer], mask, INT4, Calibration(samples, torch.device("cpu")))
+    for expert, (found, weight) in enumerate(zip(layer.weight, before, strict=True)):
+        x = hidden[(routed == expert).any(-1)]
+        assert (x @ (found - weight).T).norm() < 0.97 * (x @ (INT4.round(weight) - weight).T).norm()
+        assert torch.equal(INT4.round(found), found) and not found[weight == 0].any()
