@@ -4,17 +4,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from maskllm.config.common import ModelOptions
 from maskllm.config.inspect import InspectOptions
 from maskllm.data import describe_store, is_store
 from maskllm.errors import UserError
-from maskllm.io.export_manifest import ExportManifest
+from maskllm.io.export_manifest import ExportManifest, verify_export, verify_exported_file
 from maskllm.io.storage import Location
 from maskllm.io.tables import table
 from maskllm.masks import MASK_FILE, Mask, difference, find_mask, load_mask
-from maskllm.masks.formats.megatron_checkpoint import is_megatron
 from maskllm.masks.layer_mask import infer_pattern
 from maskllm.masks.load import load_unpacked, zeros_of_model
 from maskllm.masks.mask import compared_group
@@ -65,9 +62,7 @@ def inspect(options: InspectOptions) -> Description:
     if path is None:
         _refuse_model(options, "a model")
         return _describe_model(replace(options, model=source))
-    manifest = None if is_megatron(path) else ExportManifest.find(path.parent)
-    if manifest and path.name in manifest.files:
-        manifest.verify(Location(path.parent))
+    verify_exported_file(path)
     model = _own_model(options)
     return _describe_mask(load_mask(path, model), model)
 
@@ -104,11 +99,7 @@ def _describe_model(options: ModelOptions, own_mask: Mask | None = None) -> Desc
     config, model, name = load_config(options), load_unpacked(options), options.model
     format, folder = format_name(config), Path(model.name_or_path)
     manifest = ExportManifest.find(folder)
-    for parameter, weight in model.named_parameters():
-        if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
-            raise UserError(f"{parameter} of {name} is not finite. Download or export the model again.")
-    if own_mask is not None:
-        verify_weights(model, own_mask.named_for(model))
+    verify_weights(model, own_mask.named_for(model) if own_mask else Mask(None, "", name))
     mask, layers, zeros, weights = zeros_of_model(model, name), [], 0, 0
     for layer in prunable_layers(model):
         entry, size = mask.entries.get(layer.name), layer.weight.numel()
@@ -131,7 +122,16 @@ def _describe_model(options: ModelOptions, own_mask: Mask | None = None) -> Desc
     }
     if manifest is not None:
         facts |= {"method": mask.method, "model": mask.model, "weights_changed": mask.weights_changed}
+        facts |= _users_changes(manifest, Location(folder))
     return Description(facts, layers)
+
+
+def _users_changes(manifest: ExportManifest, folder: Location) -> dict[str, list[str]]:
+    """What differs from the export and is no damage, such as an edited card or template."""
+    held = [name for name in manifest.files if (folder / name).exists()]
+    edited = manifest.changed(folder, held) if manifest.xxh3 else []
+    changes = {"edited_files": edited, "missing_files": [name for name in manifest.files if name not in held]}
+    return {kind: names for kind, names in changes.items() if names}
 
 
 def _describe_run(folder: Location, options: InspectOptions) -> Description:
@@ -144,6 +144,7 @@ def _describe_run(folder: Location, options: InspectOptions) -> Description:
         if (folder / "model").exists():
             checked = _describe_model(replace(options, model=str(folder / "model")), mask)
             facts |= {"finished": True, "checksums": checked.facts["checksums"]}
+    verify_export(folder / "packed")
     if (folder / "report.json").exists():
         from maskllm.report import RunReport
 

@@ -33,12 +33,15 @@ def pack_model(
             "Use --format hf."
         )
     layers = mask.layers(model)
-    reasons = reasons_to_stay_dense(model, layers, {})
+    for layer in layers:
+        layer.weight.data.masked_fill_(~mask[layer.name].to(layer.weight.device), 0)
+    too_far = f"{format.name} would clip the weights, or round them to nothing"
+    reasons = reasons_to_stay_dense(
+        model, layers, {x.name: too_far for x in layers if not format.holds(x.weight)}
+    )
     notices = _notices(reasons)
     if len(reasons) == len(layers):
         raise UserError(f"No layer of this model can be packed. {' '.join(notices)} Use --format hf.")
-    for layer in layers:
-        layer.weight.data.masked_fill_(~mask[layer.name].to(layer.weight.device), 0)
     layers = [layer for layer in layers if layer.name not in reasons]
     if calibration and format.rounds:
         round_with_feedback(model, layers, mask, format, calibration)
@@ -51,7 +54,7 @@ def pack_model(
         model.set_submodule(modules[-1], sparse)
     head = _pack_head(model) if fp8_head else None
     if fp8_head and not head:
-        notices.append("The output head is not rounded: --fp8-head needs a plain one that is not tied.")
+        notices.append("The output head is not rounded: --fp8-head needs a plain, untied one in FP8's range.")
     entry = {"version": VERSION, "format": format.name, "modules": modules, "head": head}
     model.config.quantization_config = PackedConfig(**entry)
     return notices
@@ -67,7 +70,7 @@ def _pack_head(model: Any) -> str | None:
     head = model.get_output_embeddings()
     if head is None or not packable(head) or head.weight is model.get_input_embeddings().weight:
         return None
-    if head.in_features % COLUMNS_PER_BYTE:
+    if head.in_features % COLUMNS_PER_BYTE or not FP8.holds(head.weight):
         return None
     name: str = next(name for name, module in model.named_modules() if module is head)
     rounded = SparseLinear(head, FP8, sparse=False)

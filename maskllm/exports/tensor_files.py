@@ -15,7 +15,7 @@ from transformers.modeling_utils import load_state_dict
 from maskllm.io.files import atomic_file, read_json, write_json
 from maskllm.io.progress import progress_bar
 from maskllm.model.layers import bare_name
-from maskllm.model.stored_weights import INDEX, StoredTensor, is_plain
+from maskllm.model.stored_weights import INDEX, StoredTensor, is_plain, require_finite
 
 
 class TensorWriter:
@@ -31,6 +31,7 @@ class TensorWriter:
             name: x.file for name, x in stored.items() if name in self.direct or name not in obsolete
         }
         self._revert = lru_cache(1)(lambda names: self._stored_form({k: self.state[k] for k in names}))
+        self.parameters = dict(model.named_parameters(remove_duplicate=False))
         self._place_the_rest()
 
     def write(self, source: Path, folder: Path) -> None:
@@ -57,9 +58,7 @@ class TensorWriter:
 
     def _place_the_rest(self) -> None:
         """Find a name and a file for the model's tensors that are stored in another shape, or not at all."""
-        placed = {
-            self.state[name].data_ptr() for name in self.direct.values()
-        }  # a tied tensor is stored once
+        placed = {self.state[name].data_ptr() for name in self.direct.values()}  # tied ones are stored once
         skipped = {*self.direct.values(), *(self.model._keys_to_ignore_on_save or ())}
         siblings = {target.rpartition(".")[0]: name for name, target in self.direct.items()}
         siblings |= {x.target.rpartition(".")[0]: k for k, x in self.stored.items() if not x.reshaped}
@@ -73,9 +72,8 @@ class TensorWriter:
                 new = f"{siblings[module].rpartition('.')[0]}.{leaf}".lstrip(".")
                 self.direct[new], self.files[new] = name, self.stored[siblings[module]].file
             else:  # by block, since one stored tensor may be made of several
-                blocks[
-                    re.sub(r"(\.[0-9]+\.).*", r"\1", name) if re.search(r"\.[0-9]+\.", name) else ""
-                ].append(name)
+                block = re.match(r".*?\.[0-9]+\.", name)
+                blocks[block and block[0]].append(name)
         known = {self._key(name): name for name, x in self.stored.items() if x.reshaped}
         for names in blocks.values():
             for made in self._stored_form({name: self.state[name].to("meta") for name in names}):
@@ -101,10 +99,10 @@ class TensorWriter:
                 tensor = originals[name]
             if name in originals and not self.cast:
                 tensor = _in_stored_dtype(tensor, originals[name])
+            # Also what the model does not load. A buffer, such as an attention mask, may hold infinity.
+            require_finite(name, tensor, may_be_infinite=self.direct.get(name) not in self.parameters)
             tensor = tensor.contiguous()
-            tensors[name] = (
-                tensor.clone() if tensor.data_ptr() in seen else tensor
-            )  # safetensors shares nothing
+            tensors[name] = tensor.clone() if tensor.data_ptr() in seen else tensor  # a file shares nothing
             seen.add(tensor.data_ptr())
         return tensors
 

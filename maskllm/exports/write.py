@@ -20,6 +20,7 @@ from maskllm.io.storage import Location
 from maskllm.masks import Mask
 from maskllm.masks.formats.npz import NPZ_FILE, write_npz
 from maskllm.model.origin import shareable_name
+from maskllm.model.stored_weights import require_finite
 from maskllm.model.weight_format import weight_format
 from maskllm.report import RunReport, model_card
 
@@ -86,12 +87,12 @@ def card_for(mask: Mask, format: str, report: RunReport | None = None, data: Seq
 
 def verify_weights(model: torch.nn.Module, mask: Mask) -> None:
     """Refuse a model that is not finite, not zero wherever `mask` prunes, or not in the mask's pattern."""
+    for name, parameter in model.named_parameters():
+        require_finite(name, parameter)
     for layer in mask.layers(model):
         weight = layer.weight.detach()
         nonzero = weight != 0
-        if not torch.stack(weight.aminmax()).isfinite().all():
-            problem = "has weights that are not finite"
-        elif (nonzero & ~mask[layer.name].to(weight.device)).any():
+        if (nonzero & ~mask[layer.name].to(weight.device)).any():
             problem = "has weights where the mask prunes"
         elif mask.pattern is not None and not mask.pattern.holds(layer.inputs_last(nonzero)):
             problem = f"is not {mask.pattern} sparse"

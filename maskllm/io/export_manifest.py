@@ -53,9 +53,9 @@ class ExportManifest:
         found = files_under(Location(folder))
         listed = replace(
             self,
-            files=dict.fromkeys(found) | _checksums({k: found[k] for k in filter(_is_weights, found)}, True),
+            files=dict.fromkeys(found) | checksums({k: found[k] for k in filter(_is_weights, found)}, True),
             sizes={name: file.size() for name, file in found.items()},
-            xxh3=_checksums(found, False),
+            xxh3=checksums(found),
         )
         record.write(Location(folder) / MANIFEST, VERSION, asdict(listed))
 
@@ -75,7 +75,7 @@ class ExportManifest:
     def changed(self, folder: Location, names: list[str]) -> list[str]:
         """Those of `names` that are not as they were exported."""
         recorded = self.xxh3 or self.files
-        found = _checksums({name: folder / name for name in names if recorded.get(name)}, not self.xxh3)
+        found = checksums({name: folder / name for name in names if recorded.get(name)}, not self.xxh3)
         written = (folder / MANIFEST).stamp().modified  # all that version 1 knows of its other files
         return [
             name
@@ -106,6 +106,12 @@ def verify_export(folder: str | Path | Location, read_weights: bool = True) -> N
     """Refuse a damaged export. Any other folder passes. A process reads each weight file only once."""
     if manifest := ExportManifest.find(place := Location(folder)):
         manifest.verify(place, read_weights)
+
+
+def verify_exported_file(file: Path) -> None:
+    """For a file that is read by itself, such as the mask.npz of an export."""
+    if (manifest := ExportManifest.find(file.parent)) and file.name in manifest.files:
+        manifest.verify(Location(file.parent))
 
 
 def verify_packed(folder: Path) -> None:
@@ -146,7 +152,7 @@ def _damaged(file: Location, problem: str) -> UserError:
     )
 
 
-def _checksums(files: dict[str, Location], sha256: bool) -> dict[str, str]:
+def checksums(files: dict[str, Location], sha256: bool = False) -> dict[str, str]:
     with ThreadPoolExecutor(8) as threads:
         found = threads.map(lambda file: _checksum(file, file.stamp(), sha256), files.values())
         shown = progress_bar(found, total=len(files), desc="Checksums", unit="file")

@@ -118,6 +118,16 @@ def require_plain_weights(stored: dict[str, StoredTensor], model: Any) -> None:
             )
 
 
+def require_finite(name: str, tensor: Tensor, may_be_infinite: bool = False) -> None:
+    # The extremes show any NaN or infinity, with no copy of the tensor's size.
+    for extreme in tensor.detach().aminmax() if is_plain(tensor) and tensor.numel() else ():
+        if extreme.isnan() or (extreme.isinf() and not may_be_infinite):
+            raise UserError(
+                f"{name} is not finite: it holds {float(extreme)}. Copy the model again or, if its training "
+                "diverged or overflowed float16, go back to an earlier checkpoint."
+            )
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether its numbers stand for themselves. Integers and 8-bit floats come with scales."""
     return tensor.is_floating_point() and tensor.element_size() > 1

@@ -4,7 +4,8 @@ Scales have so few bits that every rounded weight is exact in bf16, fp16 and fp3
 changes nothing. So a model that holds rounded weights is packed without any further loss.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,8 @@ class WeightFormat:
     bits: int = 16  # of each kept weight
     group: int | None = None  # how many neighbouring inputs share a scale; None for the whole row
     rounds_activations: bool = False
+    finest: float = 0  # the step between weights at the smallest scale
+    largest: float = math.inf  # the largest weight at the largest scale
 
     @property
     def rounds(self) -> bool:
@@ -44,6 +47,15 @@ class WeightFormat:
         """Whether `scales` could have come from this format. The kernels are exact only for those."""
         peaks = scales.float().reshape(-1, 1) * (-8 if self.bits == 4 else FP8_LARGEST)
         return torch.equal(self.scales(peaks).flatten(), scales.float().flatten())
+
+    def holds(self, weight: Tensor) -> bool:
+        """Whether the scales reach far enough to clip none of these weights, and round few to zero."""
+        if not self.rounds:
+            return True
+        sizes = weight.detach().abs()
+        kept = max(int(sizes.count_nonzero()), 1)
+        usual = float(sizes.sum(dtype=torch.float32)) / kept
+        return float(sizes.max()) <= self.largest and not 0 < usual < 2 * self.finest
 
     def spread(self, scales: Tensor, inputs: int) -> Tensor:
         """[rows, groups] scales in a shape that multiplies a [rows, inputs] weight."""
@@ -86,9 +98,9 @@ class Int4Format(WeightFormat):
 
 
 PACKED = WeightFormat("packed")
-FP8 = Fp8Format("packed-fp8", 8)
-FP8_DYNAMIC = Fp8Format("packed-fp8-dynamic", 8, rounds_activations=True)
-INT4 = Int4Format("packed-int4", 4, INT4_GROUP)
+FP8 = Fp8Format("packed-fp8", 8, finest=2**-24, largest=FP8_LARGEST * 2**7)
+FP8_DYNAMIC = replace(FP8, name="packed-fp8-dynamic", rounds_activations=True)
+INT4 = Int4Format("packed-int4", 4, INT4_GROUP, finest=2**-20, largest=8 * 2**11)
 WEIGHT_FORMATS = {format.name: format for format in (PACKED, FP8, FP8_DYNAMIC, INT4)}
 
 

@@ -1,6 +1,7 @@
 """Importing this module lets `from_pretrained` open a packed export."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from maskllm.errors import UserError
+from maskllm.io.export_manifest import verify_exported_file
 from maskllm.kernels.sparse_linear.packing import check_packed
 from maskllm.model.layers import bare_name
 from maskllm.model.weight_format import FP8, WEIGHT_FORMATS
@@ -31,6 +33,9 @@ class PackedQuantizer(HfQuantizer):
     quantization_config: PackedConfig
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        for file in (kwargs.get("checkpoint_files") or [])[:1]:
+            if Path(model.name_or_path).is_dir():  # the hub's cache holds only what has been asked for
+                verify_exported_file(Path(file))
         config, modules = self.quantization_config, dict(model.named_modules())
         names = {bare_name(name): name for name in modules}
         self.dtypes: dict[str, torch.dtype] = {}

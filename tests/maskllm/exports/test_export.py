@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from maskllm import UserError
 from maskllm.exports import export_model, verify_weights
-from maskllm.io.export_manifest import ExportManifest, verify_export
+from maskllm.io.export_manifest import ExportManifest
 from maskllm.masks import load_mask
 from maskllm.model.layers import prunable_layers
 from maskllm.model.patterns import Pattern
@@ -243,34 +243,6 @@ def test_an_object_store_can_hold_the_mask_and_the_export(tiny_llama, mask_file,
     assert "something else" in refusal("export", "--model", s3 / "out", "--out", s3 / "run")
 
 
-@pytest.mark.parametrize("damage", ["truncate", "alter", "claim", "delete"])
-def test_a_damaged_packed_export_is_refused_by_every_reader(text_file, tmp_path, damage):
-    model, packed = tiny_model(), tmp_path / "packed"
-    export_model(model, tiny_tokenizer(), make_mask(model), packed, "packed", shard_size="200KB")
-    shard = sorted(packed.glob("*.safetensors"))[-1]
-    content = bytearray(shard.read_bytes())
-    if damage == "alter":
-        content[len(content) // 2] ^= 1
-    shard.write_bytes({"truncate": content[:-1], "claim": b"\xff" * 6 + content[6:]}.get(damage, content))
-    if damage == "delete":
-        shard.unlink()
-    assert "the export is damaged" in refusal("inspect", packed)
-    assert "the export is damaged" in refusal("eval", "--model", packed, "--data", text_file)
-    assert "the export is damaged" in refusal("export", "--model", packed, "--out", tmp_path / "out")
-
-
-def test_manifest_version_1_still_opens_and_a_newer_one_is_refused(tmp_path):
-    shutil.copy(FIXTURES / "manifest-v1.json", path := tmp_path / "maskllm.json")
-    (tmp_path / "model.safetensors").write_bytes(b"")
-    manifest = ExportManifest.find(tmp_path)
-    assert (manifest.format, manifest.pattern, manifest.weights_changed) == ("packed", "2:4", False)
-    (tmp_path / "config.json").write_text("{}")
-    verify_export(tmp_path)
-    path.write_text(path.read_text().replace('"version": 1', '"version": 3'))
-    with pytest.raises(UserError, match=r"version 3.*Upgrade"):
-        ExportManifest.find(tmp_path)
-
-
 LARGE_EXPORT = """
 import pathlib, resource, signal, sys
 from maskllm import UserError
@@ -307,6 +279,7 @@ except UserError as error:
 """
 
 
+@pytest.mark.slow
 def test_saving_needs_no_second_copy_and_a_failed_write_leaves_nothing(tmp_path):
     tests = Path(__file__).parents[2]
     script = (

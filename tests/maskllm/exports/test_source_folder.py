@@ -201,6 +201,7 @@ def test_scales_of_single_experts_are_found_too(tmp_path):
         load_model(ModelOptions(model=source))
 
 
+@pytest.mark.slow
 def test_a_hub_models_own_files_come_through(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M"
     try:
