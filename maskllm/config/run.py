@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from maskllm.config.cluster import JobOptions
 from maskllm.config.common import OutputOptions
 from maskllm.config.data import DataOptions
+from maskllm.config.decision import DecisionOptions
 from maskllm.config.generate import MixOptions
 from maskllm.config.learn import LearnOptions
 from maskllm.config.retrieval import IndexOptions, SearchOptions
@@ -12,6 +13,13 @@ from maskllm.config.retrieval import IndexOptions, SearchOptions
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(
-    JobOptions, SearchOptions, IndexOptions, MixOptions, LearnOptions, DataOptions, OutputOptions
+    DecisionOptions,
+    JobOptions,
+    SearchOptions,
+    IndexOptions,
+    MixOptions,
+    LearnOptions,
+    DataOptions,
+    OutputOptions,
 ):
     """What `maskllm run`, `maskllm learn` and `maskllm.run` take."""

@@ -111,6 +111,8 @@ def require_same(stored: Identity, now: Identity, folder: object) -> None:
 def as_begun(options: L, stored: Identity) -> L:
     """A run that began under earlier defaults goes on with them."""
     stored = _unchanged_behaviour() | stored if stored else stored
+    if stored and getattr(options, "test_examples", 0) is None:  # a later --margin must not move the split
+        options = replace(options, test_examples=stored["test_examples"])  # type: ignore[call-arg]
     frozen_embeddings = stored.get("update_weights") and not stored.get("embedding_learning_rate")
     if frozen_embeddings and options.update_weights and options.embedding_learning_rate is None:
         weight_rate = options.weight_learning_rate or stored["weight_learning_rate"]
@@ -136,7 +138,8 @@ def as_begun(options: L, stored: Identity) -> L:
 def _unchanged_behaviour() -> Identity:
     """What a stored run did, if it is from before a setting: what that setting's default does."""
     defaults = {name: options_of(RunOptions)[name].default for name in _OPTIONS} | asdict(Recipe(""))
-    as_stored: Identity = json.loads(json.dumps(defaults | {GENERATED: "", SELECTED: "", UNLOOP: 0}))
+    others = {GENERATED: "", SELECTED: "", UNLOOP: 0, "test_examples": 0}
+    as_stored: Identity = json.loads(json.dumps(defaults | others))
     return as_stored
 
 

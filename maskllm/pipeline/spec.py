@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 from maskllm import data, learning
 from maskllm.config import Config
+from maskllm.config.decision import examples_needed
 from maskllm.config.prune import METHODS
 from maskllm.config.settled import Settled
 from maskllm.data.samples.objectives import span_layout
@@ -49,6 +50,9 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     given = learning.as_begun(given, begun := folder.begun_as(given.steps))
     unlooped_from = unlooping.first_step(given, begun)
     named = _with_absolute_paths(expand_mask_option(given))
+    if named.test_examples is None:  # chats that the model makes up show nothing about a task
+        has_task = named.data or named.prompts or named.validation_data
+        named = replace(named, test_examples=examples_needed(named.margin) if has_task else 0)
     selection = settings_fingerprint(named)
     loaded, hf_config = Loaded(named), loading.load_config(named)
     loading.require_dense(hf_config)

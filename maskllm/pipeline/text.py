@@ -11,7 +11,7 @@ from maskllm.config.settled import Settled
 from maskllm.data import Samples, Splits, open_samples, open_splits
 from maskllm.data.prepare import Prepared
 from maskllm.data.samples.base import Blend, Joined, Row, Shuffled
-from maskllm.data.samples.splits import size_to_split
+from maskllm.data.samples.splits import open_sources, size_to_split
 from maskllm.generation.own_replies import samples_of
 from maskllm.generation.parts import read_parts
 from maskllm.io.storage import Location
@@ -59,7 +59,9 @@ class Stores:
             train = _Continued(written)
         elif written:
             train = Blend([train, _Continued(written)], [1 - config.share, config.share])
-        return replace(splits, train=train)
+        mixed_in = [self.selected] * bool(self.selected) + list(self.generated[not config.data :])
+        more = (open_sources(DataOptions(data=(store,)), tokenizer) for store in mixed_in)
+        return replace(splits, train=train).also_learning([stretch for store in more for stretch in store])
 
 
 def given_text(config: Config) -> Config:
