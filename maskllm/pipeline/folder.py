@@ -114,8 +114,12 @@ class RunFolder(Results):
     def learned(self, state: State) -> Results | None:
         """Where all lies that the export needs of the learning, if that has ended."""
         places = [self.staged] if state.finished not in ({}, state.settings) else [self.staged, self]
-        for place in places if state.training else ():
-            if place.mask.exists() and (place.weights.exists() or not state.training.weights_changed):
+        for place in places:
+            if (
+                state.training
+                and place.mask.exists()
+                and (place.weights.exists() or not state.training.weights_changed)
+            ):
                 return place
         return None
 

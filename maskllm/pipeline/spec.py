@@ -49,7 +49,7 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         data.check_sources(given_text(given))
     given = learning.as_begun(given, begun := folder.begun_as(given.steps))
     unlooped_from = unlooping.first_step(given, begun)
-    named = _with_absolute_paths(expand_mask_option(given))
+    named = with_absolute_paths(expand_mask_option(given))
     if named.test_examples is None:  # chats that the model makes up show nothing about a task
         has_task = named.data or named.prompts or named.validation_data
         named = replace(named, test_examples=examples_needed(named.margin) if has_task else 0)
@@ -75,7 +75,7 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     else:
         loss = named.loss or begun.get("loss") or recipe_of(named).loss
 
-    config = Settled(**vars(named) | {"seq_len": seq_len, "loss": loss, "device": "cpu"})
+    config = named.section(Settled, seq_len=seq_len, loss=loss, device="cpu")
     if config.unloop:
         unlooping.require_chats(config, tokenizer, sample.train if sample else None)
     fingerprints = {
@@ -97,7 +97,7 @@ def _usable_loss(loaded: Loaded, prior: Mask | None, config: Config) -> str:
     return usable_loss(loaded.model, prior, config)
 
 
-def _with_absolute_paths(config: Config) -> Config:
+def with_absolute_paths(config: Config) -> Config:
     def whole(name: str) -> str:
         path = os.path.expanduser(name)
         return os.path.abspath(path) if os.path.exists(path) else name

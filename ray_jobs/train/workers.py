@@ -46,16 +46,16 @@ class Workers:
         trainer = _LeanTrainer(
             self.relay.obey,
             backend_config=backend_for(request.gpu, str(self._scratch.path)),
-            scaling_config=ScalingConfig(
+            scaling_config=ScalingConfig(  # type: ignore[call-arg]  # mypy sees the classes of Train V1
                 num_workers=request.workers,
                 use_gpu=request.gpu,
                 resources_per_worker=request.per_worker,
                 label_selector=[{"ray.io/node-id": node} for node in self.nodes],
             ),
             # Ray Train stores nothing that we need: our own checkpoints outlive a change of layout.
-            run_config=RunConfig(  # type: ignore[arg-type]
+            run_config=RunConfig(
                 storage_path=str(self._scratch.path),
-                failure_config=FailureConfig(
+                failure_config=FailureConfig(  # type: ignore[call-arg]
                     max_failures=0, controller_failure_limit=0, max_preemption_failures=0
                 ),
             ),
