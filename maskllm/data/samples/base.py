@@ -6,13 +6,13 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maskllm.data.samples.examples import Example, LearnedPrompts, examples_of
+from maskllm.data.samples.examples import Example, LearnedPrompts, Overflow, examples_of, overflow_of
 from maskllm.data.samples.loops import struck_labels
 from maskllm.data.samples.order import interleave, shuffled_index
 from maskllm.data.tokens.corpus import IGNORED, Ids, Stretch
@@ -135,6 +135,9 @@ class Splits:
         """The chats and pairs of a held-out split, whole, less those whose prompt was learned."""
         learned = self.learned() if split == "test" else self._prompts_of("train")
         return examples_of(self.stretches.get(split, ()), learned)
+
+    def overflow(self) -> Overflow:
+        return overflow_of(chain.from_iterable(self.stretches.values()), self.train.seq_len)
 
     def also_learning(self, more: Sequence[Stretch]) -> Splits:
         """Count these too as training text, where `train` mixes them in."""

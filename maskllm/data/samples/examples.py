@@ -11,12 +11,50 @@ from maskllm.data.tokens.corpus import Stretch
 from maskllm.errors import UserError
 from maskllm.io.storage import Location
 
+_MOST_LOST = 0.05  # of the examples
+
 
 class Example(NamedTuple):
     prompt: list[int]  # all that stands before the last answer
     answer: list[int]  # with the token that ends it
     source: str
     conversation: int  # examples that share it are not independent
+
+
+class Overflow(NamedTuple):
+    """How many chats and pairs are longer than the window."""
+
+    window: int
+    examples: int
+    cut: int
+    lost: int  # of those that are cut, the whole last answer
+    longest: int
+
+    @property
+    def note(self) -> str:
+        """For the report; empty if all fit."""
+        return (
+            f"{self.cut:,} of {self.examples:,} examples are longer than the window of {self.window:,} tokens, "
+            f"and {self.lost:,} of them lose their last answer."
+        ) * (self.cut > 0)
+
+    def require_few_lost(self) -> None:
+        if self.lost > _MOST_LOST * self.examples:
+            raise UserError(
+                f"{self.note} The longest has {self.longest:,}. Give a larger --seq-len if the model allows "
+                "it, or shorten or remove them."
+            )
+
+
+def overflow_of(stretches: Iterable[Stretch], window: int) -> Overflow:
+    examples = cut = lost = longest = 0
+    for stretch in (own for own in stretches if own.corpus.examples):
+        starts, ends = stretch.bounds()
+        examples, longest = examples + len(ends), max(longest, int((ends - starts).max(initial=0)))
+        for n in np.flatnonzero(ends - starts > window):
+            example = Block(stretch.corpus.tokens[starts[n] : ends[n]], (ends[n] - starts[n])[None])
+            cut, lost = cut + 1, lost + int(window <= example.last[0] < example.ends[0])
+    return Overflow(window, examples, cut, lost, longest)
 
 
 class LearnedPrompts:
