@@ -31,9 +31,11 @@ class Batch:
 
     input_ids: torch.Tensor
     labels: torch.Tensor
-    position_ids: torch.Tensor | None = None  # only if they restart at each segment, or with `reach`
-    reach: torch.Tensor | None = None  # only if prompts attend both ways: the last place that a token sees
+    position_ids: torch.Tensor | None = None  # if they restart at each segment, or with `last_visible`
+    last_visible: torch.Tensor | None = None  # for each token, only if prompts attend both ways
     struck: torch.Tensor | None = None  # only in a sparse model's own replies: the labels that loop
+
+    reach = property(lambda self: self.last_visible)
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         return Batch(**{name: change(value) for name, value in vars(self).items() if value is not None})
@@ -52,9 +54,11 @@ class Batch:
         if self.position_ids is None:
             return inputs
         inputs["position_ids"] = self.position_ids
-        if self.reach is not None:
-            places = torch.arange(self.reach.shape[1], device=self.reach.device)
-            seen = (places >= (places - self.position_ids)[..., None]) & (places <= self.reach[..., None])
+        if self.last_visible is not None:
+            places = torch.arange(self.last_visible.shape[1], device=self.last_visible.device)
+            seen = (places >= (places - self.position_ids)[..., None]) & (
+                places <= self.last_visible[..., None]
+            )
             inputs["attention_mask"] = seen[:, None]  # [B, 1, L, L]
         return inputs
 
@@ -65,18 +69,37 @@ class Row(NamedTuple):
     position_ids: Ids
 
 
+class Traits(NamedTuple):
+    """What rows are like. Samples that wrap others pass this on whole."""
+
+    joiner: str  # what stands between documents, and the rule for BOS, in words for a report
+    bos: str
+    packed: bool = False  # whether a row holds several segments
+    prompted: bool = False  # whether the unscored tokens before a target attend to each other both ways
+    looping: bool = False  # whether these are a sparse model's own replies, some of which break off in a loop
+
+
 class Samples(ABC):
     """Windows of `seq_len` tokens. `len()` counts those of one epoch."""
 
     seq_len: int
     fingerprint: str  # changes if any batch would
-    packed: bool  # whether a row holds several segments
+    traits: Traits
     endless = False
-    prompted = False  # whether the unscored tokens before a target attend to each other both ways
-    looping = False  # whether these are a sparse model's own replies, some of which break off in a loop
-    joiner = "none"  # what stands between documents, and the rule for BOS, in words for a report
-    bos = "as given"
     name = ""  # of the data, as the user gave it
+
+    packed = property(lambda self: self.traits.packed)
+    prompted = property(lambda self: self.traits.prompted)
+    joiner = property(lambda self: self.traits.joiner)
+    bos = property(lambda self: self.traits.bos)
+
+    @property
+    def looping(self) -> bool:
+        return self.traits.looping
+
+    @looping.setter
+    def looping(self, looping: bool) -> None:
+        self.traits = self.traits._replace(looping=looping)
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -101,12 +124,17 @@ class Samples(ABC):
         for position in range(start, stop):
             fields[:, position - start] = self.row(position)
         input_ids, labels, position_ids = map(torch.from_numpy, fields)
-        reach = torch.from_numpy(_reach(fields[1], fields[2])) if self.prompted else None
-        struck = torch.from_numpy(struck_labels(fields[1])) if self.looping else None
-        return Batch(input_ids, labels, position_ids if self.packed or self.prompted else None, reach, struck)
+        traits = self.traits
+        return Batch(
+            input_ids,
+            labels,
+            position_ids if traits.packed or traits.prompted else None,
+            torch.from_numpy(_last_visible(fields[1], fields[2])) if traits.prompted else None,
+            torch.from_numpy(struck_labels(fields[1])) if traits.looping else None,
+        )
 
 
-def _reach(labels: Ids, positions: Ids) -> Ids:
+def _last_visible(labels: Ids, positions: Ids) -> Ids:
     """An unscored token sees up to the next scored one of its segment, so no target is ever seen early."""
     places, scored = np.arange(length := labels.shape[1]), labels != IGNORED
 
@@ -151,10 +179,9 @@ class _Derived(Samples):
     def __init__(self, parts: Sequence[Samples], *settings: object) -> None:
         self.parts = parts
         self.seq_len = parts[0].seq_len
-        self.packed = any(part.packed for part in parts)
-        self.prompted, self.looping = parts[0].prompted, parts[0].looping
-        self.joiner = "; ".join(dict.fromkeys(part.joiner for part in parts))
-        self.bos = "; ".join(dict.fromkeys(part.bos for part in parts))
+        joiners, rules, packed, *_ = zip(*(part.traits for part in parts), strict=True)
+        joiner, bos = ("; ".join(dict.fromkeys(words)) for words in (joiners, rules))
+        self.traits = parts[0].traits._replace(joiner=joiner, bos=bos, packed=any(packed))
         self.fingerprint = digest([part.fingerprint for part in parts], *settings)
 
     def __len__(self) -> int:

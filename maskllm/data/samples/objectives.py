@@ -24,12 +24,9 @@ _SHORTEST_WINDOW = 6  # a kept token, a hidden one, its sentinel twice, and two 
 
 
 class _Prompted(Samples):
-    prompted = True
-
     def __init__(self, plain: Samples, seed: int, *settings: object) -> None:
         self._plain, self._seed = plain, seed
-        self.seq_len, self.packed = plain.seq_len, plain.packed
-        self.joiner, self.bos, self.name = plain.joiner, plain.bos, plain.name
+        self.seq_len, self.name, self.traits = plain.seq_len, plain.name, plain.traits._replace(prompted=True)
         self.fingerprint = digest(plain.fingerprint, seed, *settings)
 
     def __len__(self) -> int:

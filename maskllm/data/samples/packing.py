@@ -8,7 +8,7 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
-from maskllm.data.samples.base import Row, Samples
+from maskllm.data.samples.base import Row, Samples, Traits
 from maskllm.data.samples.order import shuffled_index
 from maskllm.data.tokens.corpus import IGNORED, Corpus, Ids, Stretch
 from maskllm.errors import UserError
@@ -47,8 +47,6 @@ class Packed(Samples):
     Calibration sees every place, and a padding token there would skew its statistics.
     """
 
-    packed = True
-
     def __init__(self, corpus: Corpus, span: range, seq_len: int, chosen: Ids | None = None) -> None:
         starts, ends = Stretch(corpus, span, None, chosen).bounds()
         lengths = ends - starts
@@ -70,7 +68,7 @@ class Packed(Samples):
         self._starts, self._lengths = starts[order], lengths[order]
         self._firsts = np.r_[0, np.cumsum(np.bincount(rows))]
         self._corpus, self.seq_len = corpus, seq_len
-        self.joiner, self.bos, self.name = "separate segments", corpus.bos, corpus.origin or corpus.name
+        self.traits, self.name = Traits("separate segments", corpus.bos, True), corpus.origin or corpus.name
         which = [] if chosen is None else [hashlib.sha256(chosen.astype("<i8").tobytes()).hexdigest()]
         self.fingerprint = digest(corpus.fingerprint, span.start, span.stop, seq_len, "packed", *which)
 

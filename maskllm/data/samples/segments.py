@@ -25,9 +25,8 @@ class KnownTokens(Samples):
 
     def __init__(self, samples: Samples, vocabulary: int) -> None:
         self._samples, self._vocabulary = samples, vocabulary
-        self.seq_len, self.fingerprint, self.packed = samples.seq_len, samples.fingerprint, samples.packed
-        self.endless, self.joiner, self.bos = samples.endless, samples.joiner, samples.bos
-        self.prompted, self.looping = samples.prompted, samples.looping
+        self.seq_len, self.fingerprint = samples.seq_len, samples.fingerprint
+        self.traits, self.endless = samples.traits, samples.endless
         for position in range(min(len(samples), ROWS_CHECKED_AT_ONCE)):
             self.row(position)
 
@@ -52,12 +51,10 @@ class OneExamplePerRow(Samples):
     The rest of the row repeats the example, unscored. Padding there would skew calibration.
     """
 
-    packed = False
-
     def __init__(self, samples: Samples) -> None:
-        self._samples, self.seq_len, self.bos = samples, samples.seq_len, samples.bos
-        self.joiner, self.fingerprint = "one example a row", digest(samples.fingerprint, "one example a row")
-        self.looping = samples.looping
+        self._samples, self.seq_len = samples, samples.seq_len
+        self.traits = samples.traits._replace(joiner="one example a row", packed=False)
+        self.fingerprint = digest(samples.fingerprint, "one example a row")
         counts = [len(_scored_segments(samples.row(position))) for position in range(len(samples))]
         self._firsts = np.r_[0, np.cumsum(counts)]
 

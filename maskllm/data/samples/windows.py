@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maskllm.data.samples.base import Row, Samples, Shuffled
+from maskllm.data.samples.base import Row, Samples, Shuffled, Traits
 from maskllm.data.tokens.corpus import IGNORED, Corpus
 from maskllm.errors import UserError
 from maskllm.io.digest import digest
@@ -28,8 +28,8 @@ class Windows(Samples):
                 f"{seq_len:,}. Give more text or a smaller --seq-len."
             )
         self._corpus, self._span, self._document_ends = corpus, span, document_ends
-        self.seq_len, self.packed = seq_len, document_ends == "isolate"
-        self.joiner, self.bos, self.name = corpus.joiner, corpus.bos, corpus.origin or corpus.name
+        self.seq_len, self.name = seq_len, corpus.origin or corpus.name
+        self.traits = Traits(corpus.joiner, corpus.bos, packed=document_ends == "isolate")
         self.fingerprint = digest(corpus.fingerprint, span.start, span.stop, seq_len, document_ends)
 
     def __len__(self) -> int:
@@ -47,7 +47,7 @@ class Windows(Samples):
             inside = slice(corpus.documents_before(start), corpus.documents_before(stop - 1))
             firsts = corpus.ends[inside].astype(np.int64) - start
             labels[firsts] = IGNORED  # each would be predicted from the document before
-            if self.packed:
+            if self.traits.packed:
                 positions -= np.r_[0, firsts][np.searchsorted(firsts, positions, side="right")]
         return Row(ids, labels, positions)
 

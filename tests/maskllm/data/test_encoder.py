@@ -42,7 +42,7 @@ def test_bos_follows_its_rule_and_is_never_doubled_or_scored(tmp_path, settings,
     batch = everything(samples)
     assert batch.input_ids.tolist() == [expected]
     assert batch.labels.tolist() == [[IGNORED if token == BOS else token for token in expected]]
-    assert samples.bos == rule
+    assert samples.traits.bos == rule
 
 
 def marks_the_start():
