@@ -33,7 +33,7 @@ def holds_only_prompts(options: DataOptions) -> bool:
 
     def is_unanswered(record: Document) -> bool:
         if record.messages is not None:
-            return record.messages[-1]["role"] != "assistant"
+            return bool(record.messages[-1]["role"] != "assistant")
         return isinstance(record.raw, dict) and record.prompt is not None and not record.text.strip()
 
     def is_log(source: Source) -> bool:

@@ -19,15 +19,15 @@ def _loss(
     teacher: Tensor | None,
     targets: Tensor,
     weight: Tensor,
-    struck: Tensor | None,
+    loop_tokens: Tensor | None,
 ) -> Tensor:
     shares = (targets != IGNORED) * weight
     if teacher is None:
         return (F.cross_entropy(head(hidden), targets, reduction="none") * shares).sum()
     logits = teacher_head(teacher)
-    if struck is not None:  # inside a loop the teacher would go on with it too
+    if loop_tokens is not None:  # inside a loop the teacher would go on with it too
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-        logits = logits - STRIKE * (is_target & struck[:, None])
+        logits = logits - STRIKE * (is_target & loop_tokens[:, None])
     wanted, found = logits.log_softmax(-1), head(hidden).log_softmax(-1)
     return torch.sum((wanted.exp() * (wanted - found)).sum(-1) * shares)
 
@@ -46,11 +46,11 @@ class Loss:
         teacher: Tensor | None,
         labels: Tensor,
         token_weight: Tensor,
-        struck: Tensor | None = None,
+        loop_tokens: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The loss, and its gradient by `hidden`. A head that is trained gets its own gradient here."""
         states, targets = hidden.detach().flatten(0, 1), F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
-        struck = None if struck is None else F.pad(struck[:, 1:], (0, 1)).flatten()
+        loop_tokens = None if loop_tokens is None else F.pad(loop_tokens[:, 1:], (0, 1)).flatten()
         loss, gradient = torch.zeros_like(token_weight), torch.zeros_like(states)
         size = chunk_tokens(self.head.projection.weight.shape[0], hidden.is_cuda)
         # Validation is too rare to earn back the time that compiling takes.
@@ -60,7 +60,7 @@ class Loss:
             rows = slice(start, start + size)
             chunk = states[rows].detach().requires_grad_(hidden.requires_grad)
             wanted = None if teacher is None else teacher.flatten(0, 1)[rows]
-            marks = None if struck is None else struck[rows]
+            marks = None if loop_tokens is None else loop_tokens[rows]
             value = chunk_loss(
                 self.head, chunk, self.teacher_head, wanted, targets[rows], token_weight, marks
             )

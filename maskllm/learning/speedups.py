@@ -47,7 +47,7 @@ def skip_mask_building(decoder: Any, blocks: list[nn.Module], example: Batch, un
     Where it finds so for every block, switch to the same attention under a name that has no mask builder.
     Returns whether the forward pass now builds none.
     """
-    if example.reach is not None:
+    if example.last_visible is not None:
         return True  # the batch brings its own mask
     if example.position_ids is not None or decoder.config._attn_implementation != "sdpa":
         return False

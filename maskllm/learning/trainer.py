@@ -117,7 +117,7 @@ class Trainer:
         with self.rounding.exact_inputs():
             teacher = self._hidden_with(self._teacher, batch) if self.recipe.loss == "distill" else None
         hidden = (self.engine or self.decoder)(**batch.inputs()).last_hidden_state
-        loss, gradient = self.loss(hidden, teacher, batch.labels, self._token_weight, batch.struck)
+        loss, gradient = self.loss(hidden, teacher, batch.labels, self._token_weight, batch.loop_tokens)
         self.loss_sum += loss
         # DeepSpeed starts from a scalar, and this one has the loss's gradient.
         (self.engine.backward if self.engine else torch.autograd.backward)((hidden * gradient).sum())

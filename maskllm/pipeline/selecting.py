@@ -1,7 +1,6 @@
-"""All of `maskllm select`, and the stage of a run that --like adds."""
+"""All of `maskllm select`, which a run with --like does too."""
 
 import json
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -30,15 +29,12 @@ from maskllm.io.record import write
 from maskllm.io.storage import Location
 from maskllm.model.loading import load_tokenizer
 from maskllm.pipeline.executor import Executor
-from maskllm.pipeline.indexing import checked_settings, index_tokens
-from maskllm.pipeline.workbench import Workbench
+from maskllm.pipeline.indexing import checked_settings
 from maskllm.retrieval import choice, search
 from maskllm.retrieval.chunks import Chunks, ChunkSource
 from maskllm.retrieval.embedder import behaviour
 from maskllm.retrieval.embedding import Embedding, spread
 from maskllm.retrieval.index import IndexFolder, IndexRecord
-
-log = logging.getLogger(__name__)
 
 TEXT, TABLE = SELECTED_TEXT, "neighbours.npy"
 
@@ -90,29 +86,6 @@ def settings_fingerprint(config: Config) -> str:
     check_sources(sample := _sample_of(config))
     options = vars(config.section(IndexOptions, embedder="")) | vars(config.section(SearchOptions, like=()))
     return digest(sources_fingerprint(sample), checked_settings(config), options)
-
-
-def select_for_run(bench: Workbench, executor: Executor) -> str:
-    """Index the training split, select as much as the steps need, and return that text's token store."""
-    config, folder = bench.config, bench.folder
-    assert config.seq_len
-    text, store = folder.selected / "text", folder.selected / "tokens"
-    if not (text / TEXT).exists():
-        log.info("Indexing the training split of --data, to select the text that is nearest to --like.")
-        train, _, _ = split_sources(config, bench.tokenizer, config.seq_len)
-        index_tokens(config, train, folder.index, executor)
-        windows = max(round((1 - config.share) * config.steps * config.batch_size), 1)
-        asked = {"index": str(folder.index), "out": str(text), "max_tokens": (windows + 1) * config.seq_len}
-        tokens = select_text(replace(config, **asked), executor, config).tokens  # type: ignore[arg-type]
-        if tokens < config.seq_len:
-            text.delete()
-            raise UserError(
-                f"--like selects {tokens:,} tokens, and one window needs {config.seq_len:,}. Give a longer "
-                "sample, more --neighbours, or a smaller --seq-len."
-            )
-        log.info("Selected %s tokens.", f"{tokens:,}")
-    executor.tokenise(Preparation(DataOptions(data=(str(text / TEXT),)), str(store), bench.tokenizer))
-    return str(store)
 
 
 def _sample_of(config: Config) -> DataOptions:

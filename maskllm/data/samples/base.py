@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskllm.data.samples.examples import Example, LearnedPrompts, Overflow, examples_of, overflow_of
-from maskllm.data.samples.loops import struck_labels
+from maskllm.data.samples.loops import find_loop_tokens
 from maskllm.data.samples.order import interleave, shuffled_index
 from maskllm.data.tokens.corpus import IGNORED, Ids, Stretch
 from maskllm.io.digest import digest
@@ -33,9 +33,7 @@ class Batch:
     labels: torch.Tensor
     position_ids: torch.Tensor | None = None  # if they restart at each segment, or with `last_visible`
     last_visible: torch.Tensor | None = None  # for each token, only if prompts attend both ways
-    struck: torch.Tensor | None = None  # only in a sparse model's own replies: the labels that loop
-
-    reach = property(lambda self: self.last_visible)
+    loop_tokens: torch.Tensor | None = None  # only in a sparse model's own replies: the labels that loop
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         return Batch(**{name: change(value) for name, value in vars(self).items() if value is not None})
@@ -88,8 +86,14 @@ class Samples(ABC):
     endless = False
     name = ""  # of the data, as the user gave it
 
-    packed = property(lambda self: self.traits.packed)
-    prompted = property(lambda self: self.traits.prompted)
+    @property
+    def packed(self) -> bool:
+        return self.traits.packed
+
+    @property
+    def prompted(self) -> bool:
+        return self.traits.prompted
+
     joiner = property(lambda self: self.traits.joiner)
     bos = property(lambda self: self.traits.bos)
 
@@ -130,7 +134,7 @@ class Samples(ABC):
             labels,
             position_ids if traits.packed or traits.prompted else None,
             torch.from_numpy(_last_visible(fields[1], fields[2])) if traits.prompted else None,
-            torch.from_numpy(struck_labels(fields[1])) if traits.looping else None,
+            torch.from_numpy(find_loop_tokens(fields[1])) if traits.looping else None,
         )
 
 

@@ -34,8 +34,8 @@ class Overflow(NamedTuple):
     def note(self) -> str:
         """For the report; empty if all fit."""
         return (
-            f"{self.cut:,} of {self.examples:,} examples are longer than the window of {self.window:,} tokens, "
-            f"and {self.lost:,} of them lose their last answer."
+            f"{self.cut:,} of {self.examples:,} examples are longer than the window of {self.window:,} "
+            f"tokens, and {self.lost:,} of them lose their last answer."
         ) * (self.cut > 0)
 
     def require_few_lost(self) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from maskllm.data.tokens.corpus import IGNORED
 
 PHRASE = 11  # tokens; sound text often repeats a shorter phrase
-MOST_STRUCK = 16  # in a reply; with more, the loops would outweigh all other text
+MOST_LOOP_TOKENS = 16  # in a reply; with more, the loops would outweigh all other text
 
 
 def repeats(ids: Sequence[int]) -> list[int]:
@@ -16,15 +16,15 @@ def repeats(ids: Sequence[int]) -> list[int]:
     first: dict[tuple[int, ...], int] = {}
     ends = range(PHRASE - 1, len(ids))
     found = [end for end in ends if first.setdefault(tuple(ids[end - PHRASE + 1 : end + 1]), end) < end]
-    return found[:MOST_STRUCK]
+    return found[:MOST_LOOP_TOKENS]
 
 
-def struck_labels(labels: NDArray[np.int64]) -> NDArray[np.bool_]:
+def find_loop_tokens(labels: NDArray[np.int64]) -> NDArray[np.bool_]:
     """The repeats of each reply that breaks off at one. One that ends by itself may repeat freely."""
-    struck = np.zeros(labels.shape, bool)
-    for row, marks in zip(labels, struck, strict=True):
+    loop_tokens = np.zeros(labels.shape, bool)
+    for row, marks in zip(labels, loop_tokens, strict=True):
         edges = np.flatnonzero(np.diff(np.r_[False, row != IGNORED, False]))
         for start, stop in edges.reshape(-1, 2):
             if (places := repeats(row[start:stop].tolist()))[-1:] == [stop - start - 1]:
                 marks[start:stop][places] = True
-    return struck
+    return loop_tokens

@@ -1,8 +1,10 @@
 """Folders of text that we wrote. A hidden record lists their files, so that a damaged copy is noticed."""
 
 import hashlib
+import io
 import re
 from collections.abc import Iterable
+from typing import cast
 
 from maskllm.errors import UserError
 from maskllm.io import generated, record
@@ -16,7 +18,7 @@ _FILE_NAME = re.compile(r"part-\d{5,}\.jsonl|text\.jsonl")
 
 def checksum(file: Location) -> str:
     with file.open() as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(cast(io.RawIOBase, stream), "sha256").hexdigest()
 
 
 def is_as_selected(folder: Location) -> bool:

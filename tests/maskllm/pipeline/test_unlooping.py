@@ -72,33 +72,41 @@ def test_only_the_first_repeats_of_an_endless_loop_are_struck(cycle, opening, en
     packed = samples_of([(json.dumps(record) + "\n").encode() * 2], 512, seed=0)
     text = bytes(reply)
     again = [end for end in range(10, 200) if text.find(text[end - 10 : end + 1]) < end - 10][:16]
-    scored, struck = ([*reply, END], []) if ends else (reply[: again[-1] + 1], again)
+    scored, loop_tokens = ([*reply, END], []) if ends else (reply[: again[-1] + 1], again)
     for samples, rows in ((packed, 1), (packed.map_sources(OneExamplePerRow), 2)):
         batch = samples.batch(0, rows)
         kept = batch.labels != IGNORED
-        assert batch.labels[kept].tolist() == scored * 2 and not batch.struck[~kept].any()
-        assert np.flatnonzero(batch.struck[kept]).tolist() == struck + [n + len(scored) for n in struck]
+        assert batch.labels[kept].tolist() == scored * 2 and not batch.loop_tokens[~kept].any()
+        assert np.flatnonzero(batch.loop_tokens[kept]).tolist() == loop_tokens + [
+            n + len(scored) for n in loop_tokens
+        ]
 
 
 def test_a_long_reply_that_does_not_loop_stays_whole():
     reply = [*range(100), *range(20), *range(100, 200)]
     assert as_learned(reply, len(reply), END) == reply
-    assert not loops.struck_labels(np.array([reply])).any()
+    assert not loops.find_loop_tokens(np.array([reply])).any()
 
 
 def test_the_loss_is_the_divergence_from_a_teacher_without_the_struck_tokens(monkeypatch):
     monkeypatch.setattr(loss, "CPU_LOGITS", 512 * 4)  # several chunks
     torch.manual_seed(0)
-    head, labels, struck = Head(model := tiny_model()), torch.randint(512, (2, 9)), torch.rand(2, 9) < 0.4
+    head, labels, loop_tokens = (
+        Head(model := tiny_model()),
+        torch.randint(512, (2, 9)),
+        torch.rand(2, 9) < 0.4,
+    )
     labels[0, :3] = IGNORED
     hidden, teacher = torch.randn(2, 9, 64, requires_grad=True), 20 * torch.randn(2, 9, 64)
     teacher[:, :-1] += 200 * model.lm_head.weight[labels[:, 1:].clamp(min=0)]  # so that it favours them
-    found, gradient = loss.Loss(head, head, Group(), False)(hidden, teacher, labels, torch.ones(()), struck)
+    found, gradient = loss.Loss(head, head, Group(), False)(
+        hidden, teacher, labels, torch.ones(()), loop_tokens
+    )
 
     expected = 0
     for row, place in (labels[:, 1:] != IGNORED).nonzero():
         wanted = model.lm_head(teacher[row, place]).softmax(-1)
-        wanted[labels[row, place + 1]] *= ~struck[row, place + 1]
+        wanted[labels[row, place + 1]] *= ~loop_tokens[row, place + 1]
         predicted = model.lm_head(hidden[row, place]).log_softmax(-1)
         expected += torch.nn.functional.kl_div(predicted, wanted / wanted.sum(), reduction="sum")
     torch.testing.assert_close(found, expected.detach(), rtol=1e-4, atol=0)
@@ -123,7 +131,7 @@ def test_the_extension_learns_against_the_sparse_models_own_loops(finished, tmp_
 
     def goes_on(model):
         chances = model(**batch.inputs()).logits[:, :-1].softmax(-1).gather(-1, batch.input_ids[:, 1:, None])
-        return chances[batch.struck[:, 1:]].mean().item()
+        return chances[batch.loop_tokens[:, 1:]].mean().item()
 
     monkeypatch.setattr(loss, "STRIKE", 0)
     maskllm.run(out=shutil.copytree(run, tmp_path / "plain"), **options | {"steps": 40, "unloop": True})
@@ -202,7 +210,7 @@ def test_a_refusal_leaves_the_run_as_it_was(chat, tiny_llama, text_file, tmp_pat
 def test_replies_of_version_1_open_and_a_newer_version_is_refused(tmp_path):
     batch = samples_of(read_parts(Location(FIXTURE)), 64, seed=0).batch(0, 1)
     assert batch.labels[batch.labels != IGNORED].tolist() == [7] * 27 + [8, 9, END]
-    assert batch.struck.sum() == 16
+    assert batch.loop_tokens.sum() == 16
     record = shutil.copytree(FIXTURE, tmp_path / "newer") / RECORD
     record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 3}))
     with pytest.raises(maskllm.UserError, match="version 3"):
