@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -19,8 +19,9 @@ from maskllm.config.run import RunOptions
 from maskllm.data import open_splits
 from maskllm.errors import UserError
 from maskllm.evaluation import Score, score_task
-from maskllm.exports import export_model
-from maskllm.finetuning import after_training, keep_sparse
+from maskllm.exports import export_loaded
+from maskllm.finetuning import keep_sparse, plain_model
+from maskllm.io import lease
 from maskllm.io.storage import Location
 from maskllm.masks import Mask
 from maskllm.model import loading
@@ -81,7 +82,7 @@ def prune(
 ) -> Mask:
     """Prune `model` in place, in one shot, and return the mask. Magnitude pruning needs no text."""
     with configured((PruneOptions, DataOptions, ModelOptions), data, texts, options, _IN_MEMORY) as config:
-        return prune_model(model, tokenizer, config).mask
+        return prune_model(plain_model(model), tokenizer, config).mask
 
 
 def learn(
@@ -96,7 +97,7 @@ def learn(
 ) -> Mask:
     """Learn a mask, apply it to `model` in place, and return it. With `checkpoints`, it can resume."""
     with configured((LearnOptions, DataOptions), data, texts, options, (*_IN_MEMORY, "method")) as config:
-        folder = Location(checkpoints) if checkpoints else None
+        model, folder = plain_model(model), Location(checkpoints) if checkpoints else None
         config = learning.as_begun(config, learning.stored_identity(folder)) if folder else config
         seq_len = loading.window_length(model.config, config.seq_len)
         learning.check_run(model.config, config, seq_len)
@@ -105,9 +106,10 @@ def learn(
         config = replace(config, prior="" if isinstance(prior, Mask) else os.fspath(prior))
         start = learning.make_prior(model, splits, config, given).for_run(model, config)
         config = replace(config, loss=learning.usable_loss(model, start.mask, config))
-        learned = learning.learn(
-            model, splits, start, config, checkpoints=folder, observe=learning.ProgressDisplay()
-        )
+        with lease.writing(folder) if folder else nullcontext():
+            learned = learning.learn(
+                model, splits, start, config, checkpoints=folder, observe=learning.ProgressDisplay()
+            )
     assert learned is not None
     learning.apply_with_weights(model, learned.mask, learned.weights)
     return learned.mask
@@ -125,6 +127,8 @@ def evaluate(
     """Score `model` on its own device and in its own dtype. A `reference` adds `kl` and `agreement`."""
     without = (*_IN_MEMORY, *_FOR_A_TABLE, "device", "dtype")
     with configured((EvalOptions,), data, texts, options, without) as config:
+        for each in filter(None, (model, reference)):
+            loading.verify_loaded(each)
         return score_task(model, tokenizer, config, reference)
 
 
@@ -138,5 +142,4 @@ def export(
 ) -> None:
     """Write the folder `out`. "hf" masks `model` in place, "packed" packs it, "npz" writes the mask."""
     with naming_arguments():
-        model, mask = after_training(model, mask)
-        export_model(model, tokenizer, mask, Path(out), format)
+        export_loaded(model, tokenizer, mask, Location(out), format)

@@ -1,6 +1,6 @@
 """Learning for a packed format: the forward pass rounds as the export will, and gradients ignore it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -16,13 +16,10 @@ ROUND_FROM = 0.3  # of the run. Before that the mask is too soft for its roundin
 class ForwardRounding:
     """Rounds the layers that an export packs. With a format that keeps every bit, it does nothing."""
 
-    def __init__(self, format: WeightFormat, flat: FlatWeights) -> None:
+    def __init__(self, format: WeightFormat, flat: FlatWeights, packed: Collection[str]) -> None:
         self.format, self.flat = format, flat
         self._classes: dict[nn.Module, Any] = {}  # of the layers whose inputs are rounded
-        # Exports leave experts unpacked.
-        self.weights = [
-            w for w in flat.weights if format.rounds and len(w.shape) == 2 and ".experts." not in w.layer.name
-        ]
+        self.weights = [w for w in flat.weights if format.rounds and w.layer.name in packed]
         self._runs: list[tuple[int, int, int]] = []  # of the buffer: first group, end, and the width of a row
         self._cut: list[
             tuple[ModelWeight, Tensor]

@@ -25,6 +25,7 @@ from maskllm.model.head import Head
 from maskllm.model.layers import Layer, decoder_blocks, text_decoder
 from maskllm.model.patterns import Pattern
 from maskllm.model.weight_format import weight_format
+from maskllm.packed.choice import packable_layers
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Trainer:
         embeddings = [ModelWeight.whole(layer, self.pattern) for layer in dense]
         for weight in (*weights, *embeddings):
             weight.parameter.requires_grad_()
+        packed = {layer.name for layer in packable_layers(model, layers)}  # before DeepSpeed replaces them
         self.engine: Any = None
         if host:
             self.engine = start_deepspeed(
@@ -68,7 +70,7 @@ class Trainer:
             parameter.data = parameter.data.to(device, plan.dtype)
         model.to(device)
 
-        self.rounding = ForwardRounding(weight_format(options.format), self.flat)
+        self.rounding = ForwardRounding(weight_format(options.format), self.flat, packed)
         self.loss = self._prepare_teacher(Head(model))
         # Both stay on the device: reading one would wait for the GPU, and a CUDA graph must see them change.
         self.loss_sum, self._token_weight = torch.zeros((), device=device), torch.zeros((), device=device)

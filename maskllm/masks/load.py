@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from maskllm.config.common import ModelOptions
 from maskllm.errors import UserError
-from maskllm.io.export_manifest import ExportManifest
+from maskllm.io.export_manifest import ExportManifest, verify_exported_file
 from maskllm.io.storage import Location
 from maskllm.masks.formats.assembler import nonzero_if_pruned
 from maskllm.masks.formats.megatron_checkpoint import is_megatron, read_megatron
@@ -40,6 +40,7 @@ def load_mask(source: str | Path, model: torch.nn.Module | None = None) -> Mask:
     path = find_mask(str(source))
     if path is None:
         return _read_model(str(source), model)
+    verify_exported_file(path)
     if is_megatron(path):
         return read_megatron(path, model)
     with path.open("rb") as file:

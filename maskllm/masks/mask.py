@@ -12,6 +12,7 @@ from maskllm.errors import UserError
 from maskllm.masks.layer_mask import LayerMask, group_counts, probe_of
 from maskllm.masks.mask_file import write_mask_file
 from maskllm.model.layers import Layer, bare_name, prunable_layers
+from maskllm.model.origin import shareable_name
 from maskllm.model.patterns import Pattern
 from maskllm.model.placement import change_weight, goes_by_blocks
 
@@ -113,7 +114,11 @@ class Mask:
 
     def save(self, path: str | Path) -> None:
         """Write `mask.safetensors`, atomically."""
-        facts = {"method": self.method, "model": self.model, "weights_changed": self.weights_changed}
+        facts = {
+            "method": self.method,
+            "model": shareable_name(self.model),
+            "weights_changed": self.weights_changed,
+        }
         write_mask_file(Path(path), self.entries, self.pattern, facts)
 
     def _layers_by_shape(self, model: torch.nn.Module) -> list[Layer]:

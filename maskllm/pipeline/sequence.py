@@ -10,6 +10,7 @@ from maskllm.config import Config
 from maskllm.config.export import ExportOptions
 from maskllm.exports import export
 from maskllm.io import lease
+from maskllm.io.export_manifest import verify_export
 from maskllm.learning import Event, ProgressDisplay
 from maskllm.learning.identity import UNLOOP
 from maskllm.pipeline import gathering, scoring, spec
@@ -28,6 +29,8 @@ def run(name: str, given: Config, executor: Executor) -> RunReport:
     run = spec.resolve(name, given, executor)
     folder, packing = run.folder, run.config.packing
     if folder.holds(run.identity, packing):
+        for exported in (folder.model, folder.packed):
+            verify_export(exported, read_weights=folder.root.is_local)
         log.info("%s is finished already.", given.out)
     else:
         with lease.writing(folder.root) as writer, closing(executor):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from maskllm.model.attention_sizes import common_key_value_heads
+from maskllm.model.attributes import holding
 from maskllm.model.layers import text_decoder
 
 # The ways to cut a layer, of those in transformers' plans, that DeepSpeed knows.
@@ -33,12 +34,8 @@ def described_for_deepspeed(decoder: Any) -> Iterator[None]:
     if shown.is_heterogeneous:
         shown.per_layer_config, shown.num_key_value_heads = None, common_key_value_heads(decoder.config)
     shown.base_model_tp_plan = _plan_in_use(decoder)
-    own = decoder.config, decoder._tp_plan
-    decoder.config, decoder._tp_plan = shown, shown.base_model_tp_plan
-    try:
+    with holding(decoder, "config", shown), holding(decoder, "_tp_plan", shown.base_model_tp_plan):
         yield
-    finally:
-        decoder.config, decoder._tp_plan = own
 
 
 def _plan_in_use(decoder: Any) -> dict[str, str]:

@@ -77,3 +77,9 @@ def test_experts_are_not_rounded_since_no_export_packs_them():
     for name, values in by_name(trainer, trainer.flat.masked).items():
         original = model.get_parameter(name).view_as(values)
         assert torch.equal(values, original * (values != 0)) == ("experts" in name)
+
+
+def test_a_layer_that_is_fused_with_a_dense_one_is_not_rounded():
+    trainer = start_trainer(tiny_model(), english_splits(), format="packed-int4", keep_dense=["k_proj"])
+    rounded = {weight.layer.name.split(".")[-2] for weight in trainer.rounding.weights}
+    assert rounded == {"o_proj", "gate_proj", "up_proj", "down_proj"}
