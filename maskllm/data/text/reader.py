@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
 
 from maskllm.config.data import DataOptions, TextOptions
 from maskllm.data.text.documents import Document, Problem, Problems
@@ -104,7 +105,16 @@ def first_document(source: Source, options: TextOptions) -> Document:
 def check_sources(options: DataOptions) -> bool:
     """Refuse data that is missing, empty or unreadable at its start. True if any of it is text."""
     groups = [options.data, *filter(None, [options.validation_data, options.test_data])]
-    texts = [source for words in groups for source in find_sources(words) if source.kind == "text"]
+    sources = [find_sources(words) for words in groups]
+    learned = {part.name for source in sources[0] for part in source.parts}
+    for source in (source for group in sources[1:] for source in group):
+        # A folder or a hub data set gives its train split, whichever option names it.
+        if shared := learned.intersection(part.name for part in source.parts) - set(chain(*groups[1:])):
+            raise UserError(
+                printable(f"{source.name} is held out, but gives {min(shared)}, which --data reads too.")
+                + " Name its validation or test files, or its split."
+            )
+    texts = [source for group in sources for source in group if source.kind == "text"]
     for source in texts:
         first_document(source, options)
     return bool(texts)

@@ -38,7 +38,7 @@ def open_corpus(
     if source.kind == "store":
         store = Store(source.name)
         _require_tokenizer(source.name, store.manifest, tokenizer)
-        if store.manifest.examples and store.manifest.origin.rules == 1:
+        if store.manifest.examples and store.manifest.origin.rules < manifest.RULES:
             log.warning(OUTDATED, source.name)
         return store.corpus()
     scratch = Scratch()

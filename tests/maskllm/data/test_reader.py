@@ -229,6 +229,9 @@ def test_held_out_files_are_read_only_if_they_are_named(tmp_path, caplog, name):
     learned, held_out = jsonl(tmp_path / "latest.jsonl", ["learn"]), jsonl(tmp_path / name, ["test"])
     assert texts(tmp_path) == texts(tmp_path / "**/*.json*") == ["learn"] and name in caplog.text
     assert texts(learned, held_out) == ["learn", "test"]
+    assert check_sources(options(tmp_path, validation_data=str(held_out)))
+    with pytest.raises(UserError, match=r"gives .*latest.jsonl, which --data reads too"):
+        check_sources(options(tmp_path, validation_data=str(tmp_path)))
     learned.unlink()
     assert texts(tmp_path) == ["test"]
 

@@ -26,6 +26,7 @@ from support.data import contents, jsonl, options, write_store
 from support.models import english, save_tiny_embedder
 
 faiss = pytest.importorskip("faiss")
+pytestmark = pytest.mark.slow
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "index-v1"
 DOCUMENTS = [english()[n : n + 400] for n in range(0, 40_000, 400)]
