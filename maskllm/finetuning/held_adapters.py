@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from maskllm.masks.formats.assembler import nonzero_if_pruned
 from maskllm.model.adapters import cannot_merge, is_peft, require_mergeable, untie
 
 ZEROS = "pruned_places"  # on each module of a held model: its pruned weights' names, and their Zeros
@@ -43,6 +44,18 @@ def _hold_layer(layer: Any, name: str) -> None:
             copy.deepcopy(layer).merge()
         except (ValueError, RuntimeError) as error:
             raise cannot_merge(f"The adapter of {name}", str(error) or "PEFT has no merge for it") from error
+
+
+def fills_zeros(layer: Any) -> bool:
+    """Whether this is an adapter of a sparse layer that `keep_sparse` has not seen."""
+    if "base_layer" not in dict(layer.named_children()) or layer.disable_adapters:
+        return False
+    from maskllm.model.sparse_lora import MaskedUpdate, adapted_attribute
+
+    weight = getattr(base := layer.get_base_layer(), adapted_attribute(layer), None)
+    if isinstance(layer, MaskedUpdate) or isinstance(base, nn.Embedding) or weight is None or weight.ndim < 2:
+        return False
+    return not nonzero_if_pruned(weight).all()
 
 
 def trained_module(adapter: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from maskllm.errors import UserError
-from maskllm.finetuning.held_adapters import TIED, ZEROS, hold_adapter, trained_module
+from maskllm.finetuning.held_adapters import TIED, ZEROS, fills_zeros, hold_adapter, trained_module
 from maskllm.masks import Mask, mask_of_model
 from maskllm.model.adapters import (
     adapter_layers,
@@ -81,10 +81,16 @@ def plain_model(model: Any) -> Any:
 
 def after_training(model: Any, mask: Mask) -> tuple[Any, Mask]:
     """What to export: the model with its adapters merged, and the mask tied to its fine-tuned weights."""
+    adapters = [x for _, _, outer in adapter_layers(inner_model(model)) for x in outer.modules()]
+    if any(map(fills_zeros, adapters)):
+        raise UserError(
+            "The adapter is not masked, so merging it would fill the model's zeros. Call maskllm.keep_sparse "
+            "before you train it or, if you did, again after you load it."
+        )
     model = plain_model(model)
     layers = [layer for layer in prunable_layers(model) if layer.name in mask]
     untied = all(entry.probe is None for entry in mask.entries.values())
-    if not (mask.first_foreign_layer(model) or (untied and mask.weights_changed)):
+    if not (adapters or mask.first_foreign_layer(model) or (untied and mask.weights_changed)):
         return model, mask
     filled = next((x for x in layers if x.weight[~mask[x.name].to(x.weight.device)].any()), None)
     if filled is None:

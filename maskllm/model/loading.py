@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -66,6 +66,8 @@ def verify_loaded(model: Any) -> None:
 def _download_export(name: str) -> Path | None:
     """Fetch all that the manifest of a hub repository lists. None if it has none, or cannot be reached."""
     try:
+        if not isinstance(try_to_load_from_cache(name, MANIFEST), str | None):
+            return None  # known to have none. Asking again would wait long for a hub that is down.
         folder = Path(hf_hub_download(name, MANIFEST)).parent
     except (EntryNotFoundError, OSError, ValueError):  # loading it will name any fault
         return None

@@ -144,6 +144,17 @@ def test_what_no_export_could_hold_is_refused_before_training(sparse, config, ho
             maskllm.keep_sparse(peft.get_peft_model(model, config()))
 
 
+def test_an_adapter_that_was_loaded_without_the_hold_is_refused_and_left_whole(sparse, tokenizer, tmp_path):
+    maskllm.keep_sparse(model := load(sparse / "tied"))
+    logits = train(add_adapter(model, lora()))
+    model.save_pretrained(tmp_path / "adapter")
+    again, mask = load(tmp_path / "adapter"), maskllm.load_mask(sparse / "tied")
+    with pytest.raises(maskllm.UserError, match="again after you load it"):
+        maskllm.export(again, tokenizer, mask, tmp_path / "out")
+    maskllm.export(again, tokenizer, maskllm.keep_sparse(again), tmp_path / "out")
+    assert_is(load(tmp_path / "out"), logits, sparse / "tied")
+
+
 def test_a_fine_tune_may_be_saved_over_its_export(sparse, tokenizer, tmp_path):
     folder = shutil.copytree(sparse / "tied", tmp_path / "own")
     mask = maskllm.keep_sparse(model := load(folder))
