@@ -9,7 +9,9 @@ from maskllm.io.export_manifest import SETTINGS_FILES
 from maskllm.io.files import read_json
 from maskllm.model.origin import is_hub_name
 
-_PRIVATE_KEY = re.compile(r"(_|base_model_)?name_or_path|(hf_|hub_|use_auth_)?token|.*(api_key|password)")
+_PRIVATE_KEY = re.compile(
+    r"(_|base_model_)?name_or_path|((hf|hub|api|access|(use_)?auth)_)?token|.*(api_key|password)"
+)
 _PLACE_KEY = re.compile(r"(.*_)?(path|dir|folder|file|url|uri|model|tower|dataset|checkpoint)s?")
 # These hold the model's own text, in which `/think` is no path.
 _TEXT_KEY = re.compile(r".*(_tokens?|_template|_schema)|added_tokens_decoder|stop_strings|id2label")

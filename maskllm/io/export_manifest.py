@@ -1,6 +1,7 @@
 """`maskllm.json`: it marks a folder as our export, says how it was made and lets it be verified."""
 
 import hashlib
+import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -95,7 +96,7 @@ class ExportManifest:
                 if file.size() != self.sizes.get(name, file.size()):
                     raise _damaged(file, "has changed since the export")
             elif self.sizes.get(name, 1) and _is_cut_off(file):
-                raise _damaged(file, "is cut short")
+                raise _damaged(file, "is cut short or malformed")
         if (single := folder / "model.safetensors").exists() and single.name not in self.files:
             raise _damaged(single, "was not exported, and would be loaded")
         for name in self.changed(folder, list(filter(_is_weights, needed))) if read_weights else ():
@@ -124,7 +125,7 @@ def is_loaded(name: str) -> bool:
 
 def files_under(folder: Location) -> dict[str, Location]:
     """By their names from `folder` down."""
-    found = {}
+    found: dict[str, Location] = {}
     for child in folder.children():
         if child.is_folder():
             found |= {f"{child.name}/{name}": file for name, file in files_under(child).items()}
@@ -139,6 +140,11 @@ def _is_weights(name: str) -> bool:
 
 def _is_cut_off(file: Location) -> bool:
     """A copy that broke off is empty, or ends in the zeros that were reserved for it. No edited text does."""
+    if file.name in SETTINGS_FILES:  # transformers would take its defaults for some, in silence
+        try:
+            json.loads(file.read_bytes())
+        except ValueError:
+            return True
     with file.open() as stream:
         stream.seek(max(file.size() - 1, 0))
         last = stream.read(1)

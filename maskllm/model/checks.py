@@ -7,6 +7,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ def fit_samples(model: Any, samples: Samples) -> Samples:
 
 
 def fit_splits(model: Any, splits: Splits) -> Splits:
-    return Splits(*_fit(model, [splits.train, splits.validation, splits.test]))
+    train, validation, test = _fit(model, [splits.train, splits.validation, splits.test])
+    return replace(splits, train=train, validation=validation, test=test)
 
 
 def require_known_tokens(model: Any, input_ids: Tensor) -> None:

@@ -18,7 +18,7 @@ from maskllm.model.loading import weights_source
 from maskllm.packed import SparseLinear, unpack_model
 from support.cli import run_cli, run_json
 from support.masks import make_mask
-from support.models import tiny_model, tiny_tokenizer
+from support.models import english, tiny_model, tiny_tokenizer
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 SHARD = "model-00002-*"
@@ -57,6 +57,7 @@ def flip(data):
         ("chat_template.jinja", lambda data: b""),
         ("chat_template.jinja", lambda data: data[:-12] + bytes(12)),
         ("generation_config.json", None),
+        ("generation_config.json", lambda data: data[:30]),
         ("maskllm.json", lambda data: data[:-20]),
     ],
 )
@@ -79,7 +80,19 @@ def test_so_do_from_pretrained_and_the_python_api(exports, tokenizer, tmp_path):
     with pytest.raises(UserError, match="the export is damaged"):
         AutoModelForCausalLM.from_pretrained(damaged(exports / "packed", tmp_path / "packed", SHARD, flip)[0])
     model = AutoModelForCausalLM.from_pretrained(damaged(exports / "hf", tmp_path / "hf", SHARD, flip)[0])
-    for call in (lambda: maskllm.keep_sparse(model),):
+    npz, _ = damaged(exports / "npz", tmp_path / "npz", "mask.npz", flip)
+    for call in (
+        lambda: maskllm.keep_sparse(model),
+        lambda: maskllm.prune(model, method="magnitude"),
+        lambda: maskllm.learn(model, tokenizer, texts=["text"]),
+        lambda: maskllm.evaluate(model, tokenizer, texts=["text"]),
+        lambda: maskllm.export(model, tokenizer, make_mask(model), tmp_path / "out"),
+        lambda: maskllm.load_mask(npz),
+        lambda: maskllm.load_mask(tmp_path / "hf"),
+        lambda: maskllm.run(
+            model=tmp_path / "hf", texts=[english()[:20_000]], seq_len=32, out=tmp_path / "run"
+        ),
+    ):
         with pytest.raises(UserError, match="the export is damaged"):
             call()
 

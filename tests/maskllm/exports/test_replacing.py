@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+import maskllm
 from maskllm import UserError
 from maskllm.exports import write
 from maskllm.io import lease
@@ -91,6 +92,14 @@ def test_a_replacement_that_was_cut_off_is_finished_by_the_next_writer(out, monk
     with pytest.raises(UserError, match="refused"), replacing(out, lambda _: []):
         raise UserError("refused")
     assert held(out) == {"a": b"new", "b": b"new"}
+
+
+def test_the_python_api_keeps_an_edited_export_too(tokenizer, tmp_path):
+    for _ in range(2):
+        maskllm.export(model := tiny_model(), tokenizer, make_mask(model), tmp_path)
+    (tmp_path / "README.md").write_text("mine")
+    with pytest.raises(UserError, match=r"later changes to README\.md"):
+        maskllm.export(model, tokenizer, make_mask(model), tmp_path)
 
 
 def test_an_edit_made_while_the_export_runs_is_kept(tiny_llama, tmp_path, monkeypatch):

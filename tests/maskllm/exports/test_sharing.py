@@ -55,8 +55,7 @@ def test_no_command_passes_on_a_private_file_path_or_secret(source, tmp_path, mo
     flags = "--model", source, "--mask", "shared/pruned"
     notices = run_json("export", *flags, "--format", "packed", "--out", "shared/packed")["notices"]
     run_json("export", *flags, "--format", "npz", "--out", "shared/npz")
-    assert leaks(tmp_path / "shared/pruned/model") == leaks(tmp_path / "shared/packed") == []
-    assert leaks(tmp_path / "shared/npz") == []
+    assert leaks(tmp_path / "shared") == []
     for name in (".env", "train.jsonl", "data/", "data_files", "tokenizer_file"):
         assert name in " ".join(notices)
     model = AutoModelForCausalLM.from_pretrained("shared/packed")

@@ -1,5 +1,6 @@
 """However an adapter was added, the export computes what was trained, or it is refused before training."""
 
+import copy
 import shutil
 
 import peft
@@ -153,6 +154,14 @@ def test_an_adapter_that_was_loaded_without_the_hold_is_refused_and_left_whole(s
         maskllm.export(again, tokenizer, mask, tmp_path / "out")
     maskllm.export(again, tokenizer, maskllm.keep_sparse(again), tmp_path / "out")
     assert_is(load(tmp_path / "out"), logits, sparse / "tied")
+
+
+def test_prune_merges_an_adapter_first(tiny_llama, tokenizer, tmp_path):
+    train(model := peft.get_peft_model(load(tiny_llama), lora()))
+    expected = copy.deepcopy(model).merge_and_unload()
+    (mask := maskllm.prune(model, method="magnitude")).apply(expected)
+    maskllm.export(model, tokenizer, mask, tmp_path)
+    assert torch.equal(load(tmp_path)(IDS).logits, expected(IDS).logits)
 
 
 def test_a_fine_tune_may_be_saved_over_its_export(sparse, tokenizer, tmp_path):
