@@ -45,7 +45,7 @@ def copy_other_files(source: Path, tokenizer: Any, folder: Path) -> list[str]:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, folder / name)
     used = {name.split("/")[0] for name in taken} | {file.name for file in weight_files(source)}
-    used |= {MANIFEST, "README.md", *WEIGHT_FILES[1::2]}
+    used |= {MANIFEST, "README.md", ".gitattributes", *WEIGHT_FILES[1::2]}
     left = [
         child.name + "/" * child.is_folder()
         for child in contents(Location(source))

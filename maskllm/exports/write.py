@@ -68,7 +68,7 @@ def export_model(
             f"Cannot write {place}: {cause}. Nothing was kept. Make room, and export again from the mask."
         ) from error
     for notice in notices:
-        log.info(notice)
+        log.warning(notice)  # which a Python program shows too
     return notices
 
 
