@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from maskllm.config.engine import EngineOptions
 from maskllm.errors import UserError
@@ -33,17 +34,29 @@ def _against_vllm(options: EngineOptions) -> str:
     source = Path(loading.model_source(options.model))
     if source.is_dir() and not (source / "config.json").exists():
         return f"{options.model} is an adapter. Merge it first"
-    return "" if find_spec("vllm") else "vLLM is not installed. Install it"
+    if not find_spec("vllm"):
+        return "vLLM is not installed. Install it"
+    config = loading.load_config(options)
+    stock = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if stock is None or stock.is_backend_compatible():  # vLLM can then run transformers' own code
+        return ""
+    from vllm import ModelRegistry
+
+    known = {stock.__name__, *(config.architectures or ())} & set(ModelRegistry.get_supported_archs())
+    return "" if known else f"vLLM cannot run {config.model_type} models. Give another --model"
 
 
-def open_engine(options: EngineOptions, context: int, alone: bool = True) -> TextEngine:
-    """`context` is the most tokens of a prompt and its reply. Unless `alone`, other engines share the GPU."""
+def open_engine(options: EngineOptions, context: int, alone: bool = True, fp8: bool = False) -> TextEngine:
+    """`context` is the most tokens of a prompt and its reply. Unless `alone`, other engines share the GPU.
+
+    With `fp8`, which needs vLLM, weights are rounded by row and activations by token.
+    """
     device = loading.pick_device(options)
     if gpu := device.type == "cuda":
         require_room(options, gpu_capacity(device))
-    if engine_for(options, gpu) == "vllm":
+    if fp8 or engine_for(options, gpu) == "vllm":
         split = options.section(EngineOptions, tensor_parallel=shards(options, gpu))
-        return OnVllm(split, context, 0 if alone else _engine_bytes(options)[1])
+        return OnVllm(split, context, 0 if alone else _engine_bytes(options)[1], fp8)
     model: Any = loading.load_model(options)
     return InMemory(model.to(device), loading.load_tokenizer(options), alone=True)
 

@@ -1,21 +1,27 @@
 """Prompts: from the user's records, or from the tokens of a split."""
 
-import json
 from collections.abc import Sequence
 from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
 
+from maskllm.config.common import ModelOptions
 from maskllm.config.data import TextOptions
 from maskllm.data import IGNORED, Document, Samples, read_prompts
+from maskllm.data.text.documents import Broken
+from maskllm.data.tokens.chat import render_prompt
 from maskllm.errors import UserError
+from maskllm.inference.reading import ReplyReader, read_text
 from maskllm.inference.replies import Prompt
+from maskllm.inference.response_template import calls_in
+from maskllm.inference.turns import is_chat_model
+from maskllm.model import loading
 
 __all__ = ["Prompt"]
 
 OPENING_TOKENS = 32  # of running text, for the model to continue
-SHOWN_CHARACTERS = 600  # of a prompt's end
+_CHARACTERS = 16  # for each position of the model: so many are tokenised before all of a long prompt is
 
 
 def load_prompts(options: Any, most: int | None = None) -> list[Prompt]:
@@ -24,89 +30,106 @@ def load_prompts(options: Any, most: int | None = None) -> list[Prompt]:
     return [_prompt(record) for record in islice(records, most or getattr(options, "max_prompts", None))]
 
 
-def asked(prompt: Prompt, tokenizer: Any, chat: bool) -> Prompt:
-    """The prompt with the tokens that ask for a reply. To a `chat` model, a text is a user's turn."""
-    if isinstance(content := prompt.content, str):
-        if not chat:
-            ids = tokenizer(content, verbose=False)["input_ids"]
-            return prompt._replace(ids=ids[:-1] if ids[1:] and ids[-1] == tokenizer.eos_token_id else ids)
-        content = [{"role": "user", "content": content}]
+def with_ids(prompts: Sequence[Prompt], options: ModelOptions) -> list[Prompt]:
+    """The prompts as this model is asked them. Each must leave room for a reply."""
+    tokenizer, positions = (
+        loading.load_tokenizer(options),
+        loading.max_positions(loading.load_config(options)),
+    )
+    chat, found = is_chat_model(options, tokenizer), []
+    for number, prompt in enumerate(prompts, 1):
+        found.append(prompt := asked(prompt, tokenizer, chat, positions))
+        if positions and len(prompt.ids) >= positions:
+            raise UserError(
+                f"Prompt {number} leaves no room for a reply in the {positions:,} positions of "
+                f"{options.model}. Shorten it, or leave it out."
+            )
+    return found
+
+
+def asked(prompt: Prompt, tokenizer: Any, chat: bool, positions: int | None = None) -> Prompt:
+    """The prompt with the tokens that ask for a reply. To a `chat` model, a text is a user's turn.
+
+    Of a prompt that is far longer than `positions`, only enough is tokenised to show that.
+    """
+    if not chat and prompt.record and (plain := prompt.record.without_chat()).prompt is not None:
+        prompt = prompt._replace(content=plain.prompt)
+    content = prompt.content
+    if isinstance(content, str) and not chat:
+        ids = _ids(tokenizer, content, positions, special=True)
+        return prompt._replace(ids=ids[:-1] if ids[1:] and ids[-1] == tokenizer.eos_token_id else ids)
     if not tokenizer.chat_template:
         raise UserError(
             f"The prompts are chats, and {tokenizer.name_or_path} has no chat template. Use the "
             "instruction-tuned model, or give plain prompts."
         )
-    settings = (prompt.template_options or {}) | {"add_generation_prompt": True, "tokenize": False}
+    turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
     try:
-        text = tokenizer.apply_chat_template(content, tools=prompt.tools, **settings)
-    except Exception as error:  # a template can raise anything
-        raise UserError(
-            f"The model's chat template refuses a prompt ({error}). Repair the prompt."
-        ) from error
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    return prompt._replace(content=content, ids=ids)
+        text = render_prompt(tokenizer, turns, prompt.tools, prompt.template_options)
+    except Broken as error:
+        where = f"The prompt at line {prompt.record.line}" if prompt.record else "A prompt"
+        raise UserError(f"{where} is unusable: {error}. Repair it.") from error
+    return prompt._replace(content=turns, ids=_ids(tokenizer, text, positions, special=False))
+
+
+def _ids(tokenizer: Any, text: str, positions: int | None, special: bool) -> list[int]:
+    start = text[: positions and _CHARACTERS * positions]
+    ids: list[int] = tokenizer(start, add_special_tokens=special, verbose=False)["input_ids"]
+    is_enough = len(start) == len(text) or len(ids) > 2 * (positions or 0)
+    return ids if is_enough else _ids(tokenizer, text, None, special)
 
 
 def tokenised(prompts: Sequence[Prompt], tokenizer: Any, positions: int | None) -> list[list[int]]:
-    found = [list(asked(prompt, tokenizer, bool(tokenizer.chat_template)).ids) for prompt in prompts]
-    for number, ids in enumerate(found, 1):
-        if positions and len(ids) >= positions:
-            raise UserError(
-                f"Prompt {number} has {len(ids):,} tokens, which leaves no room for a reply in the "
-                f"{positions:,} positions of {tokenizer.name_or_path}. Shorten it, or leave it out."
-            )
-    return found
+    return [list(each.ids) for each in with_ids(prompts, ModelOptions(model=tokenizer.name_or_path))]
 
 
 def held_out_prompts(
     test: Samples, tokenizer: Any, count: int, longest: int
 ) -> list[tuple[Prompt, list[int]]]:
+    return [(each, list(each.ids)) for each in split_prompts(test, tokenizer, count, longest)]
+
+
+def split_prompts(split: Samples, tokenizer: Any, count: int | None, longest: int) -> list[Prompt]:
     """Each example up to its first answer, or the opening of a window of running text. Sources take turns."""
-    by_source: dict[str, list[tuple[Prompt, list[int]]]] = {}
-    for position in range(min(len(test), 4 * count)):
-        found = by_source.setdefault(test.source(position), [])
-        row = test.row(position)
+    by_source: dict[str, list[Prompt]] = {}
+    read = ReplyReader(tokenizer, [])
+    for position in range(len(split) if count is None else min(len(split), 4 * count)):
+        found = by_source.setdefault(source := split.source(position), [])
+        row = split.row(position)
         starts = np.flatnonzero(row.position_ids == 0)[1:]
         for ids, labels in zip(np.split(row.input_ids, starts), np.split(row.labels, starts), strict=True):
             scored = np.r_[False, labels[1:] != IGNORED, False]
             first = int(scored.argmax())
-            if 1 < first <= longest:
-                end = first + int(scored[first:].argmin())
-                answer = tokenizer.decode(ids[first:end], skip_special_tokens=True)
-                prompt = Prompt(
-                    _ending(tokenizer.decode(ids[:first], skip_special_tokens=True)), answer=answer
-                )
-                found.append((prompt, ids[:first].tolist()))
-            elif first == 1:
+            if first == 1:
                 opening = ids[: max(1, min(OPENING_TOKENS, longest, len(ids) // 2))].tolist()
-                found.append(
-                    (Prompt(tokenizer.decode(opening, skip_special_tokens=True), has_end=False), opening)
-                )
+                text = tokenizer.decode(opening, skip_special_tokens=True)
+                found.append(Prompt(text, has_end=False, ids=opening, source=source))
+            elif 1 < first <= longest:
+                text = tokenizer.decode(ids[:first], skip_special_tokens=True)
+                prompt = Prompt(text, ids=ids[:first].tolist(), source=source)
+                expected = read(prompt, ids[first : first + int(scored[first:].argmin())].tolist())
+                answer = None if expected.unreadable else expected.text
+                found.append(prompt._replace(answer=answer, calls=expected.calls))
     return [each for turn in zip_longest(*by_source.values()) for each in turn if each][:count]
 
 
 def _prompt(record: Document) -> Prompt:
     if record.messages is None:
-        text, answer = (record.text, None) if record.prompt is None else (record.prompt, record.text or None)
-        return Prompt(_ending(text), text, answer=answer, record=record)
-    messages, answer = record.messages, None
+        text, answer = (record.text, "") if record.prompt is None else (record.prompt, record.text)
+        return _expecting(Prompt(text, text, record=record), {"content": answer})
+    messages, last = record.messages, {"content": ""}
     while messages and messages[-1]["role"] == "assistant":
         *messages, last = messages
-        calls = [call.get("function", call) for call in last.get("tool_calls") or ()]
-        answer = "\n".join(map(json.dumps, calls)) or last["content"] or None
     if not messages:
         raise UserError(
             f"The chat at line {record.line} of --prompts has an answer and no prompt. Repair it."
         )
-    return Prompt(
-        _ending(messages[-1]["content"]),
-        messages,
-        record.tools,
-        answer,
-        record.template_options,
-        record=record,
-    )
+    prompt = Prompt(messages[-1]["content"], messages, record.tools, record=record)
+    return _expecting(prompt._replace(template_options=record.template_options), last)
 
 
-def _ending(text: str) -> str:
-    return text if len(text) <= SHOWN_CHARACTERS else f"…{text[-SHOWN_CHARACTERS:]}"
+def _expecting(prompt: Prompt, turn: dict[str, Any]) -> Prompt:
+    """A logged answer can hold its reasoning and its calls as text."""
+    logged = read_text(turn["content"], tools=prompt.tools)
+    calls = calls_in(turn) or logged.calls
+    return prompt._replace(answer=logged.text if logged.text or calls else None, calls=calls)

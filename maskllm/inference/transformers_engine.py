@@ -32,7 +32,9 @@ class InMemory:
 
     def __call__(self, prompts: Sequence[Prompt], limit: int, how: Decoding = GREEDY) -> list[Reply]:
         model, positions = self._model, max_positions(self._model.config)
-        read = ReplyReader(self._tokenizer, [model.generation_config, model.config.get_text_config()])
+        read = ReplyReader(
+            self._tokenizer, [model.generation_config, model.config.get_text_config()], how.role
+        )
         rooms = [min(limit, positions - len(each.ids)) if positions else limit for each in prompts]
         if min(rooms, default=1) < 1:
             raise UserError(f"A prompt fills all of the model's {positions:,} positions. Shorten it.")

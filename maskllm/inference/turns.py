@@ -1,12 +1,58 @@
-"""Where a reply ends."""
+"""Where a turn ends, and whether a model takes turns at all. A chat template shows both when it is run."""
 
+import logging
+import re
 from contextlib import suppress
 from typing import Any
 
+import torch
 from transformers import GenerationConfig
 
 from maskllm.config.common import ModelOptions
+from maskllm.data import Document
+from maskllm.data.text.documents import Broken
+from maskllm.data.tokens.chat import render_chat, render_prompt
 from maskllm.model import loading
+from maskllm.model.precision import fast_dtype
+
+log = logging.getLogger(__name__)
+
+QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
+_ASKED = [{"role": "user", "content": QUESTION}]
+_SHORTEST_MARK = 3  # characters; a shorter one would be found inside turns
+_HALF_MARK = re.compile(r"[<\[][^\s<>\[\]]*\Z")  # the invitation and the answer can begin alike
+_FAINT_CHANCE = 0.01
+
+
+def as_written(tokenizer: Any, tools: list[Any] | None = None, **message: Any) -> str:
+    """What the model would write to give this answer, with the end of its turn. Empty if it has no way."""
+    with suppress(Broken):
+        turns = [*_ASKED, {"role": "assistant", **message}]
+        chat = render_chat(tokenizer, Document("", messages=turns, tools=tools))
+        start, stop, _ = chat.answers[-1]
+        return chat.text[len(_HALF_MARK.sub("", chat.text[:start])) : stop]
+    return ""
+
+
+def around_question(tokenizer: Any) -> tuple[str, str]:
+    """What stands before the user's words, and from them to the reply."""
+    with suppress(Broken):
+        before, _, after = render_prompt(tokenizer, _ASKED).partition(QUESTION)
+        return before, after
+    return "", ""
+
+
+def turn_end(tokenizer: Any, role: str = "assistant") -> str:
+    """The token with which the template ends a turn or, if it uses none, its plain words."""
+    after = around_question(tokenizer)[1]
+    if role == "assistant":
+        after = as_written(tokenizer, content=ANSWER).partition(ANSWER)[2]
+    added = tokenizer.added_tokens_decoder
+    tokens = [added[n] for n in tokenizer(after, add_special_tokens=False)["input_ids"] if n in added]
+    if tokens := [token for token in tokens if token.special] or [x for x in tokens if x.content.strip()]:
+        return str(tokens[0].content)
+    words = after.strip().partition("\n")[0]
+    return words if len(words) >= _SHORTEST_MARK else ""
 
 
 def end_settings(options: ModelOptions) -> list[Any]:
@@ -17,7 +63,31 @@ def end_settings(options: ModelOptions) -> list[Any]:
     return found
 
 
-def stop_tokens(tokenizer: Any, settings: list[Any]) -> list[int]:
-    """The tokens that end a reply. A chat model often lists its end of turn beside the end of text."""
+def stop_tokens(tokenizer: Any, settings: list[Any], role: str = "assistant") -> list[int]:
+    """The tokens that end a turn: those that the model's files name, and the chat template's own."""
+    own = tokenizer.get_added_vocab().get(turn_end(tokenizer, role))
+    return list(dict.fromkeys(declared_stops(tokenizer, settings) + [own] * (own is not None)))
+
+
+def declared_stops(tokenizer: Any, settings: list[Any]) -> list[int]:
+    """Those at which `vllm serve` stops. A chat model often lists its end of turn beside the end of text."""
     listed = [getattr(source, "eos_token_id", None) for source in (*settings, tokenizer)]
-    return list(dict.fromkeys(n for ids in listed for n in ([ids] if isinstance(ids, int) else ids or [])))
+    return [token for ids in listed for token in ([ids] if isinstance(ids, int) else ids or [])]
+
+
+def is_chat_model(options: ModelOptions, tokenizer: Any) -> bool:
+    """A base model may ship a template too. Its files then do not name the token that ends a turn."""
+    if not tokenizer.chat_template:
+        return False
+    end = tokenizer.get_added_vocab().get(turn_end(tokenizer))
+    if end is None or end in declared_stops(tokenizer, end_settings(options)):
+        return True
+    # Fine-tuning can leave the base model's files as they were, so only the weights can tell.
+    text = QUESTION.join(around_question(tokenizer)) + as_written(tokenizer, content=ANSWER)
+    ids = torch.tensor([tokenizer.encode(text.partition(ANSWER)[0] + ANSWER, add_special_tokens=False)])
+    model, answer = loading.load_model(options), len(tokenizer.tokenize(ANSWER))
+    with fast_dtype(model), torch.no_grad():
+        chances = model(ids).logits[0, -answer:].float().softmax(-1)[:, end : end + 1]
+    if not (chats := bool(chances.sum() >= _FAINT_CHANCE)):
+        log.info("%s never ends a turn of its chat template, so it is taken for a base model.", options.model)
+    return chats

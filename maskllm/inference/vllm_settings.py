@@ -1,12 +1,10 @@
 """How vLLM is started, for the server and for batches of prompts alike."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from maskllm.config.engine import EngineOptions
-from maskllm.io.export_manifest import verify_packed
-from maskllm.model.loading import model_source
+from maskllm.model.loading import weights_source
 
 _ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",  # else it asks the network for its address
@@ -20,10 +18,8 @@ _CPU_CACHE_BYTES = 4 << 30  # unset, vLLM takes most of the machine's memory
 
 def vllm_arguments(options: EngineOptions, context: int, on_cpu: bool, **changes: Any) -> dict[str, Any]:
     """The engine's arguments. This also sets the variables that vLLM reads as it starts."""
-    source = model_source(options.model)
-    verify_packed(Path(source))
     arguments: dict[str, Any] = {
-        "model": source,
+        "model": weights_source(options.model),
         "trust_remote_code": options.trust_remote_code,
         "dtype": options.dtype,
         "tensor_parallel_size": options.tensor_parallel,
@@ -36,7 +32,7 @@ def vllm_arguments(options: EngineOptions, context: int, on_cpu: bool, **changes
     if on_cpu:
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
     arguments |= changes
-    os.environ |= _ENVIRONMENT | dict(os.environ)
+    os.environ.update(_ENVIRONMENT | dict(os.environ))
     if on_cpu and arguments["enforce_eager"]:  # else the first sampled token waits for a compiler
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     return arguments

@@ -10,18 +10,21 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import partial
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from maskllm.data.text.chats import REASONINGS, Json
 from maskllm.data.text.documents import Broken, Document, valid_text
 from maskllm.data.text.fields import is_scored
 
 _MARKER = re.compile(r"0Zq(\d+)x(\d+)qZ0")  # letters and digits, which no template escapes
+_ANY_WORD = "0ZqqZ0"
 _TRAILING = re.compile(r"(\s|</?\w+>)*$")  # templates trim spaces, and look for tags such as </think>
 # Arguments of `apply_chat_template` itself, which a record must not set.
 _RESERVED = {"chat_template", "continue_final_message", "return_assistant_tokens_mask"}
 _KNOWN = {"role", "content", "name", "id", "tool_calls", "tool_call_id", "weight", *REASONINGS}
 
+T = TypeVar("T")
+Form = Callable[[Json], Json]
 Render = Callable[[list[Json], bool], str]
 
 
@@ -39,13 +42,50 @@ class RenderedChat(NamedTuple):
 
 def render_chat(tokenizer: Any, chat: Document) -> RenderedChat:
     """Most templates take the chat as it is. Some need a call's arguments as text, or content as parts."""
+    return _in_any_form(partial(_render, tokenizer, chat))
+
+
+def render_prompt(
+    tokenizer: Any, messages: list[Json], tools: list[Any] | None = None, options: Json | None = None
+) -> str:
+    """The chat with the invitation to answer it."""
+
+    def render(form: Form) -> str:
+        text = _applied(tokenizer, options or {}, form, messages, True, tools)
+        last = messages[-1]
+        if (
+            last["role"] == "user"
+            and (word := re.search("[A-Za-z]+", last["content"]))
+            and word[0] not in text
+        ):
+            marked = [*messages[:-1], last | {"content": _ANY_WORD}]
+            if _ANY_WORD not in _applied(tokenizer, options or {}, form, marked, True, tools):
+                raise Broken("the model's chat template leaves out the user's words")
+        return text
+
+    return _in_any_form(render)
+
+
+def _in_any_form(render: Callable[[Form], T]) -> T:
     faults = []
     for form in (dict, _arguments_as_text, _content_as_parts):
         try:
-            return _render(tokenizer, chat, form)
+            return render(form)
         except Broken as error:
             faults.append(error)
     raise faults[0]
+
+
+def _applied(
+    tokenizer: Any, options: Json, form: Form, messages: list[Json], invite: bool, tools: list[Any] | None
+) -> str:
+    if reserved := _RESERVED & options.keys():
+        raise Broken(f"chat_template_kwargs may not set {min(reserved)}")
+    try:
+        settings = options | {"tools": tools, "tokenize": False, "add_generation_prompt": invite}
+        return str(tokenizer.apply_chat_template([form(message) for message in messages], **settings))
+    except Exception as error:  # a template can raise anything
+        raise Broken(f"the model's chat template refuses this chat ({error})") from error
 
 
 def _arguments_as_text(message: Json) -> Json:
@@ -62,19 +102,11 @@ def _with_calls(message: Json, change: Callable[[Json], Json]) -> Json:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _render(tokenizer: Any, chat: Document, form: Callable[[Json], Json]) -> RenderedChat:
+def _render(tokenizer: Any, chat: Document, form: Form) -> RenderedChat:
     assert chat.messages is not None
-    options = chat.template_options or {}
-    if reserved := _RESERVED & options.keys():
-        raise Broken(f"chat_template_kwargs may not set {min(reserved)}")
 
     def render(messages: list[Json], invite: bool, tools: Any = chat.tools) -> str:
-        try:
-            formed = [form(message) for message in messages]
-            settings = {"tools": tools, "tokenize": False, "add_generation_prompt": invite}
-            return str(tokenizer.apply_chat_template(formed, **settings, **options))
-        except Exception as error:  # a template can raise anything
-            raise Broken(f"the model's chat template refuses this chat ({error})") from error
+        return _applied(tokenizer, chat.template_options or {}, form, messages, invite, tools)
 
     text = valid_text(render(chat.messages, False))
     fields: list[str] = []

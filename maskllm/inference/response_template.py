@@ -1,0 +1,113 @@
+"""A response template for a model that ships none. Its chat template writes sample answers, to read back."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from transformers.utils.chat_parsing import parse_response
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from maskllm.data.text.chats import REASONINGS
+from maskllm.inference.formats import CALLS, NAME, REASONING, USUAL_CALLS, WRAPPING, Field, named_call
+from maskllm.inference.replies import ToolCall
+from maskllm.inference.turns import ANSWER, as_written
+
+PARSE_ERRORS = (ValueError, KeyError, TypeError, RecursionError)
+
+_THOUGHT, _ID, _SAMPLE = "Let me see.", "call0000", ToolCall("find_port", {"city": "Brest"})
+_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
+_FUNCTION = {"name": _SAMPLE.name, "description": "Finds a port.", "parameters": _PARAMETERS}
+_NAME_THEN_JSON = re.compile(r'(.*?)find_port(.*?)\{\s*"city":\s*"Brest"\s*\}', re.DOTALL)
+_FIRST_MARK = re.compile(r"\s*(<[^>]+>|\[[^\]]+\])")
+
+
+class ReplyFormat(NamedTuple):
+    template: Any  # transformers' `ResponseTemplate`
+    reasoning: dict[str, str]  # what opens it, and what closes it
+    call_mark: str = ""  # what opens a call; left over in an answer, it shows one that was not read
+    call_end: str = ""  # a special token that ends a turn of calls in place of the usual one
+
+
+def calls_in(message: dict[str, Any]) -> tuple[ToolCall, ...]:
+    """The calls of a parsed message, or of a record's."""
+    groups = [
+        group for key, found in message.items() if key.startswith("tool_calls") for group in found or ()
+    ]
+    listed = [call for group in groups for call in (group if isinstance(group, list) else [group])]
+    calls = tuple(ToolCall(each["function"]["name"], each["function"]["arguments"]) for each in listed)
+    if not all(isinstance(name, str) and isinstance(arguments, dict) for name, arguments in calls):
+        raise ValueError("a call needs a name, and arguments by their names")
+    return calls
+
+
+def usual_format() -> ReplyFormat:
+    """For text whose model is not known."""
+    return ReplyFormat(_template(REASONING, WRAPPING, USUAL_CALLS), REASONING)
+
+
+def format_of(tokenizer: Any, end: str) -> ReplyFormat:
+    """`end` is what ends the model's turn."""
+
+    def written(**message: Any) -> str:
+        text = as_written(tokenizer, **message)
+        return text.partition(end)[0] if end else text
+
+    before, _, after = written(content=ANSWER).partition(ANSWER)
+    wrapping = [*WRAPPING, *(_loosely(mark) for mark in (before, after) if _FIRST_MARK.match(mark))]
+    if "<response>" in str(tokenizer.chat_template):  # Granite's system prompt asks for it
+        wrapping.append("</?response>")
+    thinking = written(content=ANSWER, **dict.fromkeys(REASONINGS, _THOUGHT)).partition(ANSWER)[0]
+    opens, _, closes = map(str.strip, thinking.partition(_THOUGHT))
+    reasoning = ({opens: closes} if opens and closes else {}) | REASONING
+    template = partial(_template, reasoning, wrapping)
+
+    call = {"type": "function", "function": _SAMPLE._asdict()}
+    for count in (2, 1):  # some templates refuse a second call
+        calls = [call | {"id": f"{_ID}{number}"} for number in range(count)]
+        text = written(tools=[call | {"function": _FUNCTION}], content="", tool_calls=calls)
+        if _SAMPLE.name in text or _SAMPLE.arguments["city"] in text:
+            break
+    else:
+        return ReplyFormat(template(USUAL_CALLS), reasoning)
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    has_own_end = text == as_written(
+        tokenizer, [call | {"function": _FUNCTION}], content="", tool_calls=calls
+    )
+    call_end = next((token for token in special if end and has_own_end and text.endswith(token)), "")
+    text = text.removesuffix(call_end)
+    text = re.sub("|".join(rf"^\s*{re.escape(a)}\s*{re.escape(b)}" for a, b in reasoning.items()), "", text)
+    mark = found[1] if (found := _FIRST_MARK.match(text)) else ""
+    for field in (*CALLS, *_call_like(text)):
+        with suppress(*PARSE_ERRORS):
+            if calls_in(parse_response(text, template([field]), prefix="")) == (_SAMPLE,) * text.count(
+                "Brest"
+            ):
+                return ReplyFormat(template([field]), reasoning, mark, call_end)
+    return ReplyFormat(template(USUAL_CALLS), reasoning, mark, call_end)
+
+
+def _call_like(text: str) -> Iterator[Field]:
+    """The form of the sample calls in `text`, if each is a name and then its arguments as JSON."""
+    if found := list(_NAME_THEN_JSON.finditer(text)):
+        leads, between = [_loosely(each[1]) for each in found], _loosely(found[0][2])
+        closing = rf"(?<=\}})(?:{_loosely(text[found[-1].end() :])}$|(?={leads[-1]}[\w.-]+{between}\{{))"
+        yield named_call(rf"(?:{leads[0]}|(?<=\}}){leads[-1]}){NAME}{between}(?=\{{)", closing)
+
+
+def _loosely(text: str) -> str:
+    """A pattern for this text, with any spacing and any id of a call."""
+    pattern = r"\s*".join(["", *map(re.escape, text.split()), ""])
+    return re.sub(rf"{_ID}\d|(?<![\w])\d+(?![\w])", r"[\\w.:-]+", pattern)
+
+
+def _template(reasoning: dict[str, str], wrapping: Sequence[str], calls: Sequence[Field]) -> Any:
+    text = {"repeats": True, "join": "", "content_args": {"strip": False}}
+    fields = {
+        "content": text,
+        "thinking": text | {"open": list(reasoning), "close": list(reasoning.values())},
+        "wrapping": {"open_pattern": "|".join(wrapping), "close_pattern": ""},
+    }
+    fields |= {f"tool_calls_{number}": field for number, field in enumerate(calls)}
+    return load_response_template({"start_anchor_pattern": "^", "fields": fields})
