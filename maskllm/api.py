@@ -12,10 +12,12 @@ from maskllm import learning, masks
 from maskllm.arguments import Data, PathLike, configured, naming_arguments
 from maskllm.config.common import ModelOptions
 from maskllm.config.data import DataOptions
+from maskllm.config.decision import DecisionOptions
 from maskllm.config.evaluate import EvalOptions
 from maskllm.config.learn import LearnOptions
 from maskllm.config.prune import PruneOptions
 from maskllm.config.run import RunOptions
+from maskllm.config.schema import options_of
 from maskllm.data import open_splits
 from maskllm.errors import UserError
 from maskllm.evaluation import Score, score_task
@@ -49,7 +51,7 @@ _IN_MEMORY = ("model", "trust_remote_code", "workers", "tensor_parallel", "mask"
 # The options of `eval` that a `Score` has no place for.
 _FOR_A_TABLE = (
     *("compare", "reference", "threshold", "baselines", "harness", "harness_limit", "update_card"),
-    *("prompts", "max_prompts", "reply_tokens"),
+    *("prompts", "private_out", "engine", *options_of(DecisionOptions)),
 )
 
 load_mask = naming_arguments()(masks.load_mask)

@@ -21,6 +21,7 @@ L = TypeVar("L", bound=LearnOptions)
 
 GENERATED, SELECTED = "generated text", "text that --like selects"  # the keys of their fingerprints
 UNLOOP = "use of --unloop"  # the key of the step at which it began, or of 0
+JUDGING = "judging"  # the key of how the results are judged, which learning does not depend on
 
 # These say where and how fast a run goes, and how it is watched. They may change when it is resumed.
 _FREE = {
@@ -96,7 +97,7 @@ def changes(stored: Identity, now: Identity) -> list[str]:
         if name in _OPTIONS
         else f"the {name}"
         for name in now
-        if stored and stored.get(name) != now[name] and name not in free
+        if stored and stored.get(name) != now[name] and name not in (*free, JUDGING)
     ]
 
 

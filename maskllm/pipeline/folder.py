@@ -18,6 +18,7 @@ from maskllm.io.storage import Location
 from maskllm.learning import Prior, newest_checkpoint, stored_identity
 from maskllm.learning.identity import (
     GENERATED,
+    JUDGING,
     SELECTED,
     Identity,
     as_begun,
@@ -25,6 +26,7 @@ from maskllm.learning.identity import (
     identity_of,
     require_same,
     require_steps_left,
+    rescheduled,
 )
 from maskllm.masks import load_mask
 from maskllm.pipeline.results import NAMES, PACKED, Results, save_weights
@@ -98,6 +100,8 @@ class RunFolder(Results):
         state = self.load()
         if not state or state.publishing or state.finished.get("steps") != identity["steps"]:
             return False
+        if state.finished.get(JUDGING, "") != identity[JUDGING]:
+            return False
         is_packed = not packing or (state.packed == packing and self.packed.exists())
         return is_packed and self.is_whole() and not changes(state.finished, identity)
 
@@ -113,13 +117,10 @@ class RunFolder(Results):
 
     def learned(self, state: State) -> Results | None:
         """Where all lies that the export needs of the learning, if that has ended."""
-        places = [self.staged] if state.finished not in ({}, state.settings) else [self.staged, self]
-        for place in places:
-            if (
-                state.training
-                and place.mask.exists()
-                and (place.weights.exists() or not state.training.weights_changed)
-            ):
+        extending = state.finished and rescheduled(state.finished, state.settings)
+        for place in [self.staged] if extending else [self.staged, self]:
+            has_weights = place.weights.exists() or place.is_whole()
+            if state.training and place.mask.exists() and (has_weights or not state.training.weights_changed):
                 return place
         return None
 
@@ -136,8 +137,8 @@ class RunFolder(Results):
         stored = self.load()
         if not stored or (not begun and changes(stored.settings, identity)):
             return State(settings=identity)
-        if stored.settings["steps"] == identity["steps"]:
-            return stored
+        if not rescheduled(stored.settings, identity):
+            return replace(stored, settings=identity)
         done, checkpointed = newest_checkpoint(self.checkpoints)
         if begun and not checkpointed and (stored.finished or stored.training):
             raise UserError(
@@ -165,6 +166,8 @@ class RunFolder(Results):
             state = replace(state, generated=[] if GENERATED in changed else earlier.generated)
         if state.training is None:
             self.staged.root.delete()
+        elif earlier and earlier.settings.get(JUDGING, "") != state.settings[JUDGING]:
+            self.staged.report.delete()
         if (more := generated - sum(state.generated)) > 0:
             state = replace(state, generated=[*state.generated, more])
         self.save(state)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from maskllm.config.data import DataOptions
 from maskllm.data.prepare import Preparation, Prepared
-from maskllm.data.samples.splits import split_sources
+from maskllm.data.samples.splits import open_splits, split_sources
 from maskllm.errors import UserError
 from maskllm.generation.parts import Generation
 from maskllm.io.storage import Location
@@ -24,6 +24,8 @@ def gather(run: Run, to_generate: Sequence[int], executor: Executor) -> Stores:
     config, own = run.config, None
     if config.data or config.validation_data:
         own = executor.tokenise(Preparation(config, str(run.folder.tokens), run.loaded.tokenizer))
+    if own and config.data and not run.folder.prior.exists():
+        open_splits(own.apply(config), run.loaded.tokenizer, config.seq_len).overflow().require_few_lost()
     selected = _select(run, own, executor) if own and config.like else ""
     generated = tuple(_generate(run, index, tokens, executor) for index, tokens in enumerate(to_generate))
     stores = Stores(own, generated, selected)

@@ -60,16 +60,16 @@ def _stage_results(run: Run, state: State, executor: Executor) -> None:
         )
         log.info("[1/4] %s the text.", "Generating and tokenising" if config.share else "Tokenising")
         stores = gathering.gather(run, state.generated, executor)
+        text = replace(stores, replies="").open(config, run.loaded.tokenizer)
         steps = run.identity[UNLOOP] or config.steps  # the rest read the sparse model's replies
-        for note in (
-            notes := notes_on(config, steps, replace(stores, replies="").open(config, run.loaded.tokenizer))
-        ):
+        for note in (notes := [*notes_on(config, steps, text), *filter(None, [text.overflow().note])]):
             log.info(note)
         inputs = RunInputs(run, stores)
 
-        if state.baseline is None or not folder.prior.exists():
-            log.info("[2/4] Making the prior (the mask to start from), and scoring it and the dense model.")
-            state = folder.save(replace(state, baseline=executor.call(run, scoring.make_baseline, inputs)))
+        if not (baseline := state.baseline) or not folder.prior.exists():
+            log.info("[2/4] Making the prior (the mask to start from), and scoring it.")
+            baseline = executor.call(run, scoring.make_baseline, inputs)
+            state = folder.save(replace(state, baseline=baseline))
 
         if not folder.learned(state):
             log.info("[3/4] Learning the mask.")
@@ -77,8 +77,7 @@ def _stage_results(run: Run, state: State, executor: Executor) -> None:
 
     log.info("[4/4] Scoring and exporting the learned mask.")
     if not folder.staged.is_whole():
-        assert state.baseline
-        baseline = replace(state.baseline, notes=[*state.baseline.notes, *notes])
+        baseline = replace(baseline, notes=[*baseline.notes, *notes])
         executor.call(run, scoring.finish, inputs, baseline, state.training, folder.learned(state))
 
 

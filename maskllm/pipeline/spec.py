@@ -5,10 +5,11 @@ import os
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 from maskllm import data, learning
 from maskllm.config import Config
-from maskllm.config.decision import examples_needed
+from maskllm.config.decision import DecisionOptions, examples_needed
 from maskllm.config.prune import METHODS
 from maskllm.config.settled import Settled
 from maskllm.data.samples.objectives import span_layout
@@ -17,7 +18,7 @@ from maskllm.generation.parts import made_from
 from maskllm.inference.engines import engine_for
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
-from maskllm.learning.identity import GENERATED, SELECTED, UNLOOP, identity_of
+from maskllm.learning.identity import GENERATED, JUDGING, SELECTED, UNLOOP, identity_of
 from maskllm.learning.prior import expand_mask_option, layers_to_prune, usable_loss
 from maskllm.learning.recipes import recipe_of
 from maskllm.masks import Mask, load_mask
@@ -45,9 +46,9 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     if given.format == "npz":  # from a config file that `export` reads too, perhaps
         log.warning("A run writes no .npz. Use `maskllm export --format npz` afterwards.")
         given = replace(given, format="hf")
-    if given_text(given).data:
-        data.check_sources(given_text(given))
     given = learning.as_begun(given, begun := folder.begun_as(given.steps))
+    if reads_text := given_text(given).data and (given.unloop or not begun):  # a begun run has its tokens
+        data.check_sources(given_text(given))
     unlooped_from = unlooping.first_step(given, begun)
     named = with_absolute_paths(expand_mask_option(given))
     if named.test_examples is None:  # chats that the model makes up show nothing about a task
@@ -59,14 +60,19 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     seq_len = loading.window_length(hf_config, named.seq_len)
     learning.check_run(hf_config, named, seq_len)
     tokenizer, here = loaded.tokenizer, executor.holds_model
+    if named.data and not named.seq_len and begun.get("seq_len") != seq_len:
+        needed = data.window_needed(named, tokenizer)
+        seq_len = min(max(seq_len, needed), loading.max_positions(hf_config) or needed or seq_len)
     model = loaded.model if here else loading.empty_model(hf_config, named.trust_remote_code)
     if named.objective == "span":
         span_layout(named, tokenizer, seq_len)
     if named.share:
         engine_for(named, gpu=False)
     sample = None
-    if here and (own := given_text(named)).data:
-        sample = data.open_splits(own, tokenizer, seq_len, enough=seq_len)  # refuses too little text
+    if here and reads_text:
+        sample = data.open_splits(
+            given_text(named), tokenizer, seq_len, enough=seq_len
+        )  # refuses too little text
         fit_splits(model, sample)
     prior = None if named.prior in METHODS else load_mask(named.prior, model)
     sparsity_budget.spare_weights(model, layers_to_prune(model, named, prior), named)
@@ -85,12 +91,21 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         GENERATED: digest(made_from(config), config.share) if config.share else "",
         SELECTED: selection,
     }
-    identity = identity_of(config, seq_len, fingerprints) | {UNLOOP: unlooped_from}
+    identity = identity_of(config, seq_len, fingerprints) | {UNLOOP: unlooped_from, JUDGING: _judging(config)}
     if not folder.holds(identity):
         folder.state_for(identity)  # refuses another run's folder, before the machines are asked
     if not folder.holds(identity, config.packing):
         config = replace(config, device=executor.device(named))
     return Run(name, given, config, recipe_of(config), identity, loaded)
+
+
+def _judging(config: Config) -> str:
+    """What the decision went by. Another way of judging repeats the last stage, and no other."""
+    if (options := config.section(DecisionOptions)) == DecisionOptions():
+        return ""
+    file, _, function = options.scorer.rpartition(":")
+    code = Path(file).read_bytes().hex() if os.path.isfile(file) else file
+    return digest(vars(options) | {"scorer": [code, function]})
 
 
 def _usable_loss(loaded: Loaded, prior: Mask | None, config: Config) -> str:
@@ -102,8 +117,10 @@ def with_absolute_paths(config: Config) -> Config:
         path = os.path.expanduser(name)
         return os.path.abspath(path) if os.path.exists(path) else name
 
+    file, colon, function = config.scorer.rpartition(":")
     return replace(
         config,
+        scorer=whole(file) + colon + function,
         model=whole(config.model),
         embedder=whole(config.embedder),
         index=whole(config.index),

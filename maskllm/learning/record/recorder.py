@@ -179,7 +179,7 @@ class Recorder:
         loss = self.ranks.host.exchange(loss)[0]  # one verdict, whatever the workers' rounding
         self._require_finite(loss)
         # Unlearning loops costs a little perplexity, so there the latest mask is the best.
-        if loss < progress.best_loss or self.splits.train.looping:
+        if loss < progress.best_loss or self.splits.train.traits.looping:
             progress.best_loss, progress.best_step = loss, progress.step
             self.best.update(choices)
         return loss

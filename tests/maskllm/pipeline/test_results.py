@@ -137,6 +137,19 @@ def test_a_mistyped_extension_is_put_right_and_its_text_is_not_written(tiny_llam
     assert maskllm.RunReport.load(tmp_path / "earlier/2-steps") == first
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_another_margin_judges_again_and_learns_nothing(finished, tmp_path, monkeypatch, trained):
+    options = finished[1] | {"out": tmp_path, "steps": 2, "update_weights": trained, "format": "hf"}
+    first = maskllm.run(**options)
+    shutil.rmtree(tmp_path / "checkpoints")
+    monkeypatch.setattr(Trainer, "step", None)
+    again = maskllm.run(**options, margin=5)
+    assert "--margin 5" in again.command and again.perplexity == first.perplexity
+    now, before = (tmp_path / place / "model/model.safetensors" for place in (".", "earlier/2-steps"))
+    assert now.read_bytes() == before.read_bytes()
+    assert maskllm.run(**options, margin=5) == again and len(list(tmp_path.glob("earlier/*"))) == 1
+
+
 def test_text_that_was_written_for_other_settings_is_kept(tiny_llama, tmp_path):
     options = TINY | {"model": tiny_llama, "out": tmp_path, "steps": 2}
     for seed in (0, 1):

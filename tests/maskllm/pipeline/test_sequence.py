@@ -1,6 +1,7 @@
 """A whole run in the caller's process."""
 
 import itertools
+import json
 import shutil
 from pathlib import Path
 
@@ -41,6 +42,22 @@ def test_a_chat_run_of_version_2_is_finished_and_extends_as_it_did_then(tmp_path
     found = load_file(next(Path("run/checkpoints/step-00000012").iterdir()))["logits"]
     torch.testing.assert_close(found, load_file("logits-at-12.safetensors")["logits"], rtol=0, atol=2)
     assert Path("run/earlier/4-steps/packed/model.safetensors").read_bytes() == export
+
+
+def test_the_window_grows_to_hold_the_chats_and_a_small_one_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "DEFAULT_WINDOW", 32)
+    turns = ([("user", f"{n} {english()[: 200 * (n % 4 == 0)]}"), ("assistant", "Yes.")] for n in range(48))
+    chats = ({"messages": [{"role": role, "content": text} for role, text in chat]} for chat in turns)
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    options = SHORT | {
+        "model": STOPPED.with_name("finished-run-v2") / "model",
+        "data": tmp_path / "chats.jsonl",
+    }
+    with pytest.raises(maskllm.UserError, match="12 of them lose their last answer"):
+        maskllm.run(**options, out=tmp_path / "run")
+    report = maskllm.run(**options | {"seq_len": None}, out=tmp_path / "run")
+    assert report.seq_len == 256 and not any("longer than the window" in note for note in report.notes)
+    assert maskllm.run(**options | {"seq_len": None}, out=tmp_path / "run") == report
 
 
 def test_a_data_set_is_taken_and_known_again_and_the_model_is_loaded_once(tiny_llama, tmp_path, monkeypatch):
