@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from maskllm import UserError, oneshot
 from maskllm.config import Config
 from maskllm.data import IGNORED, Splits, token_samples
-from maskllm.data.samples.base import Row, Samples
+from maskllm.data.samples.base import Row, Samples, Traits
 from maskllm.exports import export_model
 from maskllm.learning import Prior, learn
 from maskllm.model import loading
@@ -35,7 +35,7 @@ CAUSES = {
 class TwoExamples(Samples):
     """One packed row, with a second example from place `CUT` on."""
 
-    seq_len, fingerprint, packed = TOKENS.shape[1], "two examples", True
+    seq_len, fingerprint, traits = TOKENS.shape[1], "two examples", Traits("none", "as given", packed=True)
 
     def __len__(self):
         return 1
