@@ -15,9 +15,11 @@ from support import layout_worker
 from support.architectures import tiny_architecture
 from support.models import english, save_tiny_model
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = {"DP2": (2, 1), "DP3": (3, 1), "TP2": (2, 2), "TP2xDP2": (4, 2)}
 # The regulariser is so large that the gradient is clipped, by a norm over all workers.
-JOBS = {"fp32": {"state": "lean-fp32", "regularizer": 3.0, "recipe": "lean"}, "lean": {"noise": 0.3}}
+JOBS = {"fp32": {"state": "lean-fp32", "regularizer": 3.0, "noise": 0.3}, "lean": {"noise": 0.3}}
 TRAINED = {
     "weights": {"state": "lean-fp32", "update_weights": True},
     "fixed": {"recipe": "fixed", "update_weights": True, "start_scale": 1.5},
@@ -119,10 +121,9 @@ def test_trained_weights_agree_with_one_worker(folder, run):
     names = run, f"alone-{run.removeprefix('moved-')}"
     found, expected = (torch.load(folder / f"{name}.pt") for name in names)
     assert found.keys() == expected.keys() >= {"model.embed_tokens.weight", "model.norm.weight"}
-    # Where a value rounds the other way, the runs drift apart. A step moves a weight by up to 4e-4.
-    close, share = (2e-4, 0.02) if "format" in TRAINED.get(run, ()) else (1e-5, 0.002)
+    # In another order of sums, a rare weight rounds the other way. Losing one sample moves nearly all.
     for name, weight in expected.items():
-        assert (found[name] - weight).abs().gt(close).float().mean() <= share, name
+        assert (found[name] - weight).abs().gt(1e-5).float().mean() < 0.001, name
     losses = [json.loads((folder / f"{name}.json").read_text()) for name in names]
     assert losses[0] == pytest.approx(losses[1], abs=2e-3)
     assert losses[0][1] < losses[0][0]
