@@ -98,13 +98,25 @@ def tiny_llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
 
 
+@pytest.fixture(scope="session")
+def s3_environment():
+    from support.s3 import s3_server
+
+    with s3_server() as environment:
+        yield environment
+
+
 @pytest.fixture(scope="module")
-def s3():
+def s3(s3_environment):
     """An empty bucket, with its credentials in the environment."""
     from maskllm.io.storage import Location
-    from support.s3 import BUCKET, s3_server
+    from support.s3 import BUCKET
 
-    with s3_server() as environment, pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in s3_environment.items():
             patch.setenv(name, value)
-        yield Location(f"s3://{BUCKET}")
+        bucket = Location(f"s3://{BUCKET}")
+        for child in bucket.children():
+            child.delete()
+        assert not bucket.children()
+        yield bucket

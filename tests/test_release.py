@@ -16,9 +16,11 @@ from pathlib import Path
 import httpx
 import pytest
 
+import maskllm
 from maskllm.report import RunReport
 from support.manual import shell_lines
 from support.ray import ROOT, STARTUP, free_port, kill_tree, wait_until
+from support.runs import one_thread
 
 pytestmark = pytest.mark.slow
 
@@ -101,26 +103,44 @@ class Newcomer:
             assert Path(found.strip()).is_relative_to(self.packages)
 
 
-def test_the_first_run_from_a_wheel(repository, tiny_llama, text_file, tmp_path):
+@pytest.fixture(scope="module")
+def first_run(repository, tiny_llama, text_file, tmp_path_factory):
+    """A newcomer who has installed a wheel, and typed the page up to its last two lines."""
+    folder = tmp_path_factory.mktemp("newcomer")
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository)
+    user = Newcomer(folder, str(next(folder.glob("*.whl"))), MODEL=tiny_llama, TEXT=text_file)
+    user.check_install(repository)
+    steps = [line for line in section("A first run")[:-2] if not re.match("MODEL=|TEXT=", line)]
+    return user, "".join(map(user.type, steps))
+
+
+def test_the_first_run_from_a_wheel(first_run):
     if not shutil.which("curl"):
         pytest.skip("curl is not on PATH")
-    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, repository)
-    user = Newcomer(tmp_path, str(next(tmp_path.glob("*.whl"))), MODEL=tiny_llama, TEXT=text_file)
-    user.check_install(repository)
-
-    *steps, serve, curl = [line for line in section("A first run") if not re.match("MODEL=|TEXT=", line)]
-    printed = "".join(map(user.type, steps))
-    report = RunReport.load(tmp_path / "runs/demo")
+    user, printed = first_run
+    runs, (serve, curl) = user.folder / "runs", section("A first run")[-2:]
+    report = RunReport.load(runs / "demo")
     assert {"dense", "prior", "learned"} <= report.perplexity.keys()
     learned = f"{report.perplexity['learned']:,.2f}"
     assert learned in printed
-    assert learned in (tmp_path / "runs/demo/report.html").read_text()
+    assert learned in (runs / "demo/report.html").read_text()
     for export in ("demo/model", "demo-packed"):
-        assert f"{report.perplexity['learned']:.2f}" in (tmp_path / "runs" / export / "README.md").read_text()
+        assert f"{report.perplexity['learned']:.2f}" in (runs / export / "README.md").read_text()
     with user.serving(serve) as url:
         assert json.loads(user.type(curl))["usage"]["completion_tokens"] > 0
         answer = httpx.post(f"{url}/v1/perplexity", json={"text": "A class is an object."}, timeout=300)
         assert answer.json()["perplexity"] > 1
+
+
+def test_the_python_function_leaves_the_same_mask_and_folder(first_run, tmp_path):
+    there = first_run[0].folder / "runs/demo"
+    with one_thread():
+        report = maskllm.run(config=there / "config.yaml", out=tmp_path)
+    masks = (tmp_path, there, there / "prior.safetensors")
+    ours, theirs, prior = (maskllm.load_mask(path).fingerprint() for path in masks)
+    assert ours == theirs != prior
+    assert report.perplexity == pytest.approx(RunReport.load(there).perplexity)
+    assert {path.name for path in tmp_path.iterdir()} == {path.name for path in there.iterdir()}
 
 
 def test_a_git_url_installs_the_same_files_and_plans_the_real_run(repository, tiny_llama, tmp_path):

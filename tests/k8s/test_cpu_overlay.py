@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 
 import httpx
+import pytest
 import yaml
 from safetensors.torch import load_file
 
@@ -17,6 +18,7 @@ from support.serving import wait_slowly
 KEY = "the-secret-key"
 
 
+@pytest.mark.slow
 def test_the_job_makes_a_model_and_the_service_answers_with_it(tiny_llama, tmp_path):
     resources = render("cpu")
     spec = cluster_specs(resources)["RayService"]

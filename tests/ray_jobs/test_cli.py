@@ -63,6 +63,7 @@ def test_the_reference_page_is_current():
     )
 
 
+@pytest.mark.slow
 def test_the_library_imports_without_ray_deepspeed_or_vllm():
     code = """
 import importlib, pkgutil, sys

@@ -21,7 +21,9 @@ from ray_jobs.cli import parse
 from support.cli import run_cli, run_json
 from support.models import save_tiny_model, tiny_tokenizer
 from support.ray import wait_until
-from support.runs import STEPS, TINY, losses, maskllm, one_thread
+from support.runs import STEPS, TINY, losses, maskllm
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -113,20 +115,6 @@ def test_a_second_call_writes_nothing_whichever_way_it_is_given(undisturbed, mon
     assert {path: path.stat().st_mtime_ns for path in out.rglob("*")} == before
 
 
-def test_the_python_function_leaves_the_same_mask_and_folder(tiny_llama, tmp_path):
-    flags = ["--model", tiny_llama, "--seq-len", "32", "--steps", "30", "--device", "cpu"]
-    flags += ["--calibration-samples", "8", "--eval-windows", "8", "--loss", "next-token"]
-    there, here = tmp_path / "command", tmp_path / "function"
-    with maskllm("run", *flags, "--out", there) as command, one_thread():
-        command.until((there / "config.yaml").exists, "the run's config")
-        report = run_here(config=there / "config.yaml", out=here)
-        command.wait()
-    assert report.best_step == 30
-    assert load_mask(here).fingerprint() == load_mask(there).fingerprint()
-    assert report.perplexity == pytest.approx(json.loads((there / "report.json").read_text())["perplexity"])
-    assert {path.name for path in here.iterdir()} == {path.name for path in there.iterdir()}
-
-
 def test_a_changed_model_text_or_recipe_is_refused_by_name(undisturbed, tiny_llama, text_file, tmp_path):
     (tmp_path / "other.txt").write_text(text_file.read_text().replace("Python", "Nohtyp"))
     changes = {
@@ -212,7 +200,7 @@ def battered(flags, tmp_path_factory):
         workers = catch_in_a_write(run, out)
         for process in (run.process, *workers):
             process.kill()
-        wait_until(lambda: all(map(is_gone, everyone)), "the rest of Ray to end by itself", seconds=120)
+        wait_until(lambda: all(map(is_gone, workers)), "the workers to end")
     return SimpleNamespace(
         out=out,
         second_writer=second_writer,
@@ -220,6 +208,7 @@ def battered(flags, tmp_path_factory):
         stopped_at=stopped_at,
         last_step=last_step,
         resumed=resumed,
+        orphans=everyone,
     )
 
 
@@ -266,3 +255,8 @@ def test_a_run_begun_on_data_parallel_workers_ends_on_tensor_parallel(battered, 
     mask, expected = load_mask(out), load_mask(undisturbed.out)
     same = torch.cat([(mask[name] == expected[name]).view(-1, 4).all(1) for name in mask.names])
     assert same.float().mean() > 0.99
+
+
+def test_the_ray_of_a_killed_run_ends_by_itself(battered):
+    """Last, since its agents first wait a minute for their head."""
+    wait_until(lambda: all(map(is_gone, battered.orphans)), "the rest of Ray to end", seconds=120)

@@ -75,6 +75,7 @@ def test_a_cluster_that_is_not_there(refusal):
     assert "Cannot join" in refusal("--address", f"127.0.0.1:{free_port()}")
 
 
+@pytest.mark.slow
 def test_more_than_the_machine_has(refusal):
     many = 2 * os.cpu_count()
     with connection.connect(ClusterOptions()):  # one Ray for all of these
@@ -87,6 +88,7 @@ def test_more_than_the_machine_has(refusal):
         assert torch.cuda.is_available() or "no GPU. Use --device cpu" in refusal("--device", "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine where torch has no GPU")
 def test_a_gpu_that_torch_cannot_use_does_not_lead_to_learning_on_cpus(refusal, monkeypatch):
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')

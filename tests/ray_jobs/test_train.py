@@ -4,6 +4,8 @@ import re
 import signal
 import sys
 
+import pytest
+
 from support.runs import started
 
 DRIVER = """
@@ -50,6 +52,7 @@ with connection.connect(JobOptions()):
 """
 
 
+@pytest.mark.slow
 def test_a_hang_is_named_and_retried_a_refusal_is_not_and_a_second_ctrl_c_ends_a_hung_run(tmp_path):
     with started([sys.executable, "-c", DRIVER, tmp_path / "tried"]) as run:
         run.until(lambda: "9" in run.stdout, "the last job")

@@ -28,6 +28,7 @@ $there $start --address=192.0.2.1:6379 --node-ip-address=192.0.2.2 >&2
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="needs root and iproute2")
 def test_workers_on_two_hosts_finish_a_run(tiny_llama, text_file, tmp_path):
     env = {name: value for name, value in os.environ.items() if "IFNAME" not in name} | private_home(tmp_path)

@@ -32,5 +32,5 @@ def importer():
 
 sys.meta_path[:] = [Finder if finder is PathFinder else finder for finder in sys.meta_path]
 # Imports make millions of objects and little garbage, so collect rarely, and not at exit.
-gc.set_threshold(200_000)
+gc.set_threshold(1_000_000)
 atexit.register(gc.freeze)
