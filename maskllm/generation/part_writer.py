@@ -22,10 +22,6 @@ MOST_PROMPTS = 200_000  # every worker holds them all
 _QUESTION = "<the question>"  # shows where a chat template puts the user's words
 
 
-def Cue(ids: list[int]) -> Prompt:
-    return Prompt(ids=ids)
-
-
 class WrittenPart(NamedTuple):
     lines: bytes
     documents: int

@@ -20,8 +20,6 @@ from maskllm.io.storage import Location
 from maskllm.model.fingerprint import files_fingerprint
 from maskllm.model.loading import load_tokenizer
 
-__all__ = ["RECORD", "Generated", "Generation", "Parts", "in_place", "made_from", "read_parts"]
-
 log = logging.getLogger(__name__)
 
 MOST_DOCUMENTS = 4096  # in a part: enough to keep a GPU busy, and the most that a kill can cost

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from maskllm.data import Batch
+from maskllm.model.attributes import holding
 from maskllm.model.layers import decoder_blocks
 from maskllm.model.precision import converted
 from maskllm.model.replay import Replay, Workspace
@@ -38,23 +39,11 @@ def placed(model: nn.Module, device: torch.device) -> Iterator[None]:
         stack.callback(torch.cuda.empty_cache)  # the training workers may be about to use this GPU
         blocks = [] if fits(model, device) else decoder_blocks(model)
         for block in blocks:
-            stack.enter_context(_holding(block, "forward", _Visiting(block, device)))
+            stack.enter_context(holding(block, "forward", _Visiting(block, device)))
         for weight in (weight for block in blocks for weight in block.parameters()):
-            stack.enter_context(_holding(weight, _CHANGES, []))
+            stack.enter_context(holding(weight, _CHANGES, []))
         stack.enter_context(converted(model, lambda data: data.to(device, copy=True), blocks))
         yield
-
-
-@contextmanager
-def _holding(owner: object, name: str, value: object) -> Iterator[None]:
-    """`owner` has this attribute for a while, and then what it had before."""
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(before)
 
 
 def later_changes(weight: Tensor) -> list[Callable[[Tensor], object]] | None:
@@ -103,5 +92,5 @@ class _Visiting:
             for weight in self._block.parameters():
                 for change in later_changes(weight) or ():
                     change(weight.data)
-            with _holding(self, "_is_there", True):
+            with holding(self, "_is_there", True):
                 yield

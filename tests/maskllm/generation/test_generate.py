@@ -16,10 +16,11 @@ from maskllm.config.data import TextOptions
 from maskllm.config.generate import GenerationOptions
 from maskllm.data import read_documents
 from maskllm.errors import UserError
-from maskllm.generation.parts import RECORD, Generation, in_place
+from maskllm.generation.parts import Generation, in_place
 from maskllm.inference.engines import engines_per_gpu, open_engine, require_room
 from maskllm.inference.replies import Decoding, Prompt
 from maskllm.io import lease
+from maskllm.io.generated import RECORD
 from maskllm.io.storage import Location
 from support.cli import run_cli, run_json
 from support.data import contents, jsonl
