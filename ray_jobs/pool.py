@@ -13,6 +13,9 @@ from ray_jobs.cluster import resources
 
 T = TypeVar("T")
 
+RESTARTS = 2  # of an actor that dies, and of its item; Ray Data would try for ever
+_GO_ON = "What is finished is kept, and the same command goes on from there."
+
 
 def in_order(
     start: Callable[[], Callable[[int], T]],
@@ -40,6 +43,10 @@ def in_order(
                 return {"result": pickle.dumps(work(int(row["item"])))}
             except UserError as error:
                 return {"result": pickle.dumps(error)}
+            except Exception as error:  # an engine can raise anything, and Ray would bury it in a traceback
+                logging.getLogger(__name__).exception("A worker failed.")
+                cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+                return {"result": pickle.dumps(UserError(f"A worker failed with {cause}. {_GO_ON}"))}
 
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     context = ray.data.DataContext.get_current().copy()
@@ -54,9 +61,17 @@ def in_order(
             ),
             num_cpus=size * request.cpus / sharing,
             num_gpus=size * request.gpu / sharing,
+            max_restarts=RESTARTS,
+            max_task_retries=RESTARTS,
         )
-    for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        for cell in block["result"]:
-            if isinstance(result := pickle.loads(cell.as_py()), UserError):
-                raise result
-            yield result
+    try:
+        for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            for cell in block["result"]:
+                if isinstance(result := pickle.loads(cell.as_py()), UserError):
+                    raise result
+                yield result
+    except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+        raise UserError(
+            f"A worker's process died {RESTARTS + 1} times, most likely for lack of memory. "
+            f"{' '.join(str(error).split())[:400]} {_GO_ON}"
+        ) from error

@@ -29,5 +29,5 @@ def samples_of(parts: Sequence[bytes], seq_len: int, seed: int) -> Samples:
     tokens, ends = np.concatenate(examples), np.cumsum(list(map(len, examples)))
     corpus = Corpus("the sparse model's replies", digest(ends.tolist()), tokens, ends, examples=True)
     rows = Packed(corpus, range(len(tokens)), seq_len)
-    rows.looping = True
+    rows.traits = rows.traits._replace(looping=True)
     return Shuffled(rows, seed)

@@ -11,7 +11,8 @@ from maskllm.config.data import DataOptions
 from maskllm.config.generate import GenerationOptions
 from maskllm.data import sources_fingerprint
 from maskllm.errors import UserError
-from maskllm.generation.part_writer import GenerationJob, PartWriter, WrittenPart, job_for
+from maskllm.generation.job import GenerationJob, job_for
+from maskllm.generation.part_writer import PartWriter, WrittenPart
 from maskllm.io.digest import digest
 from maskllm.io.generated import RECORD, Generated, load_generated, part_file, whole_parts
 from maskllm.io.progress import progress_bar
@@ -59,44 +60,55 @@ def _shaped_by(options: GenerationOptions) -> dict[str, Any]:
 class Generation:
     """Making one does the quick checks, and writes nothing. A larger `tokens` adds to a finished folder.
 
-    The caller holds the lease of `out`, or of the run around it.
+    With no number of `tokens`, each of the prompts gets one greedy reply. The caller holds the lease of
+    `out`, or of the run around it.
     """
 
     def __init__(
-        self, options: GenerationOptions, out: Location, tokens: int, job: GenerationJob | None = None
+        self, options: GenerationOptions, out: Location, tokens: int | None, job: GenerationJob | None = None
     ) -> None:
-        self._out, self._tokens, job = out, tokens, job or job_for(options)
-        given = _shaped_by(options)
-        self.done = Generated(given, min(MOST_DOCUMENTS, math.ceil(tokens / job.limit / 2)))
-        if (out / RECORD).exists():
-            earlier = load_generated(out)
-            require_made_from(out, "text", given | earlier.made_from, given)  # version 1 knows fewer flags
-            self.done = replace(earlier, made_from=given)
-        if self.done.engine and options.engine != "auto" and not self.finished:
-            require_made_from(out, "text", {"--engine": self.done.engine}, {"--engine": options.engine})
-        self._job = replace(job, documents=self.done.documents_per_part)
+        self._out, self._tokens = out, tokens
+        given = _shaped_by(options) | {"kind of decoding": "sampled" if tokens else "greedy"}
+        earlier = load_generated(out) if (out / RECORD).exists() else Generated(given, 0)
+        require_made_from(out, "text", given | earlier.made_from, given)  # version 1 knows fewer flags
+        self.done = done = replace(earlier, made_from=given)
+        if self.finished:
+            return
+        if done.engine and options.engine != "auto":
+            require_made_from(out, "text", {"--engine": done.engine}, {"--engine": options.engine})
+        job = job or job_for(options, once=not tokens)
+        wanted = math.ceil(tokens / job.limit / 2) if tokens else len(job.prompts)
+        done.documents_per_part = done.documents_per_part or min(MOST_DOCUMENTS, wanted)
+        done.parts_in_all = 0 if tokens else math.ceil(wanted / done.documents_per_part)
+        self._job = replace(job, documents=done.documents_per_part)
 
     @property
     def finished(self) -> bool:
-        return self.done.tokens >= self._tokens
+        reached, goal = self._progress()
+        return reached >= goal > 0
+
+    def _progress(self) -> tuple[int, int]:
+        done = self.done
+        return (done.tokens, self._tokens) if self._tokens else (len(done.parts), done.parts_in_all)
 
     def run(self, write: Write = in_place) -> Generated:
-        done, task = self.done, self._job
+        done, (reached, goal) = self.done, self._progress()
         if done.parts and not self.finished:
             log.info("Resuming after the %s tokens in %s.", f"{done.tokens:,}", self._out)
-        shape: dict[str, Any] = {"desc": "Generating", "unit": " tokens", "unit_scale": True}
+        shape: dict[str, Any] = {"unit": " tokens", "unit_scale": True} if self._tokens else {"unit": "part"}
         shape |= {"mininterval": 0, "miniters": 0, "smoothing": 0}  # parts come in bursts, minutes apart
-        with progress_bar(total=self._tokens, initial=min(done.tokens, self._tokens), **shape) as bar:
+        with progress_bar(desc="Generating", total=goal, initial=min(reached, goal), **shape) as bar:
             while not self.finished:
+                job, before = self._job, done.tokens
                 # The model may end its documents early, so ask for far more parts than full ones would take.
-                ahead = 16 * math.ceil((self._tokens - done.tokens) / (task.documents * task.limit))
-                before = done.tokens
-                with closing(write(task, range(len(done.parts), len(done.parts) + ahead))) as parts:
+                ahead = 16 * math.ceil((goal - before) / (job.documents * job.limit))
+                numbers = range(len(done.parts), done.parts_in_all or len(done.parts) + ahead)
+                with closing(write(job, numbers)) as parts:
                     while not self.finished and (part := next(parts, None)):
                         self._add(part)
-                        bar.update(min(done.tokens, self._tokens) - bar.n)
+                        bar.update(min(self._progress()) - bar.n)
                 if done.tokens == before:
-                    raise UserError(f"{task.options.model} ends every text at once. Give other --prompts.")
+                    raise UserError(f"{job.options.model} ends every text at once. Give other prompts.")
         return done
 
     def _add(self, part: WrittenPart) -> None:

@@ -125,6 +125,5 @@ def _read(choice: Any, prompt: Prompt) -> Reply:
 
 
 def _cause(error: Exception) -> str:
-    response = getattr(error, "response", None)
-    text = str(error) if response is None else f"HTTP {response.status_code} {response.text}"
+    text = f"{error}. {getattr(error, 'body', None) or ''}".strip()
     return " ".join(text.split())[:300].rstrip(".") or type(error).__name__

@@ -13,7 +13,6 @@ from maskllm.data import Document
 from maskllm.data.text.documents import Broken
 from maskllm.data.tokens.chat import render_chat, render_prompt
 from maskllm.model import loading
-from maskllm.model.precision import fast_dtype
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +21,7 @@ _ASKED = [{"role": "user", "content": QUESTION}]
 _SHORTEST_MARK = 3  # characters; a shorter one would be found inside turns
 _HALF_MARK = re.compile(r"[<\[][^\s<>\[\]]*\Z")  # the invitation and the answer can begin alike
 _FAINT_CHANCE = 0.01
+_QUESTION_TOKENS = 24
 
 
 def as_written(tokenizer: Any, tools: list[Any] | None = None, **message: Any) -> str:
@@ -83,11 +83,22 @@ def is_chat_model(options: ModelOptions, tokenizer: Any) -> bool:
     if end is None or end in declared_stops(tokenizer, end_settings(options)):
         return True
     # Fine-tuning can leave the base model's files as they were, so only the weights can tell.
-    text = QUESTION.join(around_question(tokenizer)) + as_written(tokenizer, content=ANSWER)
-    ids = torch.tensor([tokenizer.encode(text.partition(ANSWER)[0] + ANSWER, add_special_tokens=False)])
-    model, answer = loading.load_model(options), len(tokenizer.tokenize(ANSWER))
-    with fast_dtype(model), torch.no_grad():
-        chances = model(ids).logits[0, -answer:].float().softmax(-1)[:, end : end + 1]
-    if not (chats := bool(chances.sum() >= _FAINT_CHANCE)):
+    if not (chats := _ends_turns(loading.load_model(options), tokenizer, end)):
         log.info("%s never ends a turn of its chat template, so it is taken for a base model.", options.model)
     return chats
+
+
+@torch.no_grad()
+def _ends_turns(model: Any, tokenizer: Any, end: int) -> bool:
+    """Whether it might write `end` in a sample chat, or does write it after a question of its own."""
+    opening, closing = around_question(tokenizer)
+    chat = QUESTION + closing + as_written(tokenizer, content=ANSWER).partition(ANSWER)[0] + ANSWER
+    ids = torch.tensor([tokenizer.encode(opening + chat, add_special_tokens=False)])
+    chances = model(ids).logits[0, -len(tokenizer.tokenize(chat)) :].float().softmax(-1)
+    if chances[:, end : end + 1].sum() >= _FAINT_CHANCE:
+        return True
+    start = ids[:, : max(1, len(tokenizer.tokenize(opening)))]
+    model.generation_config = GenerationConfig(
+        max_new_tokens=_QUESTION_TOKENS, eos_token_id=end, pad_token_id=end
+    )
+    return bool(model.generate(start, attention_mask=torch.ones_like(start))[0, -1] == end)

@@ -18,6 +18,7 @@ class Generated:
     documents_per_part: int
     parts: list[list[int]] = field(default_factory=list)  # the documents, tokens and bytes of each
     engine: str = ""  # that wrote the last part
+    parts_in_all: int = 0  # where each prompt is answered once
 
     @property
     def documents(self) -> int:

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from maskllm.data.manifest import TokenizerRecord
 from maskllm.data.text.documents import Broken, Document, Problems
+from maskllm.data.text.fields import is_scored
 from maskllm.data.tokens.chat import render_chat
 from maskllm.data.tokens.corpus import IGNORED
 from maskllm.data.tokens.word_cache import WordTokenizer, splits_at_gaps
 from maskllm.errors import UserError
+from maskllm.io.digest import digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -62,9 +64,26 @@ class Encoder:
         self._fingerprint = hashlib.sha256(
             ascii((vocabulary, probe, self._opening, eos)).encode()
         ).hexdigest()[:16]
-        self._template = (
-            hashlib.sha256(ascii(tokenizer.chat_template).encode()).hexdigest()[:8] if chat else ""
-        )
+        self._own_template = hashlib.sha256(ascii(tokenizer.chat_template).encode()).hexdigest()[:8]
+        self._template = self._own_template if chat else ""
+
+    def written(self, document: Document, prompt: list[int], reply: list[int]) -> dict[str, Any]:
+        """What a record holds, so that it is learned as the tokens that a model wrote, and not as their text.
+
+        The seal breaks if the record is edited or is read for another tokenizer. The text then counts.
+        """
+        turns = [
+            (turn["role"], turn["content"], turn.get("reasoning"), is_scored(turn), _functions(turn))
+            for turn in document.messages or ()
+        ]
+        shown = (self._own_template, turns, document.tools) if turns else (document.prompt, document.text)
+        return {"seal": digest(self._fingerprint, shown, prompt, reply), "prompt": prompt, "reply": reply}
+
+    def _as_written(self, document: Document) -> tuple[list[int], list[int]] | None:
+        if not (found := document.written):
+            return None
+        ids = found.get("prompt"), found.get("reply")
+        return ids if self.written(document, *ids) == found else None
 
     def record(self, examples: bool) -> TokenizerRecord:
         fingerprint = "+".join(filter(None, [self._fingerprint, self._template]))
@@ -108,13 +127,16 @@ class Encoder:
             [*(_LEAD * n + d.text for n, d in zip(leads, documents, strict=True)), _LEAD]
         )
         for index, document in enumerate(documents):
-            ids = encoded[index]
+            written = self._as_written(document)
+            ids = [*written[0], *written[1]] if written else encoded[index]
             ids = self._opened(ids) if document.starts else ids[len(lead) * leads[index] :]
             encoded[index] = self._closed(ids, self._closing) if document.ends else ids
         return encoded
 
     def example(self, document: Document) -> tuple[NDArray[np.int64], list[str]]:
         """The ids of an example, with ~id for each token that is not scored, and notes for the user."""
+        if written := self._as_written(document):
+            return np.array([~token for token in written[0]] + written[1], dtype=np.int64), []
         if document.messages is None:
             prompt, target = self._pair(document.prompt or "", document.text)
             target = self._closed(target, [] if self._eos is None else [self._eos])
@@ -158,6 +180,10 @@ class Encoder:
         marked = list(map(int, ids))
         labels = [IGNORED if token < 0 or token == self.bos_id else token for token in marked]
         return [max(token, ~token) for token in marked], labels
+
+
+def _functions(turn: dict[str, Any]) -> list[Any]:
+    return [call["function"] for call in turn.get("tool_calls", ())]
 
 
 def _backend_of(tokenizer: PreTrainedTokenizerBase) -> tuple[Any, WordTokenizer | None]:
