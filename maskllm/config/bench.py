@@ -9,3 +9,6 @@ from maskllm.config.schema import Options, option
 class BenchOptions(Options):
     batch_sizes: tuple[int, ...] = option((1, 16, 64), "The batch sizes to time.", minimum=1, maximum=4096)
     context: int = option(256, "How many tokens each sequence holds when a step is timed.", minimum=2)
+    update_report: str = option(
+        "", "A run's folder. Its report gets these speeds in place of the benchmark's."
+    )

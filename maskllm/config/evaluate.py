@@ -1,10 +1,13 @@
 """Options for evaluation."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from maskllm.config.common import MaskOptions, ModelOptions
+from maskllm.config.common import MaskOptions
 from maskllm.config.data import ObjectiveOptions, TextOptions, WindowOptions
+from maskllm.config.decision import DecisionOptions
+from maskllm.config.engine import EngineOptions
 from maskllm.config.schema import Options, option
 from maskllm.errors import UserError
 
@@ -12,12 +15,13 @@ from maskllm.errors import UserError
 TEXT_FIGURES = ("perplexity", "loss", "bits_per_byte", "kl", "agreement", "accuracy")
 REPLY_FIGURES = (
     *("loop_rate", "stop_rate", "reply_length", "length_ratio"),
-    *("valid_json", "valid_tool_calls", "exact_match"),
+    *("valid_json", "valid_tool_calls", "exact_match", "same_answer", "score"),
 )
 FIGURES = TEXT_FIGURES + REPLY_FIGURES
 HIGHER_IS_BETTER = {"agreement", "accuracy", "stop_rate", "valid_json", "valid_tool_calls", "exact_match"}
+HIGHER_IS_BETTER |= {"same_answer", "score"}
 SHARES = HIGHER_IS_BETTER | {"loop_rate"}
-_FROM_REFERENCE = {"kl", "agreement", "length_ratio", "valid_json", "valid_tool_calls"}
+_FROM_REFERENCE = {"kl", "agreement", "length_ratio", "valid_json", "valid_tool_calls", "same_answer"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +33,9 @@ class PromptOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalOptions(TextOptions, WindowOptions, ObjectiveOptions, ModelOptions, PromptOptions, MaskOptions):
+class EvalOptions(
+    DecisionOptions, TextOptions, WindowOptions, ObjectiveOptions, EngineOptions, PromptOptions, MaskOptions
+):
     task: str = option(
         "perplexity",
         "What to score: your own text or chats, or a benchmark in the way that its papers do. With no "
@@ -40,7 +46,7 @@ class EvalOptions(TextOptions, WindowOptions, ObjectiveOptions, ModelOptions, Pr
         None, "Overlap the windows: each starts this many tokens after the last, and scores those.", minimum=1
     )
     reference: str = option(
-        "", "The dense model. The others' predictions and replies are compared with its own."
+        "", "The dense model, which --model is judged against. Either may be a server's URL that ends in /v1."
     )
     compare: tuple[str, ...] = option(
         (),
@@ -52,11 +58,10 @@ class EvalOptions(TextOptions, WindowOptions, ObjectiveOptions, ModelOptions, Pr
     )
     threshold: tuple[str, ...] = option(
         (),
-        "Exit with 1 if a model is worse than this, as in `kl=0.5 loop_rate=0.1`. The figures are "
+        "Exit with 1 if --model is worse than this, as in `kl=0.5 loop_rate=0.1`. The figures are "
         f"{', '.join(FIGURES)}.",
     )
-    reply_tokens: int = option(512, "With --prompts: the most tokens in a reply.", minimum=1)
-    max_prompts: int = option(200, "With --prompts: answer only the first so many.", minimum=1)
+    private_out: str = option(".", "The folder for the prompts whose labels would settle a decision.")
     harness: tuple[str, ...] = option(
         (), "Tasks of lm-evaluation-harness to run on every row: their names, or YAML files."
     )
@@ -84,10 +89,30 @@ class EvalOptions(TextOptions, WindowOptions, ObjectiveOptions, ModelOptions, Pr
                 raise UserError(f"A threshold on {name} needs the dense model. Add --reference.")
             if name in REPLY_FIGURES and not self.prompts:
                 raise UserError(f"A threshold on {name} needs replies to judge. Add --prompts.")
+            if name == ("exact_match" if self.scorer else "score"):
+                raise UserError("The figure is score with --scorer, and else exact_match. Use that one.")
             if name == "accuracy" and self.task != "lambada":
                 raise UserError("Only LAMBADA has an accuracy. Add --task lambada, or use another threshold.")
             if name in TEXT_FIGURES and not (self.scores_data or (self.prompts and self.reference)):
                 raise UserError(f"A threshold on {name} needs text to score. Add --data.")
+
+    def check_command(self, is_server: Callable[[str], bool]) -> None:
+        """What `eval` alone refuses. A run shares some of these options, and has no --reference."""
+        if (self.margin or self.judge) and not self.reference:
+            raise UserError("A decision compares --model with the dense model. Add --reference.")
+        if (self.answer or self.scorer or self.judge) and not self.prompts:
+            raise UserError("--answer, --scorer and --judge need replies to judge. Add --prompts.")
+        if self.engine == "vllm" and self.mask:
+            raise UserError("vLLM cannot apply --mask. Give an export, or use --engine transformers.")
+        if server := next(filter(is_server, (self.model, self.reference, *self.compare)), ""):
+            needs_weights = (self.mask and is_server(self.model)) or (
+                self.baselines and is_server(self.reference or self.model)
+            )
+            if needs_weights or self.scores_data or self.harness or self.limits().keys() & TEXT_FIGURES:
+                raise UserError(
+                    f"{server} is a server, which gives only replies. Give --prompts, and leave out what "
+                    "needs its weights: --data, --task, --harness, --mask, --baselines, thresholds on text."
+                )
 
     def limits(self) -> dict[str, float]:
         limits = {}

@@ -11,6 +11,7 @@ import torch
 from maskllm.config.evaluate import EvalOptions
 from maskllm.errors import UserError
 from maskllm.evaluation.rounding import baseline_rounding, round_inputs, rounded
+from maskllm.inference.http_engine import is_server
 from maskllm.kernels import kernel_name
 from maskllm.masks import Mask, find_mask, load_mask
 from maskllm.masks.load import apply_with_weights, load_unpacked, run_weights
@@ -38,7 +39,10 @@ class Candidate:
 def candidates(options: EvalOptions) -> list[Candidate]:
     """--model, then --compare, then --baselines. A mask that does not fit is refused here."""
     named = [(options.model, options.mask)]
-    named += [(options.model, name) if find_mask(name) else (name, "") for name in options.compare]
+    named += [
+        (options.model, name) if not is_server(name) and find_mask(name) else (name, "")
+        for name in options.compare
+    ]
     base: Any = None
     if any(mask for _, mask in named):
         base = load_unpacked(replace(options, dtype="auto"))  # mapped, so only what a mask checks is read

@@ -1,17 +1,23 @@
 """The one comparison of a sparse model with the dense one and its rivals, for `eval` and for a run."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from operator import gt
+from statistics import fmean
 from typing import Any
 
+from maskllm.config.decision import DEFAULT_MARGIN, DecisionOptions
 from maskllm.evaluation.candidates import Candidate
+from maskllm.evaluation.deciding import decide
 from maskllm.evaluation.figures import Figures, text_figures, window_means
+from maskllm.evaluation.grading import Grader
+from maskllm.evaluation.pairs import Pair, scored
 from maskllm.evaluation.passages import Task
 from maskllm.evaluation.replies import add_reply_figures, side_by_side
 from maskllm.evaluation.score import WindowSums
-from maskllm.inference.prompts import Prompt
-from maskllm.inference.replies import Reply
+from maskllm.inference.replies import Prompt, Reply
+from maskllm.report.decision import Decision, by_perplexity
 
 
 @dataclass
@@ -26,14 +32,21 @@ class ModelRow:
     harness: Figures = field(default_factory=Figures)
     windows: Sequence[WindowSums] = ()
     replies: Sequence[Reply] = ()
+    engine: str = ""  # that gave them
+    examples: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # those beside the dense ones, the worst first
 
 
-@dataclass
 class Comparison:
-    """Fills in rows. The dense one comes first, since the others' figures are measured from it."""
+    """Fills in rows, and decides. The dense row comes first, since the others are measured from it."""
 
-    prompts: Sequence[Prompt]
-    dense: ModelRow | None
+    def __init__(self, options: DecisionOptions, dense: ModelRow | None) -> None:
+        self.options, self.dense, self.grader = options, dense, Grader(options)
+        self.prompts: Sequence[Prompt] = ()
+        self.conversations: Sequence[Hashable] = ()  # of each prompt
+        self.pairs: list[Pair] = []  # that were decided on
+        self._decided: ModelRow | None = None
 
     def add_text(
         self, row: ModelRow, task: Task, model: Any, tokenizer: Any = None, reference: Any = None
@@ -54,7 +67,44 @@ class Comparison:
 
     def add_replies(self, row: ModelRow, replies: Sequence[Reply]) -> None:
         row.replies = replies
-        add_reply_figures(row.figures, self.prompts, replies, self.dense.replies if self.dense else ())
+        add_reply_figures(row.figures, self.grader, self.prompts, replies, self._dense_replies)
+
+    def wants_noise_floor(self) -> bool:
+        """Whether agreeing with the dense model will decide, for then it helps to know how far FP8 agrees."""
+        if self.options.judge or not self._dense_replies:
+            return False
+        short = self.grader.comparable(self.prompts, self._dense_replies)
+        return 2 * sum(map(gt, short, self.grader.labelled(self.prompts))) > len(self.prompts)
+
+    def decide(
+        self, sparse: ModelRow, fp8: ModelRow | None, on_text: bool, doubts: Sequence[str] = ()
+    ) -> Decision:
+        """Perplexity counts only `on_text` of the user's, and never on the dense model's greedy replies."""
+        cases = zip(self.prompts, self.conversations, self._dense_replies, sparse.replies, strict=False)
+        self.pairs, self._decided = scored([Pair(*each) for each in cases], self.grader, self.options), sparse
+        values, fallback = sparse.figures.values, None
+        if on_text and "perplexity_ratio" in values:
+            interval = sparse.figures.intervals.get("perplexity_ratio", ())
+            fallback = by_perplexity(values["perplexity_ratio"], interval, int(values["tokens"]))
+        decision = decide(self.pairs, self.options.margin or DEFAULT_MARGIN, fallback, doubts)
+        if decision.metric != "same_answer" or not fp8 or not fp8.replies:
+            return decision
+        judged = [(x.dense, reply) for x, reply in zip(self.pairs, fp8.replies, strict=True) if x.metric]
+        floor = 100 * fmean(self.grader.same(reply, dense) for dense, reply in judged)
+        noise = (
+            f"The noise floor: dense FP8 gives the dense model's answer to {floor:.1f} % of these prompts."
+        )
+        return replace(decision, noise_floor=floor, reasons=[*decision.reasons, noise])
 
     def side_by_side(self, row: ModelRow) -> list[dict[str, Any]]:
-        return side_by_side(self.prompts, row.replies, self.dense.replies if self.dense else ())
+        if row is self._decided:
+            wrong = [pair.wrong_answers() for pair in self.pairs]
+        else:
+            cases = zip(self.prompts, self._dense_replies or row.replies, row.replies, strict=True)
+            pairs = [Pair(prompt, 0, dense, reply) for prompt, dense, reply in cases]
+            wrong = [x.wrong_answers() for x in scored(pairs, self.grader, DecisionOptions())]
+        return side_by_side(self.prompts, row.replies, self._dense_replies, wrong)
+
+    @property
+    def _dense_replies(self) -> Sequence[Reply]:
+        return self.dense.replies if self.dense else ()

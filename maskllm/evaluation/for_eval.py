@@ -1,32 +1,42 @@
-"""The `eval` command's work: put the same text, prompts and tasks to each model, and judge the results."""
+"""The `eval` command's work: put the same text, prompts and tasks to each model, and decide."""
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from maskllm.config.engine import EngineOptions
 from maskllm.config.evaluate import HIGHER_IS_BETTER, EvalOptions
 from maskllm.errors import UserError
-from maskllm.evaluation.candidates import Candidate, candidates, running
+from maskllm.evaluation.candidates import Candidate, candidates, looks_dense, running
 from maskllm.evaluation.comparison import Comparison, ModelRow
+from maskllm.evaluation.deciding import to_label
+from maskllm.evaluation.grading import as_record
 from maskllm.evaluation.harness import Harness
+from maskllm.evaluation.judge import require_judge
+from maskllm.evaluation.learned import were_learned
+from maskllm.evaluation.model_inputs import model_inputs
+from maskllm.evaluation.pairs import conversations_of, with_shared_labels
 from maskllm.evaluation.passages import Passage, Task, passage_task
-from maskllm.evaluation.score import Score
-from maskllm.evaluation.tasks import open_task
+from maskllm.evaluation.rounding import baseline_rounding, rounded
 from maskllm.evaluation.uncertainty import FEW_PROMPTS, small_test_warning
-from maskllm.inference.prompts import load_prompts, tokenised
-from maskllm.inference.replies import Reply, generate_replies
-from maskllm.model.loading import load_config, load_tokenizer, max_positions, pick_device, window_length
-from maskllm.model.precision import fast_dtype
+from maskllm.inference.engines import engine_for, open_engine
+from maskllm.inference.http_engine import OverHttp, is_server
+from maskllm.inference.prompts import load_prompts
+from maskllm.inference.replies import Prompt, Reply
+from maskllm.inference.transformers_engine import InMemory
+from maskllm.model.layers import prunable_layers
+from maskllm.model.loading import max_positions, pick_device
+from maskllm.report.decision import Decision
 
 log = logging.getLogger(__name__)
 
-PAPER_WINDOW = 4096
+REPLY_TOKENS = 512
+SAMPLE = 200  # prompts, where nothing is decided; and of the dense replies, those that are scored as text
 # They mean nothing beside the same figures in another vocabulary.
 _PER_TOKEN = ("perplexity", "loss", "adjusted_perplexity", "last_token_accuracy", "perplexity_ratio")
 
@@ -34,89 +44,175 @@ _PER_TOKEN = ("perplexity", "loss", "adjusted_perplexity", "last_token_accuracy"
 @dataclass(frozen=True)
 class Evaluation:
     protocol: dict[str, Any]
-    comparison: Comparison
+    dense: ModelRow | None
     rows: list[ModelRow]  # --model's first, then those of --compare and --baselines
-    failures: list[str]  # the thresholds that were missed
+    decision: Decision | None  # if there is a reference
+    to_label: list[dict[str, Any]]  # the requests whose labels would settle it
+    failures: list[str]  # the thresholds that --model missed
     warnings: list[str]
 
 
 def evaluate(options: EvalOptions) -> Evaluation:
     """Bad input is refused before the first model is scored."""
-    device, rows = pick_device(options), [ModelRow(candidate) for candidate in candidates(options)]
-    work = _Work(options, [options.reference or options.model, *(row.candidate.model for row in rows)])
-
-    def fill(row: ModelRow) -> None:  # a function, so that each model is freed before the next
-        with running(options, row.candidate, device) as (model, row.method):
-            work.fill(row, model)
-
-    with ExitStack() as stack:
-        if dense := work.comparison.dense:
-            model, _ = stack.enter_context(running(options, dense.candidate, device))
-            work.fill(dense, model)
-            work.reference = model
-        for row in rows:
-            fill(row)
-    failures = list(_failures(rows, options.limits()))
-    return Evaluation(work.protocol(), work.comparison, rows, failures, work.warnings(rows[0]))
-
-
-def wikitext2(model: Any, tokenizer: PreTrainedTokenizerBase, path: str | Path, seq_len: int) -> Score:
-    """WikiText-2 by the pruning papers' protocol, on the model's device."""
-    return score_task(model, tokenizer, EvalOptions(task="wikitext2", data=(str(path),), seq_len=seq_len))
-
-
-def score_task(
-    model: Any, tokenizer: PreTrainedTokenizerBase, options: EvalOptions, reference: Any = None
-) -> Score:
-    """Score a model in memory, on its own device. A `reference` model adds KL divergence and agreement."""
-    if _logit_count(model.config) != _logit_count((reference or model).config):
-        raise UserError("--reference has another vocabulary than the model. Give the model's dense form.")
-    task = open_task(options, tokenizer, _window(options, model.config)).fitted(model, reference)
-    with fast_dtype(model), fast_dtype(reference or model):
-        return task.score(model, reference)
-
-
-class _Inputs(NamedTuple):
-    """The prompts and the text in one model's own tokens."""
-
-    tokenizer: Any
-    prompts: list[list[int]]
-    own_task: Task | None  # only where the vocabulary is not that of --model
-    foreign: bool
+    options.check_command(is_server)
+    work = _Work(options)
+    work.ask_engines()
+    fp8 = work.run_models()
+    comparison, first, decision = work.comparison, work.rows[0], None
+    if comparison.dense:
+        decision = comparison.decide(first, fp8, options.scores_data, work.doubts)
+        decision = replace(decision, reasons=[*decision.reasons, *work.caveats])
+    for row in work.all_rows:
+        row.examples = comparison.side_by_side(row) if row.replies else []
+    wanted = to_label(comparison.pairs) if decision and decision.outcome == "undecided" else []
+    failures = list(_failures(first, options.limits()))
+    found = work.rows, decision, list(map(as_record, wanted)), failures, work.warnings()
+    return Evaluation(work.protocol(), comparison.dense, *found)
 
 
 class _Work:
-    """What every model is asked, and how the reference answered."""
-
-    def __init__(self, options: EvalOptions, names: list[str]) -> None:
-        self.options, self.config, self.tokenizer = options, load_config(options), load_tokenizer(options)
-        self.window = _window(options, self.config)
-        self.task = open_task(options, self.tokenizer, self.window) if options.scores_data else None
-        self.prompts = load_prompts(options) if options.prompts else []
-        if "exact_match" in options.limits() and all(prompt.answer is None for prompt in self.prompts):
+    def __init__(self, options: EvalOptions) -> None:
+        self.options, self.reply_tokens = options, options.reply_tokens or REPLY_TOKENS
+        self.device, self.rows = pick_device(options), [ModelRow(each) for each in candidates(options)]
+        dense = ModelRow(Candidate(options.reference)) if options.reference else None
+        self.comparison, self.all_rows = Comparison(options, dense), [*filter(None, [dense]), *self.rows]
+        most = options.max_prompts or (None if dense else SAMPLE)
+        prompts = with_shared_labels(load_prompts(options, most)) if options.prompts else []
+        if "exact_match" in options.limits() and all(prompt.answer is None for prompt in prompts):
             raise UserError("No record of --prompts holds an answer, so exact_match has nothing to compare.")
-        self.inputs = {name: self._inputs_for(name) for name in dict.fromkeys(names)}
+        names = [options.model, *(row.candidate.model for row in self.all_rows)]
+        self.inputs = model_inputs(options, [name for name in names if not is_server(name)], prompts)
+        self.doubts: list[str] = []  # they withhold a pass
+        self.caveats: list[str] = []
+        self.comparison.prompts = (
+            self.inputs[options.model].prompts if options.model in self.inputs else prompts
+        )
+        if dense and prompts and options.model in self.inputs:
+            self._leave_out_learned()
+        self.comparison.conversations = conversations_of(self.comparison.prompts)
         self.harness = Harness(options.harness, options.harness_limit) if options.harness else None
-        self.reference: Any = None
-        self.comparison = Comparison(
-            self.prompts, ModelRow(Candidate(options.reference)) if options.reference else None
+        self.task = self.inputs[options.model].task if options.model in self.inputs else None
+        for name in filter(is_server, dict.fromkeys(names)):
+            OverHttp(name).close()  # one that is down is found now
+        require_judge(options)
+
+    def ask_engines(self) -> None:
+        """Servers and vLLM answer first, while no other model is on the GPU."""
+        for row in self.all_rows if self.comparison.prompts else ():
+            if is_server(name := row.candidate.model):
+                log.info("Asking %s.", name)
+                with closing(OverHttp(name)) as server:
+                    self._add_replies(row, server(self.comparison.prompts, self.reply_tokens), "server")
+            elif self._takes_vllm(row):
+                log.info("%s answers through vLLM.", name)
+                inputs = self.inputs[name]
+                context = max(len(prompt.ids) for prompt in inputs.prompts) + self.reply_tokens
+                context = min(context, max_positions(inputs.config) or context)
+                with closing(open_engine(self.options.section(EngineOptions, model=name), context)) as engine:
+                    self._add_replies(row, engine(inputs.prompts, self.reply_tokens), engine.name)
+
+    def run_models(self) -> ModelRow | None:
+        """Each local model in turn, beside the reference. Returns the row of dense FP8, if there is one."""
+        dense, reference = self.comparison.dense, None
+        fp8 = next((row for row in self.rows if row.candidate.baseline == "fp8"), None)
+
+        def fill(row: ModelRow) -> None:  # a function, so that each model is freed before the next
+            with running(self.options, row.candidate, self.device) as (model, row.method):
+                self._fill(row, model, reference)
+
+        with ExitStack() as stack:
+            if dense and dense.candidate.model in self.inputs:
+                reference, _ = stack.enter_context(running(self.options, dense.candidate, self.device))
+                self._fill(dense, reference, None)
+                if not fp8 and self.comparison.wants_noise_floor() and looks_dense(reference):
+                    fp8 = ModelRow(replace(dense.candidate, baseline="fp8"))
+                    with rounded(layers := prunable_layers(reference), baseline_rounding("fp8", layers)):
+                        self._answer(fp8, reference)
+            for row in self.rows:
+                if row.candidate.model in self.inputs and (not row.replies or self.task or self.harness):
+                    fill(row)
+        return fp8
+
+    def protocol(self) -> dict[str, Any]:
+        options, protocol = self.options, dict(self.task.protocol if self.task else {})
+        if prompts := self.comparison.prompts:
+            templated = options.model not in self.inputs or self.inputs[options.model].tokenizer.chat_template
+            protocol |= {"prompt_data": list(options.prompts), "prompts": len(prompts)}
+            protocol |= {"reply_tokens": self.reply_tokens, "chat_template": bool(templated)}
+        return protocol | ({"harness_limit": options.harness_limit} if self.harness else {})
+
+    def warnings(self) -> list[str]:
+        dense, count, found = self.comparison.dense, len(self.comparison.prompts), []
+        if self.options.scores_data:
+            found.append(small_test_warning([window.tokens for window in self.rows[0].windows]))
+        if 0 < count < FEW_PROMPTS:
+            found.append(f"Rates over {count} prompts are rough. Use at least {FEW_PROMPTS}.")
+        if dense and dense.figures.values.get("stop_rate", 1) < 0.5:
+            found.append(
+                "Most dense replies were cut off too, so stop_rate says little. Raise --reply-tokens."
+            )
+        return [warning for warning in found if warning]
+
+    def _leave_out_learned(self) -> None:
+        options, own = self.options, self.inputs[self.options.model]
+        learned = were_learned(own.prompts, own.tokenizer, list(filter(None, [options.mask, options.model])))
+        if learned is None:
+            self.caveats.append(
+                "The run that made this model was not found, so nothing checked that it did not learn from "
+                "these prompts."
+            )
+        elif 2 * sum(learned) > len(learned):
+            refusal = f"The model's run learned from {sum(learned):,} of these {len(learned):,} prompts"
+            self.doubts.append(f"{refusal}, so they would flatter it. Give prompts that it has not seen.")
+            if options.margin:
+                raise UserError(self.doubts[0])
+        elif any(learned):
+            fresh = [not each for each in learned]
+            self.inputs = {
+                n: x._replace(prompts=list(compress(x.prompts, fresh))) for n, x in self.inputs.items()
+            }
+            self.comparison.prompts = self.inputs[options.model].prompts
+            self.caveats.append(f"{sum(learned):,} prompts were left out, since the run learned from them.")
+
+    def _takes_vllm(self, row: ModelRow) -> bool:
+        """--model and --reference take one engine, since two would disagree a little by themselves."""
+        pair = [x for x in (self.comparison.dense, self.rows[0]) if x and x.candidate.model in self.inputs]
+        return all(
+            not (each.mask_name or each.baseline)
+            and engine_for(self.options.section(EngineOptions, model=each.model), self.device.type == "cuda")
+            == "vllm"
+            for each in (x.candidate for x in (row, *pair))
         )
 
-    def fill(self, row: ModelRow, model: Any) -> None:
+    def _answer(self, row: ModelRow, model: Any) -> None:
+        inputs = self.inputs[row.candidate.model]
+        engine = InMemory(model, inputs.tokenizer)
+        self._add_replies(row, engine(inputs.prompts, self.reply_tokens), engine.name)
+
+    def _add_replies(self, row: ModelRow, replies: Sequence[Reply], engine: str) -> None:
+        if all(reply.error for reply in replies):
+            raise UserError(f"Every request to {row.candidate.model} failed: {replies[0].error}")
+        row.engine = engine
+        self.comparison.add_replies(row, replies)
+        for name, what in (("valid_json", "JSON"), ("valid_tool_calls", "a tool call")):
+            if (
+                row is self.comparison.dense
+                and name in self.options.limits()
+                and name not in row.figures.values
+            ):
+                raise UserError(
+                    f"No reply of --reference is {what}, so {name} cannot be judged. Leave it out."
+                )
+
+    def _fill(self, row: ModelRow, model: Any, reference: Any) -> None:
         log.info("Evaluating %s.", row.candidate.label())
         inputs, row.dtype = self.inputs[row.candidate.model], str(model.dtype).removeprefix("torch.")
-        if self.prompts:
-            replies = generate_replies(model, inputs.tokenizer, inputs.prompts, self.options.reply_tokens)
-            self.comparison.add_replies(row, replies)
-        if row is self.comparison.dense:
-            for name, what in (("valid_json", "JSON"), ("valid_tool_calls", "a tool call")):
-                if name in self.options.limits() and name not in row.figures.values:
-                    raise UserError(
-                        f"No reply of --reference is {what}, so {name} cannot be judged. Leave it out."
-                    )
-            self.task = self.task or _replies_task(self.options, inputs.prompts, row.replies)
-        if task := inputs.own_task if inputs.foreign else self.task:
-            reference = None if inputs.foreign else self.reference
+        if inputs.prompts and not row.replies:
+            self._answer(row, model)
+        if row is self.comparison.dense and not self.task and self.options.model in self.inputs:
+            self.task = _replies_task(self.options, inputs.prompts, row.replies)
+        if task := inputs.task if inputs.foreign else self.task:
+            reference = None if inputs.foreign else reference
             self.comparison.add_text(row, task.fitted(model, reference), model, inputs.tokenizer, reference)
             for name in _PER_TOKEN if inputs.foreign else ():
                 row.figures.values.pop(name, None)
@@ -124,95 +220,26 @@ class _Work:
         if self.harness:
             row.harness = self.harness.run(model, inputs.tokenizer)
 
-    def protocol(self) -> dict[str, Any]:
-        options, protocol = self.options, dict(self.task.protocol if self.task else {})
-        if self.prompts:
-            protocol |= {"prompt_data": list(options.prompts), "prompts": len(self.prompts)}
-            protocol |= {
-                "reply_tokens": options.reply_tokens,
-                "chat_template": bool(self.tokenizer.chat_template),
-            }
-        return protocol | ({"harness_limit": options.harness_limit} if self.harness else {})
 
-    def warnings(self, row: ModelRow) -> list[str]:
-        found = [small_test_warning([w.tokens for w in row.windows]) if self.options.scores_data else None]
-        dense = self.comparison.dense
-        if 0 < len(self.prompts) < FEW_PROMPTS:
-            found.append(f"Rates over {len(self.prompts)} prompts are rough. Use at least {FEW_PROMPTS}.")
-        if dense and dense.figures.values.get("stop_rate", 1) < 0.5:
-            found.append(
-                "Most dense replies were cut off too, so stop_rate says little. Raise --reply-tokens."
-            )
-        return [warning for warning in found if warning]
-
-    def _inputs_for(self, name: str) -> _Inputs:
-        options = replace(self.options, model=name)
-        config = self.config if name == self.options.model else load_config(options)
-        tokenizer = self.tokenizer if name == self.options.model else load_tokenizer(options)
-        foreign, limit = tokenizer.get_vocab() != self.tokenizer.get_vocab(), max_positions(config)
-        other_logits = options.reference and _logit_count(config) != _logit_count(self.config)
-        if (foreign and name == options.reference) or (other_logits and not foreign):
-            raise UserError(
-                f"{name} has another vocabulary than {self.options.model}, so their predictions cannot be "
-                "compared token by token. Give it to --compare, without --reference."
-            )
-        prompts = tokenised(self.prompts, tokenizer, limit)
-        if self.task is None or not foreign:
-            if self.task and self.window > (limit or self.window):
-                raise UserError(
-                    f"{name} has {limit} positions, and the window is {self.window}. Set --seq-len."
-                )
-            return _Inputs(tokenizer, prompts, None, foreign)
-        if options.objective != "causal":
-            raise UserError(
-                f"{name} has another vocabulary, so --objective {options.objective} would give it other "
-                "targets than the rest. Score it on its own."
-            )
-        if self.task.running_text:
-            return _Inputs(tokenizer, prompts, self.task.retokenised(self.tokenizer, tokenizer, limit), True)
-        if options.max_tokens or self.task.samples is not None:
-            raise UserError(
-                f"{name} has another vocabulary, so --max-tokens, a blend or a token store would give it "
-                "other records than the rest. Give a file that holds just the records to score."
-            )
-        return _Inputs(
-            tokenizer, prompts, open_task(options, tokenizer, min(self.window, limit or self.window)), True
-        )
-
-
-def _replies_task(options: EvalOptions, prompts: list[list[int]], replies: Sequence[Reply]) -> Task | None:
+def _replies_task(options: EvalOptions, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> Task | None:
     """With prompts and no data, the text to score is what the dense model wrote."""
+    pairs = list(zip(prompts, replies, strict=True))[:SAMPLE]
     rows = [
-        (torch.tensor(ids + reply.ids), len(ids))
-        for ids, reply in zip(prompts, replies, strict=True)
-        if reply.ids
+        (torch.tensor([*prompt.ids, *reply.ids]), len(prompt.ids)) for prompt, reply in pairs if reply.ids
     ]
     protocol = {"task": "replies", "data": list(options.prompts), "scored": "the dense model's replies"}
     return passage_task(protocol, [Passage(ids, ids, first) for ids, first in rows]) if rows else None
 
 
-def _window(options: EvalOptions, config: PreTrainedConfig) -> int:
-    if options.seq_len is None and options.task not in ("perplexity", "lambada"):
-        return min(PAPER_WINDOW, max_positions(config) or PAPER_WINDOW)
-    return window_length(config, options.seq_len)
-
-
-def _logit_count(config: PreTrainedConfig) -> int:
-    return int(config.get_text_config().vocab_size)
-
-
-def _failures(rows: list[ModelRow], limits: dict[str, float]) -> Iterator[str]:
-    """Baselines are there for comparison, so they fail nothing."""
-    for row in (row for row in rows if not row.candidate.baseline):
-        for name, limit in limits.items():
-            what = f"{row.candidate.label()}: {name}"
-            if (value := row.figures.values.get(name)) is None:
-                if row is rows[0]:
-                    yield f"{what} could not be measured"
-            elif name in HIGHER_IS_BETTER:
-                if value < limit:
-                    yield f"{what} {value:.6g} is below {limit:g}"
-            elif value > limit:
-                yield f"{what} {value:.6g} is above {limit:g}"
-            elif name == "length_ratio" and value < 1 / limit:
-                yield f"{what} {value:.6g} is below 1/{limit:g}"
+def _failures(row: ModelRow, limits: dict[str, float]) -> Iterator[str]:
+    for name, limit in limits.items():
+        what = f"{row.candidate.label()}: {name}"
+        if (value := row.figures.values.get(name)) is None:
+            yield f"{what} could not be measured"
+        elif name in HIGHER_IS_BETTER:
+            if value < limit:
+                yield f"{what} {value:.6g} is below {limit:g}"
+        elif value > limit:
+            yield f"{what} {value:.6g} is above {limit:g}"
+        elif name == "length_ratio" and value < 1 / limit:
+            yield f"{what} {value:.6g} is below 1/{limit:g}"

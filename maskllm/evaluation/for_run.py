@@ -3,129 +3,188 @@
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
-from maskllm.data import Samples
+from maskllm.config import Config
+from maskllm.config.decision import DecisionOptions
+from maskllm.config.evaluate import REPLY_FIGURES
+from maskllm.data import Splits
 from maskllm.evaluation.candidates import Candidate, looks_dense
 from maskllm.evaluation.comparison import Comparison, ModelRow
+from maskllm.evaluation.deciding import to_label
+from maskllm.evaluation.grading import Grader, as_lines, as_record
+from maskllm.evaluation.held_out import held_out, with_records
+from maskllm.evaluation.judge import require_judge
 from maskllm.evaluation.passages import samples_task
 from maskllm.evaluation.rounding import Rounding, baseline_rounding, packed_rounding, rounded
 from maskllm.evaluation.uncertainty import small_test_warning
-from maskllm.inference.prompts import held_out_prompts
-from maskllm.inference.replies import generate_replies
+from maskllm.inference.transformers_engine import InMemory
 from maskllm.model.layers import Layer, prunable_layers
-from maskllm.model.loading import max_positions
 from maskllm.model.placement import goes_by_blocks
 from maskllm.model.precision import fast_dtype
 from maskllm.model.weight_format import WeightFormat
+from maskllm.report.decision import UNDECIDED, Decision
 from maskllm.report.verdict import BASELINES, ServingChoice
 
 log = logging.getLogger(__name__)
 
-# Prompts, and tokens in a reply. A GPU answers all at once, and its time goes by the tokens alone.
-REPLIES = {"cpu": (8, 48), "cuda": (32, 128)}
-LONGEST_PROMPT = 896  # tokens; with the reply, 32 of these are one batch
+TO_LABEL, HELD_OUT = "to-label.private.jsonl", "held-out.private.jsonl"
+TAUGHT = (
+    "The sparse model learned from your text or its labels, and the dense model did not. Any gain over "
+    "dense comes from that training and not from sparsity. It can hide a loss against a dense model that is "
+    "tuned alike."
+)
+
+
+def check_judging(options: DecisionOptions) -> None:
+    """Refuse a scorer that does not load and a judge that is down, before anything is learned."""
+    Grader(options)
+    require_judge(options)
 
 
 class RunComparison:
     """Give it the dense model and then the sparse one. They may be one object, pruned in between."""
 
-    def __init__(self, test: Samples, windows: int, tokenizer: Any) -> None:
-        self.test, self.tokenizer, self.task = test, tokenizer, samples_task({}, test, windows)
+    def __init__(self, config: Config, splits: Splits, tokenizer: Any) -> None:
+        self.config, self.splits, self.tokenizer = config, splits, tokenizer
+        self.task = samples_task({}, splits.test, config.eval_windows)
         self.dense, self.sparse = ModelRow(Candidate("dense"), "16 bits"), ModelRow(Candidate("learned"))
-        self.comparison = Comparison([], self.dense)
-        self.rows: dict[str, tuple[ModelRow, int]] = {}  # by format, with the bytes of its weights
+        self.comparison = Comparison(config, self.dense)
+        self.rows: dict[str, ModelRow] = {}  # by format
+        self.choices: list[ServingChoice] = []
+        self._reply_tokens, self._too_large = 0, False
 
     def add_dense(self, model: Any) -> None:
-        count, tokens = REPLIES.get(model.device.type, REPLIES["cuda"])
-        positions = max_positions(model.config) or LONGEST_PROMPT + tokens
-        self._reply_tokens = min(tokens, positions // 2)
-        longest = min(LONGEST_PROMPT, positions - self._reply_tokens)
         # Replies need causal attention. Each of their tokens would also copy a large model to the GPU anew.
         self._too_large = goes_by_blocks(model)
-        count *= not (self.test.prompted or self._too_large)
-        self._prompts = held_out_prompts(self.test, self.tokenizer, count, longest)
-        self.comparison.prompts = [prompt for prompt, _ in self._prompts]
+        if not (self.splits.test.prompted or self._too_large):
+            self._choose_prompts(model)
         layers = prunable_layers(model)
         with fast_dtype(model):
             self._score(model, "dense", self.dense)
-            for name in BASELINES if looks_dense(model) else ():
-                self._score_rounded(model, name, layers, baseline_rounding(name, layers))
             self._answer(model, self.dense)
+            for name in BASELINES if looks_dense(model) else ():
+                row = ModelRow(Candidate(name))
+                answers = name == "fp8" and self.comparison.wants_noise_floor()
+                self._add_rounded(model, name, row, layers, baseline_rounding(name, layers), answers)
 
     def add_sparse(self, model: Any, packed: Sequence[Layer], formats: Sequence[WeightFormat]) -> None:
         """`packed` are the layers that a packed export would pack. With none, the model stays as it is.
 
-        The first of `formats` is the one that the mask was learned for, and the one whose replies are judged.
+        The first of `formats` is the one that will be served, and the one whose replies are judged.
         """
         with fast_dtype(model):
             if not packed:
-                self._score(
-                    model, "hf", ModelRow(Candidate("hf"), "zeros in place; no kernel speeds up this pattern")
-                )
-            for format in formats if packed else ():
-                self._score_rounded(model, format.name, packed, packed_rounding(format))
-            with rounded(packed, packed_rounding(formats[0])) if formats[0].rounds else nullcontext():
+                self.sparse.method = "zeros in place; no kernel speeds up this pattern"
+                self._score(model, "hf", self.sparse)
                 self._answer(model, self.sparse)
+            for format in formats if packed else ():
+                row = self.sparse if format is formats[0] else ModelRow(Candidate(format.name))
+                self._add_rounded(
+                    model, format.name, row, packed, packed_rounding(format), row is self.sparse
+                )
+
+    def decide(self, taught: bool) -> Decision:
+        """`taught` says that the run learned from labels or from the text's next token."""
+        pruned = "--model was pruned or quantised already. Judge against its dense form, with `maskllm eval`."
+        decision = self.comparison.decide(
+            self.sparse, self.rows.get("fp8"), True, [pruned] * ("fp8" not in self.rows)
+        )
+        more = [TAUGHT] * taught
+        more += [
+            "It was judged with a 16-bit head. `maskllm eval` judges the export's."
+        ] * self.config.fp8_head
+        if self.private_files(decision):
+            more.insert(
+                0, f"They are in {TO_LABEL}. Then give it and {HELD_OUT} to `maskllm eval --prompts`."
+            )
+        return replace(decision, reasons=[*decision.reasons, *more])
+
+    def private_files(self, decision: Decision) -> dict[str, bytes]:
+        """What the user needs to settle a decision by labelling."""
+        wanted = [x for x in to_label(self.comparison.pairs) if x.content and decision.outcome == UNDECIDED]
+        lists = {TO_LABEL: wanted, HELD_OUT: [x for x in self.comparison.prompts if x.content]}
+        return {name: as_lines(list(map(as_record, own))) for name, own in lists.items() if wanted}
 
     def report_fields(self) -> dict[str, Any]:
-        choices = [
-            ServingChoice(
-                format=format,
-                method=row.method,
-                perplexity=row.figures.values["perplexity"],
-                ratio=row.figures.values.get("perplexity_ratio", 1.0),
-                ratio_interval=list(row.figures.intervals.get("perplexity_ratio", ())),
-                bytes=size,
-            )
-            for format, (row, size) in self.rows.items()
-        ]
         sources = {
-            source: {
-                format: row.sources[source].values["perplexity"] for format, (row, _) in self.rows.items()
-            }
+            source: {format: row.sources[source].values["perplexity"] for format, row in self.rows.items()}
             for source in self.dense.sources
         }
-        fields = {"choices": choices, "sources": sources, "test_tokens": self.dense.figures.values["tokens"]}
-        if not self._prompts:
+        fields = {
+            "choices": self.choices,
+            "sources": sources,
+            "test_tokens": self.dense.figures.values["tokens"],
+        }
+        if not self.sparse.replies:
             return fields
-        figures = self.sparse.figures.values
+        both = {"dense": self.dense.figures.values, "learned": self.sparse.figures.values}
         return fields | {
             "reply_figures": {
-                "dense": {x: self.dense.figures.values[x] for x in figures},
-                "learned": figures,
+                key: {x: own[x] for x in REPLY_FIGURES if x in own} for key, own in both.items()
             },
             "replies": self.comparison.side_by_side(self.sparse),
             "reply_tokens": self._reply_tokens,
         }
 
     def warnings(self) -> list[str]:
-        found = [small_test_warning([window.tokens for window in self.dense.windows])]
-        if self.test.prompted:
+        on_task = any(pair.metric for pair in self.comparison.pairs)
+        tiny = small_test_warning([window.tokens for window in self.dense.windows])
+        found = [f"For perplexity: {tiny}" if tiny and on_task else tiny]
+        if self.splits.test.prompted:
             found.append(
                 "Only targets were scored, after prompts that attend both ways. No replies were judged: "
                 "`maskllm serve` and `eval --prompts` read prompts from left to right."
             )
         elif self._too_large:
-            found.append(
-                "The model is larger than one GPU, so no replies were judged. Serve it, and read some."
-            )
-        elif self.tokenizer.chat_template and not any(prompt.has_end for prompt, _ in self._prompts):
+            found.append("The model is larger than one GPU, so no replies were judged. Use `maskllm eval`.")
+        elif self.tokenizer.chat_template and not any(prompt.has_end for prompt in self.comparison.prompts):
             found.append("The test split has no chats, so judge this model's answers with `eval --prompts`.")
         return [warning for warning in found if warning]
 
+    def _choose_prompts(self, model: Any) -> None:
+        config = self.config
+        own = config.test_data or config.validation_data or config.data
+        found = held_out(self.splits, "test", model, self.tokenizer, config, labels=bool(own))
+        prompts, self.comparison.conversations, self._reply_tokens = found
+        if any(x.has_end for x in prompts) and (config.scorer or (config.prompts and not own)):
+            prompts = with_records(prompts, own or config.prompts, config, self.tokenizer)
+        self.comparison.prompts = prompts
+
     def _answer(self, model: Any, row: ModelRow) -> None:
-        if prompts := [ids for _, ids in self._prompts]:
-            self.comparison.add_replies(
-                row, generate_replies(model, self.tokenizer, prompts, self._reply_tokens)
-            )
+        if prompts := self.comparison.prompts:
+            engine = InMemory(model, self.tokenizer, alone=True)
+            self.comparison.add_replies(row, engine(prompts, self._reply_tokens))
 
-    def _score_rounded(self, model: Any, format: str, layers: Sequence[Layer], rounding: Rounding) -> None:
-        saved_bits = sum(layer.weight.numel() for layer in layers) * (16 - rounding.bits_per_weight)
+    def _add_rounded(
+        self,
+        model: Any,
+        format: str,
+        row: ModelRow,
+        layers: Sequence[Layer],
+        rounding: Rounding,
+        answers: bool,
+    ) -> None:
+        row.method, weights = rounding.method, sum(layer.weight.numel() for layer in layers)
+        share = weights / sum(layer.weight.numel() for layer in prunable_layers(model))
         with rounded(layers, rounding) if format != "packed" else nullcontext():
-            self._score(model, format, ModelRow(Candidate(format), rounding.method), int(saved_bits / 8))
+            self._score(model, format, row, int(weights * (16 - rounding.bits_per_weight) / 8), share)
+            if answers:
+                self._answer(model, row)
 
-    def _score(self, model: Any, format: str, row: ModelRow, saved_bytes: int = 0) -> None:
+    def _score(self, model: Any, format: str, row: ModelRow, saved_bytes: int = 0, share: float = 1) -> None:
         self.comparison.add_text(row, self.task, model)
-        self.rows[format] = row, 2 * model.num_parameters() - saved_bytes
-        log.info("Test perplexity (%s): %.2f", format, row.figures.values["perplexity"])
+        self.rows[format], values = row, row.figures.values
+        log.info("Test perplexity (%s): %.2f", format, values["perplexity"])
+        self.choices.append(
+            ServingChoice(
+                format=format,
+                method=row.method,
+                perplexity=values["perplexity"],
+                ratio=values.get("perplexity_ratio", 1.0),
+                ratio_interval=list(row.figures.intervals.get("perplexity_ratio", ())),
+                bytes=2 * model.num_parameters() - saved_bytes,
+                packed_share=share,
+            )
+        )

@@ -1,68 +1,102 @@
-"""Judging what a model writes. Perplexity cannot see a model that loops or never stops."""
+"""Checking what a model writes. Perplexity cannot see a model that loops or never stops."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
 from maskllm.evaluation.figures import Figures
-from maskllm.inference.checks import json_value, loops, matches, repetition, tool_calls
-from maskllm.inference.prompts import Prompt
-from maskllm.inference.replies import Reply
+from maskllm.evaluation.grading import Grader
+from maskllm.inference.checks import json_value, loops, repetition, valid_calls
+from maskllm.inference.replies import Prompt, Reply
 
-
-def add_reply_figures(
-    figures: Figures, prompts: Sequence[Prompt], replies: Sequence[Reply], dense: Sequence[Reply]
-) -> None:
-    """A figure that applies to no prompt is left out."""
-    checks = [_checks(*each) for each in zip_longest(prompts, replies, dense)]
-    for name, _ in _FAULTS:
-        if found := [each[name] for each in checks if name in each]:
-            figures.add_share(name, fmean(found), len(found))
-    figures.add_mean("reply_length", [len(reply.ids) for reply in replies], [1] * len(replies))
-    if dense:
-        figures.add_mean("length_ratio", *([len(reply.ids) or 1 for reply in x] for x in (replies, dense)))
-
-
-def side_by_side(
-    prompts: Sequence[Prompt], replies: Sequence[Reply], dense: Sequence[Reply]
-) -> list[dict[str, Any]]:
-    """Each prompt with both replies and their faults. First come the faults that the dense reply lacks."""
-    ranked = []
-    for prompt, reply, other in zip_longest(prompts, replies, dense):
-        faults = _faults(prompt, reply, other)
-        dense_faults = _faults(prompt, other, other) if other else []
-        new = [fault for fault in faults if fault not in dense_faults]
-        excess = repetition(reply.ids) - (repetition(other.ids) if other else 0)
-        pair = {"prompt": prompt.text, "reply": reply.text, "faults": faults}
-        pair |= {"dense_reply": other.text, "dense_faults": dense_faults} if other else {}
-        ranked.append(((len(new), excess), pair))
-    return [pair for _, pair in sorted(ranked, key=lambda item: item[0], reverse=True)]
-
-
-def _checks(prompt: Prompt, reply: Reply, dense: Reply | None) -> dict[str, bool]:
-    found = {"loop_rate": loops(reply)}
-    if prompt.has_end:
-        found["stop_rate"] = reply.stopped
-    if dense and tool_calls(dense.text, prompt.tools):
-        found["valid_tool_calls"] = bool(tool_calls(reply.text, prompt.tools))
-    elif dense and json_value(dense.text) is not None:
-        found["valid_json"] = json_value(reply.text) is not None
-    if prompt.answer is not None:
-        found["exact_match"] = matches(reply.text, prompt.answer, prompt.tools)
-    return found
-
-
-# For each check: the outcome that is a fault, and its name.
-_FAULTS = {
-    ("loop_rate", True): "loops",
-    ("stop_rate", False): "does not stop",
-    ("valid_json", False): "no valid JSON",
-    ("valid_tool_calls", False): "no valid tool call",
-    ("exact_match", False): "not the expected answer",
+SHOWN_CHARACTERS = 600  # of a prompt's end
+_FAULTS = {  # of a reply that misses a gate
+    "no_loop": "loops",
+    "stop_rate": "does not stop",
+    "not_empty": "empty",
+    "valid_json": "no valid JSON",
+    "valid_tool_calls": "no valid tool call",
 }
 
 
-def _faults(prompt: Prompt, reply: Reply, dense: Reply | None) -> list[str]:
-    faults = [_FAULTS[check] for check in _checks(prompt, reply, dense).items() if check in _FAULTS]
-    return faults if reply.text.strip() else ["empty", *faults]
+def gates_of(prompt: Prompt, reply: Reply, dense: Reply | None) -> dict[str, bool]:
+    """Whether the reply meets each gate that applies to it."""
+    found = {"no_loop": not loops(reply)}
+    if prompt.has_end:
+        found |= {"stop_rate": reply.stopped, "not_empty": bool(reply.text.strip() or reply.calls)}
+    if dense and valid_calls(dense, prompt.tools):
+        found["valid_tool_calls"] = bool(valid_calls(reply, prompt.tools))
+    elif dense and json_value(dense.text) is not None:
+        found["valid_json"] = json_value(reply.text) is not None
+    return found
+
+
+def add_reply_figures(
+    figures: Figures,
+    grader: Grader,
+    prompts: Sequence[Prompt],
+    replies: Sequence[Reply],
+    dense: Sequence[Reply],
+) -> None:
+    """A figure that applies to no prompt is left out, and so is a request that failed."""
+    columns: dict[str, list[float]] = defaultdict(list)
+    lengths, both = [], []
+    for prompt, reply, other in zip_longest(prompts, replies, dense):
+        if reply.error:
+            continue
+        other = None if other is None or other.error else other
+        gates = gates_of(prompt, reply, other)
+        gates.pop("not_empty", None)
+        found = {"loop_rate": not gates.pop("no_loop"), **gates, grader.metric: grader.score(prompt, reply)}
+        found["same_answer"] = other and (reply is other or grader.same(reply, other))
+        found["unreadable"] = reply.unreadable
+        for name, value in found.items():
+            columns[name] += [] if value is None else [value]
+        lengths.append(reply.length)
+        both += [(reply.length or 1, other.length or 1)] if other else []
+    if not any(columns["unreadable"]):
+        del columns["unreadable"]
+    for name, values in columns.items():
+        if values and name == "score":
+            figures.add_mean(name, values, [1] * len(values))
+        elif values:
+            figures.add_share(name, fmean(values), len(values))
+    if lengths:
+        figures.add_mean("reply_length", lengths, [1] * len(lengths))
+    if both:
+        figures.add_mean("length_ratio", *zip(*both, strict=True))
+    if failed := len(replies) - len(lengths):
+        figures.add("failed_requests", failed)
+
+
+def side_by_side(
+    prompts: Sequence[Prompt],
+    replies: Sequence[Reply],
+    dense: Sequence[Reply],
+    wrong: Sequence[tuple[str, str]],
+) -> list[dict[str, Any]]:
+    """Each prompt with both replies and their faults. First come the faults that the dense reply lacks.
+
+    `wrong` has what is wrong with each prompt's answers, the dense one's and this one's, if anything.
+    """
+    ranked = []
+    for prompt, reply, other, (theirs, ours) in zip_longest(prompts, replies, dense, wrong):
+        faults = _faults(prompt, reply, other, ours)
+        dense_faults = _faults(prompt, other, other, theirs) if other else []
+        new = [fault for fault in faults if fault not in dense_faults]
+        excess = repetition(reply.pieces) - (repetition(other.pieces) if other else 0)
+        text = prompt.text if len(prompt.text) <= SHOWN_CHARACTERS else f"…{prompt.text[-SHOWN_CHARACTERS:]}"
+        pair = {"prompt": text, "reply": reply.shown, "faults": faults}
+        pair |= {"dense_reply": other.shown, "dense_faults": dense_faults} if other else {}
+        pair |= {"expected": prompt.answer} if prompt.answer else {}
+        ranked.append(((len(new), len(faults), excess), pair))
+    return [pair for _, pair in sorted(ranked, key=lambda item: item[0], reverse=True)]
+
+
+def _faults(prompt: Prompt, reply: Reply, dense: Reply | None, wrong: str) -> list[str]:
+    if reply.error:
+        return [f"the request failed: {reply.error}"]
+    missed = [_FAULTS[name] for name, met in gates_of(prompt, reply, dense).items() if not met]
+    return [*missed, wrong] if wrong else missed

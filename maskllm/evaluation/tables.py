@@ -28,7 +28,11 @@ REPLIES: Columns = {
     "length_ratio": ("times dense", ".2f"),
     "valid_json": ("valid JSON", ".0%"),
     "valid_tool_calls": ("valid tool calls", ".0%"),
-    "exact_match": ("exact match", ".0%"),
+    "exact_match": ("exact match", ".1%"),
+    "score": ("score", ".1%"),
+    "same_answer": ("same answer", ".1%"),
+    "unreadable": ("unreadable", ".0%"),
+    "failed_requests": ("failed requests", ",d"),
 }
 
 
@@ -36,7 +40,7 @@ def markdown(done: Evaluation, public: bool = False) -> str:
     """A `public` text names no folder, server or data file."""
     shown_model, shown = (public_name, public_data) if public else (str, str)
 
-    first, protocol, dense = done.rows[0], done.protocol, done.comparison.dense
+    first, protocol, dense = done.rows[0], done.protocol, done.dense
     rows = [(f"{dense.candidate.label(shown_model)} (reference)", dense)] if dense else []
     rows += [(row.candidate.label(shown_model), row) for row in done.rows]
     figures, parts = [(title, row.figures) for title, row in rows], []
@@ -64,7 +68,11 @@ def markdown(done: Evaluation, public: bool = False) -> str:
     if any(row.figures.intervals or row.harness.intervals for _, row in rows):
         notes.append("± covers the 95 % confidence interval.")
     notes += [f"Warning: {warning}" for warning in done.warnings]
-    return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
+    parts.append("\n".join(notes))
+    if done.decision and not public and (worst := [x for x in done.decision.slices if x.sparse < x.dense]):
+        cells = [[x.kind, x.name, x.examples, x.dense, x.sparse, "yes" * x.harmed] for x in worst]
+        parts.append(table(["Where it broke", "", "Examples", "Dense", "Sparse", "Beyond chance"], cells))
+    return "\n\n".join(filter(None, [*parts, done.decision.markdown() if done.decision else ""]))
 
 
 def _table(

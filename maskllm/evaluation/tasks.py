@@ -91,7 +91,12 @@ def _stored_tokens(options: EvalOptions, tokenizer: Tokenizer, window: int) -> T
     objective = vars(options.section(ObjectiveOptions))
     samples = open_samples(DataOptions(**vars(options.section(TextOptions)), **objective), tokenizer, window)
     scored = "the answers" if samples.packed else "whole windows, each but for its first token"
-    protocol = {"joiner": samples.joiner, "bos": samples.bos, "window": window, "stride": window}
+    protocol = {
+        "joiner": samples.traits.joiner,
+        "bos": samples.traits.bos,
+        "window": window,
+        "stride": window,
+    }
     if samples.prompted:
         scored = "the targets, after prompts that attend both ways"
         protocol |= objective if options.objective == "span" else {"objective": options.objective}

@@ -1,9 +1,7 @@
 """The stages before and after learning: the baselines, then the learned mask's score, export and report."""
 
 import logging
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 from safetensors.torch import load_file
 
@@ -12,6 +10,7 @@ from maskllm.config.prune import METHODS
 from maskllm.config.run import RunOptions
 from maskllm.evaluation import perplexity
 from maskllm.evaluation.for_run import RunComparison
+from maskllm.evaluation.learned import record_learned
 from maskllm.exports import export_model
 from maskllm.exports.pack import packed_layers
 from maskllm.exports.write import card_for
@@ -19,6 +18,7 @@ from maskllm.learning import Prior, apply_with_weights, make_prior
 from maskllm.learning.prior import layers_to_prune, one_shot_prior, usable_loss
 from maskllm.learning.recipes import recipe_of
 from maskllm.masks import difference, load_mask
+from maskllm.masks.load import changed_weights
 from maskllm.model import loading
 from maskllm.model.placement import placed
 from maskllm.model.weight_format import WEIGHT_FORMATS, weight_format
@@ -31,21 +31,18 @@ log = logging.getLogger(__name__)
 
 
 def make_baseline(inputs: RunInputs) -> Baseline:
-    """Store the prior, and score it beside the dense model and, if it is wanted or free, SparseGPT."""
+    """Store the prior, and score it and, if it is wanted or free, SparseGPT."""
     run, splits = inputs.run, inputs.splits
     config, model = run.config, run.loaded.computing_model()
     if config.prior in METHODS:
         usable_loss(model, None, config)  # a cluster's head could not look at the weights
     scores = {}
 
-    def score(name: str, sparse: Prior | None = None) -> None:
+    def score(name: str, sparse: Prior) -> None:
         with placed(model, loading.pick_device(config)):
-            if sparse:
-                apply_with_weights(model, sparse.mask, sparse.weights)
+            apply_with_weights(model, sparse.mask, sparse.weights)
             scores[name] = perplexity(model, splits.test, config.eval_windows).perplexity
         log.info("Test perplexity (%s): %.2f", name.replace("_", " with its "), scores[name])
-
-    score("dense")
 
     made = make_prior(model, splits, config)
     # SparseGPT picks the same mask with and without its update, so one pass can serve both rows.
@@ -61,7 +58,7 @@ def make_baseline(inputs: RunInputs) -> Baseline:
     notes = list(prior.notes)
     if prior.weights:
         notes.append(
-            "The prior came with changed weights. It was scored with them, and they were trained on."
+            "The prior came with changed weights. It was scored with them, and learning starts from them."
         )
     if config.loss != recipe_of(run.given).loss:
         notes.append("--model is pruned already and cannot teach, so the loss is the text's next token.")
@@ -76,23 +73,31 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
     config, given, folder, model = run.config, run.given, run.folder.staged, run.loaded.model
     prior = load_mask(str(run.folder.prior))
     selection = layers_to_prune(model, config, prior)
-    weights = load_file(source.weights.fetch()) if training.weights_changed else {}
     mask = replace(load_mask(str(source.mask)), model=given.model)
-    evidence = _gather_evidence(inputs, Prior(mask, weights))
-    found = evidence.report_fields()
-    learned = next(choice for choice in found["choices"] if choice.is_sparse)
-    notes = [*baseline.notes, *training.notes, *evidence.warnings()]
+    if source.weights.exists():
+        weights = load_file(source.weights.fetch())
+    else:  # a finished run that is judged again has them in its model
+        weights = changed_weights(str(source.root), mask, model)
+    comparison = _compare(inputs, Prior(mask, weights))
+    decision = comparison.decide(taught=config.loss != "distill")
+    dense, learned = (row.figures.values["perplexity"] for row in (comparison.dense, comparison.sparse))
+    notes = [*comparison.warnings(), *baseline.notes, *training.notes]
+    for name, lines in comparison.private_files(decision).items():
+        (folder.root / name).write_bytes(lines)
     apply_with_weights(model, mask, weights)
     report = RunReport(
         **vars(replace(training, notes=list(dict.fromkeys(notes)))),
-        **found,
+        **comparison.report_fields(),
+        decision=decision,
+        run_id=record_learned(inputs.splits.learned(), folder.root, run.folder.root),
+        weights_trained=config.update_weights,
         model=given.model,
         data=list(given.data),
         pattern=str(mask.pattern),
         prior=given.mask or given.prior,
         recipe=run.recipe.name,
         command=command_line(run.name, given.section(RunOptions, address="")),
-        perplexity=baseline.perplexity | {"learned": learned.perplexity},
+        perplexity={"dense": dense, **baseline.perplexity, "learned": learned},
         seq_len=inputs.splits.test.seq_len,
         steps=config.steps,
         parameters=model.num_parameters(),
@@ -106,22 +111,19 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
     with folder.model.writing_folder() as path:
         export_model(model, run.loaded.tokenizer, mask, path, card=card_for(mask, "hf", report))
     report = replace(report, model_bytes=folder.model.size())
-    with tempfile.TemporaryDirectory() as scratch:
-        save_report(report, Path(scratch))
-        for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == folder.report.name):
-            (folder.root / file.name).write_bytes(file.read_bytes())
+    save_report(report, folder.root)
     return report
 
 
-def _gather_evidence(inputs: RunInputs, learned: Prior) -> RunComparison:
+def _compare(inputs: RunInputs, learned: Prior) -> RunComparison:
     """Score the dense model, its quantised forms and the sparse one, and let two of them write replies."""
     config, model, mask = inputs.run.config, inputs.run.loaded.computing_model(), learned.mask
-    evidence = RunComparison(inputs.splits.test, config.eval_windows, inputs.run.loaded.tokenizer)
+    comparison = RunComparison(config, inputs.splits, inputs.run.loaded.tokenizer)
     packed = packed_layers(model, mask)
     # Weights that were learned for one rounding are not meant for another.
     format = weight_format(config.format)
     with placed(model, loading.pick_device(config)):
-        evidence.add_dense(model)
+        comparison.add_dense(model)
         apply_with_weights(model, mask, learned.weights)
-        evidence.add_sparse(model, packed, [format] if format.rounds else list(WEIGHT_FORMATS.values()))
-    return evidence
+        comparison.add_sparse(model, packed, [format] if format.rounds else list(WEIGHT_FORMATS.values()))
+    return comparison

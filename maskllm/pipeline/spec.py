@@ -14,6 +14,7 @@ from maskllm.config.prune import METHODS
 from maskllm.config.settled import Settled
 from maskllm.data.samples.objectives import span_layout
 from maskllm.errors import UserError
+from maskllm.evaluation.for_run import check_judging
 from maskllm.generation.parts import made_from
 from maskllm.inference.engines import engine_for
 from maskllm.io.digest import digest
@@ -94,6 +95,7 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     identity = identity_of(config, seq_len, fingerprints) | {UNLOOP: unlooped_from, JUDGING: _judging(config)}
     if not folder.holds(identity):
         folder.state_for(identity)  # refuses another run's folder, before the machines are asked
+        check_judging(config)
     if not folder.holds(identity, config.packing):
         config = replace(config, device=executor.device(named))
     return Run(name, given, config, recipe_of(config), identity, loaded)

@@ -14,17 +14,18 @@ from maskllm.config.prune import METHODS
 from maskllm.errors import UserError
 from maskllm.io.export_manifest import MANIFEST
 from maskllm.io.storage import Location
+from maskllm.model.origin import is_hub_name, shareable_name
 from maskllm.report.run import RunReport
 
 logger = logging.getLogger(__name__)
 
-HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # Without its config or split, a data set on the hub cannot be told from a folder of another machine.
 HUB_DATA = re.compile(r"\w[\w.-]*/[\w-]+(:[\w.-]*){1,2}")
-HUB_CACHE = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+/?")
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
+PUBLIC_LINK = re.compile(r"https?://[^@?\s]+|\w[\w.-]*")  # with no credentials, or a file of the export
 LICENCE_KEYS = ("license", "license_name", "license_link")
 EVAL_START, EVAL_END = "<!-- maskllm eval -->", "<!-- /maskllm eval -->"
+RUN_MARK = "<!-- maskllm run {} -->"
 LOADING_TITLE = "## How to load it"
 NOT_MEASURED = "Not measured for this export. `maskllm eval` scores it on your text."
 
@@ -77,24 +78,26 @@ def model_card(
     data: Sequence[str] = (),
     report: RunReport | None = None,
     loader: str = "AutoModelForCausalLM",
+    source: str = "",
 ) -> str:
     """Markdown for an export of the base `model`. A `pattern` of None is unstructured sparsity.
 
     `report` is the run that made the mask, where there is one: it supplies the data and the figures.
+    `source` is where the weights were loaded from, if `model` no longer says.
     """
     model = report.model if report else model  # a run's own export is not the base model
-    licence = _base_licence(model)
+    licence = (_base_licence(source) if source else {}) or _base_licence(model)
     sparsity = pattern or "unstructured"
     metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["maskllm", "sparse"], **licence}
-    if _is_hub_name(model) or HUB_CACHE.fullmatch(model):
-        metadata["base_model"] = _public(model)
+    if is_hub_name(shareable_name(model)):
+        metadata["base_model"] = shareable_name(model)
     licence_name = licence.get("license_name") or licence.get("license")
     terms = _code(licence_name) if licence_name else "not found; see the base model's own files"
     words = report.data if report else data
     sources = dict.fromkeys(public_data(word) for word in words if not re.fullmatch(r"[\d.]+", word))
     unnamed = "text that the base model wrote" if report else "none recorded"
     facts = {
-        "Base model": _code(_public(model)),
+        "Base model": _code(shareable_name(model)),
         "Licence of the base model, whose terms apply to this one": terms,
         "Sparsity": f"{sparsity}, in the linear layers of the decoder blocks",
         "Method": _code(method),
@@ -104,12 +107,14 @@ def model_card(
     loading = (LOAD_PLAIN if format == "hf" else LOAD_PACKED) + FROM_PRETRAINED.format(loader=loader)
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
-        f"# {_code(Path(_public(model)).name)}, {sparsity} sparse",
+        f"# {_code(Path(shareable_name(model)).name)}, {sparsity} sparse",
         "\n".join(f"- {name}: {value}" for name, value in facts.items()),
         "## Quality",
+        *_decision(report, format),
         _figures(report, format) if report else NOT_MEASURED,
         LOADING_TITLE,
         APPLY_MASK if format == "npz" else loading,
+        *([RUN_MARK.format(report.run_id)] if report and report.run_id else []),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -142,12 +147,20 @@ def add_evaluation(card: Location, results: str) -> None:
 
 def public_name(name: str) -> str:
     """A model or mask as Markdown that is safe in a table, without the folders above it."""
-    return _cell(_public(name))
+    return _cell(shareable_name(name))
 
 
 def public_data(name: str) -> str:
     """Even a file's name can say whose data it is."""
     return _cell(name) if HUB_DATA.fullmatch(name) else "private data"
+
+
+def _decision(report: RunReport | None, format: str) -> list[str]:
+    if not (report and report.decision and report.served):
+        return []
+    if report.served.format in (("hf", "packed") if format in ("hf", "npz") else (format,)):
+        return [report.decision.markdown()]
+    return [f"The run judged the model as `{report.served.format}`. This format is not judged on a task."]
 
 
 def _figures(report: RunReport, format: str) -> str:
@@ -168,12 +181,6 @@ def _figures(report: RunReport, format: str) -> str:
     )
 
 
-def _public(name: str) -> str:
-    if cached := HUB_CACHE.fullmatch(name):
-        return f"{cached[1]}/{cached[2]}"
-    return name if _is_hub_name(name) else Path(name).name or Path(name).absolute().name
-
-
 def _cell(text: str) -> str:
     return _code(text).replace("|", "\\|")
 
@@ -185,17 +192,16 @@ def _code(text: str) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
-def _is_hub_name(model: str) -> bool:
-    return HUB_NAME.fullmatch(model) is not None and not Path(model.partition("/")[0]).exists()
-
-
 def _base_licence(model: str) -> dict[str, str]:
     """The licence fields of the base model's own card; none where it has no readable card."""
     try:
-        path = Path(hf_hub_download(model, "README.md")) if _is_hub_name(model) else Path(model, "README.md")
+        path = Path(hf_hub_download(model, "README.md")) if is_hub_name(model) else Path(model, "README.md")
         found = FRONT_MATTER.match(path.read_text(encoding="utf-8-sig"))
         metadata = yaml.safe_load(found[1]) if found else {}
-        return {key: metadata[key] for key in LICENCE_KEYS if isinstance(metadata.get(key), str)}
+        given = {key: metadata[key] for key in LICENCE_KEYS if isinstance(metadata.get(key), str)}
+        return {
+            key: text for key, text in given.items() if key != "license_link" or PUBLIC_LINK.fullmatch(text)
+        }
     except Exception as error:  # the hub client raises many kinds, and none is worth losing an export for
         logger.debug("No licence found for %s: %s", model, error)
         return {}

@@ -15,7 +15,7 @@ _STYLE = {
     **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], SOFT),
     **dict.fromkeys(["axes.edgecolor", "grid.color"], LINE),
     "axes.grid": True,
-    "font.size": 9,
+    "font.size": 9.5,
     "svg.fonttype": "none",
     "svg.hashsalt": "maskllm",
 }

@@ -1,48 +1,60 @@
 """report.html and the private page of examples: each one file, with no script and no outside asset."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from tqdm import tqdm
 
-from maskllm.io import files
+from maskllm.errors import UserError
+from maskllm.io import lease
+from maskllm.io.storage import Location
 from maskllm.report import charts, speeds
+from maskllm.report.decision import CHECK_COLUMNS
 from maskllm.report.run import EXAMPLES, FILE_NAME, VERSION, RunReport
 from maskllm.report.verdict import with_more_tokens
 
 EXAMPLES_PAGE = "examples.private.html"
-REPLY_FIGURES = {
-    "loop_rate": ("Replies that loop", "{:.0%}"),
-    "stop_rate": ("Replies that stop", "{:.0%}"),
-    "reply_length": ("Tokens in a reply", "{:,.0f}"),
-    "valid_json": ("Valid JSON", "{:.0%}"),
-    "valid_tool_calls": ("Valid tool calls", "{:.0%}"),
-    "exact_match": ("Exact match", "{:.0%}"),
-}
+SHOWN_EXAMPLES = 200
 
 
-def save_report(report: RunReport, folder: Path) -> None:
+def save_report(report: RunReport, folder: Path | Location) -> None:
     """report.json is written last, so a folder that has it has the rest."""
-    pages = {"report.html": render_page(report)}
+    texts = {"report.html": render_page(report)}
     if report.replies:
-        pages[EXAMPLES_PAGE] = _render("examples.html", run=report)
-        files.write_json(folder / EXAMPLES, {"version": VERSION, "replies": report.replies})
-    for name, page in pages.items():
-        with files.atomic_file(folder / name) as temporary:
-            temporary.write_text(page, encoding="utf-8", errors="replace")
-    files.write_json(folder / FILE_NAME, report.to_dict())
+        texts[EXAMPLES_PAGE] = _render("examples.html", run=report, shown=SHOWN_EXAMPLES)
+        texts[EXAMPLES] = json.dumps({"version": VERSION, "replies": report.replies}, indent=1)
+    texts[FILE_NAME] = json.dumps(report.to_dict(), indent=2) + "\n"
+    for name, text in texts.items():
+        (Location(folder) / name).write_bytes(text.encode(errors="replace"))
 
 
-def add_speedups(folder: Path, format: str, speedups: Mapping[int, float]) -> None:
+def report_to_update(run: str, format: str) -> RunReport:
+    """The report that `bench --update-report` will write to. It is checked before anything is timed."""
+    if not (file := Location(run) / FILE_NAME).exists():
+        raise UserError(f"--update-report {run} has no {FILE_NAME}. Give the folder of a finished run.")
+    report = RunReport.load(file.fetch().parent)
+    if format not in (formats := [choice.format for choice in report.choices if choice.is_sparse]):
+        raise UserError(
+            f"The report of {run} has no row for {format}. It has: {', '.join(formats) or 'none'}."
+        )
+    return report
+
+
+def add_speedups(run: str, format: str, speedups: Mapping[int, float]) -> None:
     """Put speed-ups that were measured on a run's own model, by batch size, in place of the benchmark's."""
-    report = RunReport.load(folder)
-    measured = [speedups[batch] for batch in speeds.BATCHES]
-    choices = [replace(x, measured_speedups=measured) if x.format == format else x for x in report.choices]
-    save_report(replace(report, choices=choices), folder)
+    with lease.writing(Location(run)):
+        report, measured = report_to_update(run, format), [speedups[batch] for batch in speeds.BATCHES]
+        choices = [
+            replace(x, measured_speedups=measured) if x.format == format else x for x in report.choices
+        ]
+        save_report(replace(report, choices=choices), Location(run))
 
 
 def _render(template: str, **values: Any) -> str:
@@ -59,14 +71,16 @@ def _render(template: str, **values: Any) -> str:
 
 def render_page(report: RunReport) -> str:
     training = [event for event in report.history if event["step"] > 0]  # step 0 only validates the prior
+    slices = report.decision.slices if report.decision else []
     return _render(
         "page.html",
         run=report,
         verdict=report.verdict,
+        slices={kind: list(own) for kind, own in groupby(slices, attrgetter("kind"))},
         learning=_learning(report),
         plots=_plots(report),
         speeds=speeds,
-        reply_figures=REPLY_FIGURES,
+        check_columns=CHECK_COLUMNS,
         forecasts=_forecasts(report),
         bars=_bars(report),
         curves={
@@ -101,13 +115,16 @@ def _forecasts(report: RunReport) -> dict[int, float]:
 
 def _learning(report: RunReport) -> str:
     dense, prior, learned = (report.perplexity[key] for key in ("dense", "prior", "learned"))
-    subject = "The model with trained weights" if report.weights_changed else "The learned mask"
+    subject = "The model with trained weights" if report.weights_trained else "The learned mask"
     if report.best_step == 0:
         return "Learning did not improve on the prior (the starting mask), so the prior was kept."
     if not learned < prior:
         return f"{subject} beat its prior on the validation split, but not on the test split."
     if learned <= dense:
-        return f"{subject} beats its prior, and on this data it is no worse than the dense model."
+        return (
+            f"{subject} beats its prior. Its perplexity is no higher than the dense model's, which never "
+            "learned from this text: that is no gain from sparsity."
+        )
     verdict = (
         f"{subject} lowers perplexity from the prior's {prior:,.2f} to {learned:,.2f}. "
         f"That is {learned / dense - 1:.0%} above the dense model's."

@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from maskllm.config.decision import DEFAULT_MARGIN
 from maskllm.io import record
 from maskllm.io.storage import Location
-from maskllm.report.verdict import ServingChoice, Verdict, decide
+from maskllm.report.decision import Decision, by_perplexity
+from maskllm.report.verdict import ServingChoice, Verdict, verdict_on
 
-# Version 1 has none of the fields from `choices` on. Versions 1 and 2 hold the quoted text themselves.
+# Version 1 has none of the fields from `choices` on. Version 2 has no decision. Both hold `replies`.
 VERSION = 3
 FILE_NAME = "report.json"
 EXAMPLES = "examples.private.json"  # the only field that quotes the user's text is stored apart
@@ -47,6 +49,7 @@ class RunReport:
     pruned_weights: int  # all the weights of the pruned layers, kept or not
     model_bytes: int
     weights_changed: bool = False
+    weights_trained: bool = False  # and not just changed by the prior or by rounding
 
     history: list[dict[str, Any]] = field(default_factory=list)  # learning events, as dicts
     moved: dict[str, float] = field(default_factory=dict)  # layer -> share of groups that left the prior
@@ -61,10 +64,22 @@ class RunReport:
     replies: list[dict[str, Any]] = field(default_factory=list)  # side by side, the worst first; private
     reply_tokens: int = 0  # the most in one of them
 
+    decision: Decision | None = None
+    run_id: str = ""  # by which `eval` finds the prompts that were learned
+
+    @property
+    def served(self) -> ServingChoice | None:
+        """The sparse model in the format that was judged."""
+        return next((choice for choice in self.choices if choice.is_sparse), None)
+
     @property
     def verdict(self) -> Verdict | None:
-        """Whether to ship. None where the run had no dense model to quantise."""
-        return decide(self.choices, self.reply_figures)
+        """Whether to ship. None for a report of version 1, which compared no formats."""
+        if not self.served:
+            return None
+        outcome, reason = by_perplexity(self.served.ratio, self.served.ratio_interval, self.test_tokens)
+        unjudged = Decision(metric="perplexity", outcome=outcome, margin=DEFAULT_MARGIN, reasons=[reason])
+        return verdict_on(self.decision or unjudged, self.served.format, self.choices)
 
     @property
     def gpu_hours(self) -> float:
@@ -75,7 +90,7 @@ class RunReport:
         labels = {**LABELS, "prior": f"{LABELS['prior']} ({self.prior})"}
         if self.weights_changed:
             mask = "The same mask" if self.recipe == "fixed" else LABELS["learned"]
-            labels["learned"] = f"{mask}, with trained weights"
+            labels["learned"] = f"{mask}, with {'trained' if self.weights_trained else 'changed'} weights"
         return [(label, self.perplexity[key]) for key, label in labels.items() if key in self.perplexity]
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,6 +107,11 @@ class RunReport:
             elif version > 2 and (folder / EXAMPLES).exists():
                 with record.reading(Location(folder / EXAMPLES), VERSION, "Delete it.") as (private, _):
                     stored["replies"] = private["replies"]
+            if version < 3:
+                stored["weights_trained"] = (
+                    "--update-weights" in stored["command"] or stored["recipe"] == "fixed"
+                )
+            stored["decision"] = stored.get("decision") and Decision.from_dict(stored["decision"])
             scores = stored["perplexity"].items()
             stored["perplexity"] = {key: math.inf if value is None else float(value) for key, value in scores}
             stored["choices"] = [ServingChoice(**choice) for choice in stored.get("choices", ())]

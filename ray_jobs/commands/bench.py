@@ -1,12 +1,16 @@
 """`maskllm bench`: a sparse model against its dense form, on this machine."""
 
+from dataclasses import replace
 from typing import Any
 
 from maskllm.bench.compare import Timing, check_context, compare
 from maskllm.config import Config
+from maskllm.errors import UserError
 from maskllm.io.tables import table
 from maskllm.model.loading import load_config, load_model, pick_device, require_dense
-from maskllm.packed import is_packed
+from maskllm.packed import format_name, is_packed
+from maskllm.report import speeds
+from maskllm.report.page import add_speedups, report_to_update
 from ray_jobs.cluster.dispatch import dispatch
 from ray_jobs.commands import Result
 
@@ -32,11 +36,21 @@ def _bench(config: Config) -> Result:
     if not is_packed(hf_config):
         require_dense(hf_config)
     check_context(hf_config, config)
+    format = format_name(hf_config) if is_packed(hf_config) else "packed"
+    if config.update_report:
+        report_to_update(config.update_report, format)
+        config = replace(config, batch_sizes=(*config.batch_sizes, *speeds.BATCHES))
     found = compare(load_model(config), config, device)
     dense, sparse, notes = found.dense, found.sparse, list(found.notes)
     rows = [_row(batch, timing, sparse.timings[batch]) for batch, timing in dense.timings.items()]
     if any(row["speedup"] is None for row in rows):
         notes.append("Memory ran out where a time is missing.")
+    if config.update_report:
+        speedups = {row["batch"]: row["speedup"] for row in rows}
+        if not all(speedups[batch] for batch in speeds.BATCHES):
+            raise UserError("Memory ran out at a batch size that the report needs. Use a smaller --context.")
+        add_speedups(config.update_report, format, speedups)
+        notes.append(f"The report of {config.update_report} now has these speeds for {format}.")
     columns = {key: title for key, title in _COLUMNS.items() if device.type == "cuda" or "peak" not in key}
     lines = [
         f"Kernel: {found.kernel}",

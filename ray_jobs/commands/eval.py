@@ -1,12 +1,17 @@
 """`maskllm eval`"""
 
+from dataclasses import asdict
 from typing import Any
 
 from maskllm.config import Config
 from maskllm.evaluation import evaluate
-from maskllm.evaluation.comparison import Comparison, ModelRow
+from maskllm.evaluation.comparison import ModelRow
+from maskllm.evaluation.grading import as_lines
 from maskllm.evaluation.tables import markdown
+from maskllm.io.digest import digest
+from maskllm.io.storage import Location
 from maskllm.report.card import add_evaluation, card_to_update
+from maskllm.report.decision import PASS
 from ray_jobs.cluster.dispatch import dispatch
 from ray_jobs.commands import Result
 
@@ -18,31 +23,46 @@ def main(config: Config) -> Result:
     done = dispatch(evaluate, config)
     if card:
         add_evaluation(card, markdown(done, public=True))
-    results = [_result(done.comparison, row) for row in done.rows]
-    faulty = [pair for pair in results[0].get("replies", ()) if pair["faults"]]
-    parts = [markdown(done), *map(_reply, faulty[:WORST_REPLIES])]
-    if config.threshold:
-        parts.append(
-            "\n".join(f"FAILED {failure}." for failure in done.failures) or "Every threshold is met."
-        )
+    results = list(map(_result, done.rows))
+    faulty = [pair for pair in done.rows[0].examples if pair["faults"]]
+    parts = [*map(_reply, faulty[:WORST_REPLIES]), markdown(done)]
     data = {key: value for key, value in results[0].items() if key != "replies"} | done.protocol
-    dense = done.comparison.dense
-    data |= {"results": results, "reference": dense and _result(done.comparison, dense)}
+    data |= {"results": results, "reference": done.dense and _result(done.dense)}
+    data |= {"decision": done.decision and asdict(done.decision)}
     data |= {"failures": done.failures, "warnings": done.warnings}
-    return Result(data, "\n\n".join(parts), exit_code=1 if done.failures else 0)
+    if done.to_label:
+        data["to_label"] = _write_to_label(done.to_label, config.private_out)
+        parts.append(
+            f"The prompts on which the two differ are in {data['to_label']}, which is private. Add the right "
+            "answer to each, and give that file to --prompts beside the others."
+        )
+    if config.threshold:
+        parts.append("\n".join(f"FAILED {x}." for x in done.failures) or "Every threshold is met.")
+    not_passed = config.margin and done.decision and done.decision.outcome != PASS
+    return Result(data, "\n\n".join(parts), exit_code=1 if done.failures or not_passed else 0)
 
 
-def _result(comparison: Comparison, row: ModelRow) -> dict[str, Any]:
+def _write_to_label(records: list[dict[str, Any]], folder: str) -> str:
+    """The name follows from the prompts, so a file that is there has these, and perhaps labels by now."""
+    lines = as_lines(records)
+    file = Location(folder) / f"to-label-{digest(lines)[:8]}.private.jsonl"
+    if not file.exists():
+        file.write_bytes(lines)
+    return str(file)
+
+
+def _result(row: ModelRow) -> dict[str, Any]:
     optional = {
         "baseline": row.candidate.baseline,
         "method": row.method,
         "dtype": row.dtype,
+        "engine": row.engine,
         "sources": {name: own.to_dict() for name, own in row.sources.items()},
         "harness": row.harness.values,
-        "replies": row.replies and comparison.side_by_side(row),
+        "replies": row.examples,
     }
-    result = {"model": row.candidate.model, "mask": row.candidate.mask_name or None, **row.figures.values}
-    result |= {"intervals": row.figures.intervals | row.harness.intervals}
+    result: dict[str, Any] = {"model": row.candidate.model, "mask": row.candidate.mask_name or None}
+    result |= {**row.figures.values, "intervals": row.figures.intervals | row.harness.intervals}
     return result | {name: value for name, value in optional.items() if value}
 
 

@@ -4,11 +4,14 @@ import logging
 import shlex
 import sys
 from contextlib import closing
+from dataclasses import asdict
 
 from maskllm.config import Config
+from maskllm.config.export import PACKED_FORMATS
 from maskllm.io.storage import Location
 from maskllm.io.tables import table
 from maskllm.report import RunReport
+from maskllm.report.decision import CHECK_COLUMNS
 from ray_jobs.cluster.dispatch import require_lasting
 from ray_jobs.commands import Result
 from ray_jobs.executor import OnRay
@@ -35,13 +38,16 @@ def main(config: Config, name: str = "run") -> Result:
         from maskllm.pipeline import sequence
 
         report = sequence.run(name, config, executor)
-    return summary(report, config.out)
+    return summary(report, config.out, packed=config.format in PACKED_FORMATS)
 
 
-def summary(report: RunReport, out: str) -> Result:
+def summary(report: RunReport, out: str, packed: bool = False) -> Result:
     out = out.rstrip("/")
     paths = {name: f"{out}/{file}" for name, file in _FILES.items()}
+    paths |= {"packed": f"{out}/packed"} if packed else {}
+    served = paths.get("packed", paths["model"])
     pack = f"--model {shlex.quote(paths['model'])} --format packed --out {shlex.quote(f'{out}-packed')}"
+    checks = report.decision.checks if report.decision else []
     lines = [
         table(["Model", "Test perplexity"], report.quality()),
         "",
@@ -50,11 +56,12 @@ def summary(report: RunReport, out: str) -> Result:
         *(f"Note: {note}" for note in report.notes),
         *[_WEIGHTS_CHANGED] * report.weights_changed,
         "",
+        *([table(CHECK_COLUMNS, [check.cells() for check in checks]), ""] if checks else []),
         *([f"Verdict: {verdict.headline}", *verdict.reasons, ""] if (verdict := report.verdict) else []),
-        f"The {report.pattern} model is in {paths['model']}, and the report is {paths['report']}. Next:",
-        f"  maskllm serve --model {shlex.quote(paths['model'])}",
+        f"The {report.pattern} model is in {served}, and the report is {paths['report']}. Next:",
+        f"  maskllm serve --model {shlex.quote(served)}",
     ]
-    if report.pattern == "2:4":
+    if report.pattern == "2:4" and not packed:
         lines += [
             "Zeros alone make it no faster. For speed on a GPU, pack it first:",
             f"  maskllm export {pack}",
@@ -66,6 +73,7 @@ def summary(report: RunReport, out: str) -> Result:
         "best_step": report.best_step,
         "weights_changed": report.weights_changed,
         "notes": report.notes,
+        "decision": report.decision and asdict(report.decision),
         "verdict": verdict and verdict._asdict(),
     }
     return Result(data | paths, "\n".join(lines))

@@ -74,6 +74,16 @@ def test_a_threshold_sets_the_exit_code(command):
         assert failure.startswith(f"dense + a.safetensors: {name}")
 
 
+def test_a_weak_rival_does_not_fail_the_gate(command):
+    found = run_json(*command, "--reference", "dense", "--compare", "hf", "--threshold", "kl=0")
+    assert found["results"][1]["kl"] > 0 and not found["failures"]
+
+
+def test_perplexity_alone_never_passes(command):
+    code, out, _ = run_cli(*command, "--reference", "dense", "--margin", 50)
+    assert code == 1 and "not judged on a task" in out
+
+
 def test_a_token_store_is_scored_in_the_windows_that_learning_sees(command, tokenizer, tmp_path):
     write_store(tmp_path, DataOptions(data=("text.txt",)), tokenizer)
     ids = [*tokenizer(TEXT.rstrip()).input_ids, tokenizer.eos_token_id]
@@ -135,6 +145,11 @@ def test_bad_input_is_refused_before_any_scoring(command, work, monkeypatch):
         "--prompts absent.txt": "does not exist",
         "--data text.txt --model hf --baselines fp8": "Name the dense model",
         "--data text.txt --update-card": "one of maskllm's exports",
+        "--prompts text.txt --margin 1": "Add --reference",
+        "--data text.txt --answer x": "Add --prompts",
+        "--prompts text.txt --answer (": "not a regular expression",
+        "--prompts text.txt --scorer absent.py:f": "cannot load",
+        "--data text.txt --reference http://127.0.0.1:1/v1": "gives only replies",
         "": "No data was given",
     }
     monkeypatch.setattr("maskllm.evaluation.passages.score", None)

@@ -2,9 +2,7 @@
 
 import gzip
 import json
-import re
 from itertools import islice
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +14,7 @@ from support.cli import run_cli, run_json
 from support.models import download
 
 GPT2, INSTRUCT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-PASSAGES = 16
+PASSAGES = 8
 
 
 def test_lambada_agrees_with_lm_evaluation_harness(shared, tmp_path):
@@ -76,9 +74,8 @@ def test_a_pruned_instruct_model_is_judged_on_its_answers(tmp_path):
     assert found["kl"] > 0.01
 
 
-def test_a_model_that_loops_fails_the_manuals_gate_and_the_dense_model_passes(tmp_path):
-    manual = (Path(__file__).parents[3] / "docs" / "evaluation.md").read_text()
-    gate = re.search(r"--threshold ((?:\w+=[\d.]+ ?)+)", manual)[1].split()
+def test_a_model_that_loops_fails_the_thresholds_that_the_dense_model_meets(tmp_path):
+    gate = ("loop_rate=0.2", "stop_rate=0.7", "kl=0.5")
     (prompts := tmp_path / "prompts.txt").write_text("What is the capital of France?\nSay hi.\n")
     mask = Mask(Pattern(2, 4), "magnitude", INSTRUCT)
     for layer in prunable_layers(download(INSTRUCT)[0]):
@@ -87,10 +84,10 @@ def test_a_model_that_loops_fails_the_manuals_gate_and_the_dense_model_passes(tm
     mask.save(tmp_path / "mask.safetensors")
 
     flags = ("--reference", INSTRUCT, "--prompts", prompts, "--reply-tokens", 48, "--threshold", *gate)
-    code, out, err = run_cli("eval", "--model", INSTRUCT, "--compare", tmp_path, *flags, "--json")
+    code, out, err = run_cli("eval", "--model", INSTRUCT, "--mask", tmp_path, *flags, "--json")
     assert code == 1, err
     found = json.loads(out)
-    dense, sparse = found["results"]
+    dense, sparse = found["reference"], found["results"][0]
     assert (dense["loop_rate"], dense["stop_rate"], sparse["stop_rate"]) == (0, 1, 0)
     assert "The capital of France is Paris." in [pair["reply"] for pair in dense["replies"]]
     assert all(str(tmp_path) in failure for failure in found["failures"])

@@ -2,10 +2,7 @@ import json
 
 import pytest
 
-from maskllm.evaluation.figures import Figures
-from maskllm.evaluation.replies import add_reply_figures, side_by_side
 from maskllm.inference.checks import json_value, loops, matches, tool_calls
-from maskllm.inference.prompts import Prompt
 from maskllm.inference.replies import Reply
 
 WEATHER = [{"type": "function", "function": {"name": "weather", "parameters": {"required": ["city"]}}}]
@@ -68,27 +65,3 @@ def test_exact_match():
     assert matches('{"b":2,"a":1}', '{"a": 1, "b": 2}') and not matches('{"a": "X"}', '{"a": "x"}')
     assert matches(f"<tool_call>{CALL}</tool_call>", CALL, WEATHER)
     assert not matches(CALL.replace("Oslo", "Rome"), CALL, WEATHER)
-
-
-def test_each_figure_counts_the_prompts_that_it_applies_to_and_the_worst_reply_comes_first():
-    prompts = [
-        Prompt("fine", answer="yes"),
-        Prompt("json"),
-        Prompt("tool", tools=WEATHER),
-        Prompt("both loop"),
-    ]
-    looping = Reply([1, 2] * 15, "la la", False)
-    dense = [Reply([1], "Yes.", True), Reply([1] * 4, "[1]", True), Reply([1] * 5, CALL, True), looping]
-    ours = [dense[0], looping, Reply([2] * 9, CALL, True), looping]
-    add_reply_figures(figures := Figures(), prompts, ours, dense)
-    assert figures.values == {
-        "loop_rate": 0.5,
-        "stop_rate": 0.5,
-        "reply_length": 17.5,
-        "length_ratio": 70 / 40,
-        "valid_json": 0,
-        "valid_tool_calls": 1,
-        "exact_match": 1,
-    }
-    worst = side_by_side(prompts, ours, dense)[0]
-    assert (worst["prompt"], worst["faults"]) == ("json", ["loops", "does not stop", "no valid JSON"])

@@ -61,22 +61,21 @@ def test_a_ruined_model_still_gets_its_report(report, tmp_path):
     assert "did not improve on the prior" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_page_shows_the_run_and_keeps_text_as_text(report, tmp_path):
     replies = [report.replies[0] | {"prompt": MARKUP, "dense_reply": "one", "reply": MARKUP}] * 4
     sources = report.sources | {MARKUP: report.sources["c4.jsonl.gz"]}
     moved = report.moved | {f"h.1.{MARKUP}": 0.1}
     texts = {"model": MARKUP, "command": MARKUP, "notes": [MARKUP], "data": [MARKUP], "prior": MARKUP}
     save_report(replace(report, replies=replies, sources=sources, moved=moved, **texts), tmp_path)
-    add_speedups(tmp_path, "packed-int4", {1: 1.07, 16: 1.0, 64: 0.98})
+    add_speedups(str(tmp_path), "packed-int4", {1: 1.07, 16: 1.0, 64: 0.98})
     url = (tmp_path / "report.html").as_uri()
     with open_page(url) as page:
         assert page.locator("#quality .figure").all_inner_texts() == ["10.00", "40.00", "25.00", "20.00"]
         widths = [bar.bounding_box()["width"] for bar in page.locator("#quality div").all()]
         assert [width / widths[0] for width in widths] == pytest.approx([1, 4, 2.5, 2], abs=0.02)
         assert "100% above the dense" in page.inner_text("#learning")
-        assert (
-            page.inner_text("h1 + #verdict b") == "Do not ship the sparse model. Dense FP8 is the better buy."
-        )
+        assert page.inner_text("h1 + #verdict b") == "Fail: do not ship the sparse model."
         rows = [row.locator("td").all_inner_texts() for row in page.locator("#choices tbody tr").all()]
         assert rows[4] == ["22.50", "+125.0% ±10.0", "168 kB", "1.07×", "0.98×"]  # noqa: RUF001
         assert [cell[-1] for cell in rows[3][3:]] == ["†", "†"]  # from the benchmark

@@ -1,9 +1,13 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 from maskllm.exports.pack import pack_model
+from maskllm.packed import SparseLinear
+from maskllm.report import RunReport
 from support.cli import run_cli
 from support.models import tiny_model
 from support.sparse import random_mask
@@ -29,10 +33,32 @@ def test_it_times_both_forms_and_names_the_kernel(family, device, tmp_path):
     found = json.loads(out)
     assert ("need an NVIDIA GPU" if device == "cpu" else "tensor cores") in found["kernel"]
     assert [row["batch"] for row in found["batches"]] == [1, 3]
-    for row in found["batches"]:
-        assert row["speedup"] == pytest.approx(row["dense_ms"] / row["sparse_ms"])
-        assert row["sparse_tokens_per_second"] == pytest.approx(1000 * row["batch"] / row["sparse_ms"])
+    assert all(row["dense_ms"] > 0 < row["sparse_ms"] for row in found["batches"])
     assert (found["weight_bytes"]["sparse"] < found["weight_bytes"]["dense"]) == (device == "cuda")
+
+
+def test_each_forms_time_reaches_the_table_and_the_report(tmp_path, monkeypatch):
+    def seconds(work, device):  # a clock on which each packed layer takes 1 ms, and any other 3
+        ticks = []
+        with torch.nn.modules.module.register_module_forward_hook(
+            lambda module, *_: ticks.append(
+                {SparseLinear: 0.001, torch.nn.Linear: 0.003}.get(type(module), 0)
+            )
+        ):
+            work()
+        return sum(ticks)
+
+    monkeypatch.setattr("maskllm.bench.compare.seconds", seconds)
+    run = shutil.copytree(Path(__file__).parents[2] / "fixtures/report-v2", tmp_path / "run")
+    code, out, err = bench(save(tmp_path / "model"), "--update-report", run, "--json")
+    assert code == 0, err
+    one, three, _ = json.loads(out)["batches"]
+    # Two blocks of seven layers, and the head.
+    assert (one["dense_ms"], one["sparse_ms"], one["layer_speedup"]) == pytest.approx((45, 17, 3))
+    assert three["sparse_tokens_per_second"] == pytest.approx(176.47, abs=0.01)
+    measured = {x.format: x.measured_speedups for x in RunReport.load(run).choices if x.measured_speedups}
+    assert measured == {"packed": pytest.approx([2.647, 2.647], abs=0.001)}
+    assert "2.65" in (run / "report.html").read_text()
 
 
 def test_a_folder_with_zeros_is_told_that_they_save_nothing(tmp_path):
@@ -41,7 +67,12 @@ def test_a_folder_with_zeros_is_told_that_they_save_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [((), "no 2:4 sparse layer"), (("--context", "257"), "256 pos")]
+    ("flags", "message"),
+    [
+        ((), "no 2:4 sparse layer"),
+        (("--context", "257"), "256 pos"),
+        (("--update-report", "absent"), "finished run"),
+    ],
 )
 def test_refusals(tiny_llama, flags, message):
     code, _, err = bench(tiny_llama, *flags)

@@ -1,0 +1,105 @@
+"""The prompts that a run holds out, with their labels, and the task's score on them."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from statistics import fmean
+from typing import Any, Literal, NamedTuple
+
+from maskllm.config.decision import DecisionOptions
+from maskllm.config.evaluate import EvalOptions
+from maskllm.config.schema import Options
+from maskllm.data import Splits
+from maskllm.errors import UserError
+from maskllm.evaluation.grading import Grader
+from maskllm.inference.prompts import asked, load_prompts, split_prompts
+from maskllm.inference.reading import ReplyReader
+from maskllm.inference.replies import Prompt
+from maskllm.inference.transformers_engine import InMemory
+from maskllm.model.loading import max_positions
+
+# Prompts, and tokens in a reply, where only the gates apply. A GPU's time goes by the tokens alone.
+GATES_ONLY = {"cpu": (8, 48), "cuda": (128, 128)}
+OPEN_REPLY_TOKENS = 512  # for --scorer and --judge, which take replies of any length
+
+
+class HeldOutPrompts(NamedTuple):
+    prompts: list[Prompt]
+    conversations: list[Hashable]
+    reply_tokens: int
+
+
+def held_out(
+    splits: Splits,
+    split: Literal["validation", "test"],
+    model: Any,
+    tokenizer: Any,
+    options: DecisionOptions,
+    labels: bool = True,
+) -> HeldOutPrompts:
+    """All of a task's examples, or else a few, and a few openings of running text.
+
+    Without `labels`, the split's answers are the dense model's own samples.
+    """
+    grader, read = Grader(options), ReplyReader(tokenizer, [model.generation_config])
+    few, tokens = GATES_ONLY.get(model.device.type, GATES_ONLY["cuda"])
+    positions = max_positions(model.config) or 1 << 20
+    examples = [each for each in splits.examples(split) if len(each.prompt) < positions][
+        : options.max_prompts
+    ]
+    texts = [tokenizer.decode(each.prompt, skip_special_tokens=True) for each in examples]
+    prompts = [Prompt(text, ids=x.prompt, source=x.source) for x, text in zip(examples, texts, strict=True)]
+    answers = [
+        read(prompt, each.answer)._replace(stopped=True)
+        for prompt, each in zip(prompts, examples, strict=True)
+    ]
+    comparable = grader.comparable(prompts, [None if answer.unreadable else answer for answer in answers])
+    for n, answer in enumerate(answers):
+        if labels and (comparable[n] or options.scorer):
+            prompts[n] = prompts[n]._replace(answer=answer.text, calls=answer.calls)
+    if options.scorer or options.judge:
+        tokens = max([OPEN_REPLY_TOKENS, *(2 * len(each.answer) for each in examples)])
+    elif 2 * sum(comparable) > len(examples):
+        tokens = max(
+            tokens, *(2 * len(x.answer) for x, used in zip(examples, comparable, strict=True) if used)
+        )
+    else:
+        prompts = prompts[: options.max_prompts or few]
+    conversations: list[Hashable] = [(each.source, each.conversation) for each in examples[: len(prompts)]]
+    tokens = options.reply_tokens or min(tokens, positions // 2)
+    openings = [
+        x for x in split_prompts(getattr(splits, split), tokenizer, few, positions // 2) if not x.has_end
+    ]
+    return HeldOutPrompts(prompts + openings, [*conversations, *range(len(openings))], tokens)
+
+
+def with_records(
+    prompts: Sequence[Prompt], files: Sequence[str], options: Options, tokenizer: Any
+) -> list[Prompt]:
+    """Tokens do not keep a record's fields and turns, so they are looked up in the `files` that gave them."""
+    records: dict[tuple[int, ...], Prompt | None] = dict.fromkeys(tuple(prompt.ids) for prompt in prompts)
+    with suppress(UserError):  # a token store has no records
+        for each in load_prompts(options.section(EvalOptions, prompts=files, max_prompts=None)):
+            for chat in (False, True) if tokenizer.chat_template else (False,):
+                if (ids := tuple((found := asked(each, tokenizer, chat)).ids)) in records:
+                    records[ids] = found
+    return [
+        (records[tuple(x.ids)] or x)._replace(source=x.source, answer=x.answer, calls=x.calls)
+        for x in prompts
+    ]
+
+
+def task_score(
+    model: Any, tokenizer: Any, examples: HeldOutPrompts, options: DecisionOptions
+) -> float | None:
+    """The mean score of the model's answers, from 0 to 1. None where no prompt has a label.
+
+    To pick a mask by it, give the validation split's `held_out`: the test split is for the decision alone.
+    """
+    grader = Grader(options)
+    prompts = [
+        x for x, labelled in zip(examples.prompts, grader.labelled(examples.prompts), strict=True) if labelled
+    ]
+    if not prompts:
+        return None
+    replies = InMemory(model, tokenizer)(prompts, examples.reply_tokens)
+    return fmean(grader.score(*each) or 0.0 for each in zip(prompts, replies, strict=True))
