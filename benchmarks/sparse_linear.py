@@ -1,7 +1,7 @@
 """Time the packed formats against dense bf16, FP8 and int4 on Llama-3-8B's four linear shapes.
 
 The dense FP8 peer is the faster of cuBLASLt and vLLM's CUTLASS kernel for each shape and row count, and the
-int4 peer the faster of vLLM's Marlin and Machete. It needs vLLM and a Hopper GPU.
+int4 peer the fastest of Humming, Machete and Marlin. It needs vLLM and a Hopper GPU.
 
 python benchmarks/sparse_linear.py [--rows 1 16 512] [--mma-sp] [--plot docs/images/sparse-linear.png]
 """
@@ -27,8 +27,8 @@ from maskllm.model.patterns import Pattern
 from maskllm.model.weight_format import PACKED, WEIGHT_FORMATS
 
 SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # qkv, o, gate and up, down
-# The odd counts spill one row into a further tile, the worst case.
-ROWS = [1, 16, 32, 64, 128, 129, 256, 257, 512, 1024, 2048, 4096]
+# The odd count spills one row into a further tile, the worst case.
+ROWS = [1, 16, 64, 128, 256, 257, 512, 2048, 4096]
 GPU, FP8, PEER_GROUP = torch.device("cuda"), torch.float8_e4m3fn, 128
 DYNAMIC = "packed-fp8-dynamic"
 
@@ -59,31 +59,61 @@ def dense_fp8(weight):
     return ((weight * 1024).to(FP8).T, torch.ones(1, 1, device=GPU)), [cublas, cutlass]
 
 
-def dense_int4(weight):
-    """Random codes, in both kernels' layouts: their speed does not depend on the values."""
+# The int4 peers get random codes: their speed does not depend on the values.
+
+
+def random_codes(weight):
+    """Eight codes in each int32, and a scale for each group, both with the inputs along the first axis."""
+    rows, columns = weight.shape
+    codes = torch.randint(-(2**31), 2**31, (rows, columns // 8), device=GPU, dtype=torch.int32)
+    return codes.T, weight.new_full((columns // PEER_GROUP, rows), 0.01)
+
+
+def humming(weight):
+    from vllm.model_executor.kernels.linear.mixed_precision import MPLinearLayerConfig
+    from vllm.model_executor.kernels.linear.mixed_precision.humming import HummingLinearKernel
+    from vllm.scalar_type import scalar_types
+
+    (rows, columns), layer = weight.shape, torch.nn.Module()
+    layer.codes, layer.scales = (part.T.contiguous() for part in random_codes(weight))
+    layer.input_size, layer.output_partition_sizes = columns, [rows]
+    layer.params_dtype, layer.has_bias = weight.dtype, False
+    shape = columns, rows
+    config = MPLinearLayerConfig(shape, shape, scalar_types.uint4b8, weight.dtype, PEER_GROUP, False)
+    kernel = HummingLinearKernel(config, "codes", "scales")
+    kernel.process_weights_after_loading(layer)
+    return (layer,), [lambda x, layer: kernel.apply_weights(layer, x)]
+
+
+def machete(weight):
+    from vllm import _custom_ops as ops
+    from vllm.scalar_type import scalar_types
+
+    (codes, scales), kind = random_codes(weight), scalar_types.uint4b8
+
+    def product(x, codes, scales):
+        return ops.machete_mm(x, codes, kind, b_group_scales=scales, b_group_size=PEER_GROUP)
+
+    return (ops.machete_prepack_B(codes, weight.dtype, kind, weight.dtype), scales), [product]
+
+
+def marlin(weight):
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.quantization.utils import marlin_utils
     from vllm.scalar_type import scalar_types
 
-    (rows, columns), kind = weight.shape, scalar_types.uint4b8
-    codes = torch.randint(-(2**31), 2**31, (rows, columns // 8), device=GPU, dtype=torch.int32).T
-    none, workspace = codes.new_empty(0), marlin_utils.marlin_make_workspace_new(GPU)
+    (codes, scales), (rows, columns) = random_codes(weight), weight.shape
+    no_zero_points, workspace = codes.new_empty(0), marlin_utils.marlin_make_workspace_new(GPU)
 
-    def marlin(x, codes, _, scales):
-        unused = none, none, none  # zero points, and the two tables of a reordering
+    def product(x, codes, scales):
         return marlin_utils.apply_gptq_marlin_linear(
-            x, codes, scales, *unused, workspace, kind, rows, columns, True
+            x, codes, scales, no_zero_points, workspace, scalar_types.uint4b8, rows, columns
         )
 
-    def machete(x, _, codes, scales):
-        return ops.machete_mm(x, codes, kind, b_group_scales=scales, b_group_size=PEER_GROUP)
+    return (ops.gptq_marlin_repack(codes.contiguous(), columns, rows, 4), scales), [product]
 
-    arguments = (
-        ops.gptq_marlin_repack(codes.contiguous(), none, columns, rows, 4),
-        ops.machete_prepack_B(codes, weight.dtype, kind, weight.dtype),
-        weight.new_full((columns // PEER_GROUP, rows), 0.01),
-    )
-    return arguments, [marlin, machete]
+
+INT4_PEERS = {"Humming": humming, "Machete": machete, "Marlin": marlin}
 
 
 def packed(format, weight):
@@ -111,6 +141,7 @@ def time_shape(shape, forms, row_counts, totals):
     weight = random_weight(*shape)
     # Enough copies that even the smallest form is several times the L2 cache.
     count = max(4, 16 * torch.cuda.get_device_properties(GPU).L2_cache_size // weight.nbytes + 1)
+    int4 = defaultdict(list)
     for name, form in forms.items():
         made = [form(weight) for _ in range(count)]
         copies, products = [arguments for arguments, _ in made], made[0][1]
@@ -124,6 +155,10 @@ def time_shape(shape, forms, row_counts, totals):
                     best[label].append(microseconds(call, copies, rows))
             for label, times in best.items():
                 totals[label][rows] += min(times)
+            if name in INT4_PEERS:
+                int4[rows] += best[name]
+    for rows, times in int4.items():
+        totals["dense int4"][rows] += min(times)
 
 
 def compile_ahead(row_counts):
@@ -140,7 +175,7 @@ def plot(path, totals):
 
     axes = Figure(figsize=(7.5, 4.6), layout="constrained").subplots()
     for label, times in totals.items():
-        if "alone" not in label:
+        if "alone" not in label and label not in INT4_PEERS:
             speedups = [totals["dense bf16"][rows] / time for rows, time in times.items()]
             axes.plot(list(times), speedups, "--" if "dense" in label else ".-", label=label)
     axes.set(xscale="log", xlabel="Rows (tokens in a step)", ylabel="Speed-up over dense bf16")
@@ -164,7 +199,7 @@ def main():
         tuning.describe_gpu = lambda device: gpu
     else:
         forms |= {name: partial(packed, format) for name, format in WEIGHT_FORMATS.items()}
-        forms |= {"dense FP8": dense_fp8, "dense int4": dense_int4}
+        forms |= {"dense FP8": dense_fp8, **INT4_PEERS}
         ratios += [(DYNAMIC, "dense FP8"), (DYNAMIC, "dense FP8, product alone")]
         ratios += [("packed-fp8", "dense FP8, product alone"), ("packed-int4", "dense int4")]
     compile_ahead(arguments.rows)

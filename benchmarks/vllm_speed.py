@@ -1,9 +1,10 @@
 """Tokens a second inside vLLM, for the packed formats and their dense peers, on Llama-3-8B's shapes.
 
-Weights are random. The engines start together, with vLLM's default compilation and CUDA graphs, and are then
-timed in turn. The default ones fill an 80 GB GPU; --forms picks others.
+Weights are random. Every form keeps its output head and attention cache in 16 bits, unless its name says
+otherwise. The engines start together, with vLLM's default compilation and CUDA graphs, and are then timed in
+turn. An 80 GB GPU holds four at the default sizes.
 
-python benchmarks/vllm_speed.py [--forms dense-bf16 packed packed-fp8] [--batches 1 16 64] [--context 256]
+python benchmarks/vllm_speed.py [--forms dense-fp8 packed-fp8-dynamic] [--batches 1 16 64] [--context 256]
 """
 
 import argparse
@@ -12,7 +13,9 @@ import multiprocessing
 import os
 import random
 import statistics
+import sys
 import tempfile
+import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -36,7 +39,9 @@ LAYERS = [f"self_attn.{name}_proj" for name in "qkvo"] + [
     f"mlp.{name}_proj" for name in ("gate", "up", "down")
 ]
 MODULES = [f"model.layers.{block}.{layer}" for block in range(32) for layer in LAYERS]
-NEW_TOKENS, PREFILL_TOKENS, CACHE_BYTES_A_TOKEN = 64, 4096, 128 << 10
+NEW_TOKENS, PREFILL_TOKENS, CACHE_BYTES_A_TOKEN = 48, 4096, 128 << 10
+INT4_KERNELS = ("humming", "machete", "marlin")
+LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 
 
 def packed(format, head=None):
@@ -48,13 +53,15 @@ INT4["modules_in_block_to_quantize"] = LAYERS  # with no weight files to look at
 # Each form's quantization_config.
 FORMS = {
     "dense-bf16": None,
-    "dense-fp8": None,  # vLLM rounds it while loading
-    "dense-int4-machete": INT4,
-    "dense-int4-marlin": INT4,
+    "dense-fp8": None,
+    **{f"dense-int4-{kernel}": INT4 for kernel in INT4_KERNELS},
     **{format: packed(format) for format in PACKED_FORMATS},
     "packed-int4-fp8-head": packed("packed-int4", "lm_head"),
 }
-DEFAULT_FORMS = [form for form in FORMS if "int4" in form or form in ("dense-fp8", "packed-fp8-dynamic")]
+ENGINE_OPTIONS = {
+    "dense-fp8": {"quantization": "fp8_per_channel"},  # rounded at load; activations have a scale a token
+    **{f"dense-int4-{kernel}": {"linear_backend": kernel} for kernel in INT4_KERNELS},
+}
 
 
 def tune(forms):
@@ -73,18 +80,15 @@ def tune(forms):
 
 
 def start(form, batches, context):
-    if form == "dense-int4-marlin":
-        os.environ["VLLM_DISABLED_KERNELS"] = "MacheteLinearKernel"
     from vllm import LLM
 
     config = CONFIG | ({"quantization_config": FORMS[form]} if FORMS[form] else {})
-    tokens = max(2 * PREFILL_TOKENS, max(batches) * (context + 2 * NEW_TOKENS))
+    tokens = max(2 * PREFILL_TOKENS, max(batches) * (context + NEW_TOKENS + 16))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         return LLM(
             folder,
             load_format="dummy",
-            quantization="fp8" if form == "dense-fp8" else None,
             skip_tokenizer_init=True,
             enable_prefix_caching=False,
             max_model_len=max(context, PREFILL_TOKENS) + 2 * NEW_TOKENS,
@@ -93,7 +97,33 @@ def start(form, batches, context):
             kv_cache_memory_bytes=tokens * CACHE_BYTES_A_TOKEN,
             gpu_memory_utilization=0.05,
             compilation_config={"cudagraph_capture_sizes": batches},
+            **ENGINE_OPTIONS.get(form, {}),
         )
+
+
+def requests(batch, length, tokens):
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": random.choices(range(100_000), k=length)} for _ in range(batch)]
+    return prompts, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+
+
+def decoding_rate(engine, batch, context):
+    """Tokens a second, over the steps in which the whole batch decodes."""
+    prompts, sampling = requests(batch, context, NEW_TOKENS)
+    for index, prompt in enumerate(prompts):
+        engine.llm_engine.add_request(str(index), prompt, sampling)
+    ends = []
+    while engine.llm_engine.has_unfinished_requests():
+        if len(engine.llm_engine.step()) == batch:
+            ends.append(time.perf_counter())
+    return batch * (len(ends) - 1) / (ends[-1] - ends[0])
+
+
+def prefill_rate(engine):
+    prompts, sampling = requests(1, PREFILL_TOKENS, 1)
+    times = timeit.repeat(lambda: engine.generate(prompts, sampling, use_tqdm=False), number=1, repeat=7)
+    return PREFILL_TOKENS / statistics.median(times)
 
 
 def measure(form, batches, context, ready, turn):
@@ -102,31 +132,23 @@ def measure(form, batches, context, ready, turn):
         engine = start(form, batches, context)
     finally:
         ready.wait()
-    from vllm import SamplingParams
-
-    def seconds(batch, length, tokens, repeats=3):
-        prompts = [{"prompt_token_ids": random.choices(range(100_000), k=length)} for _ in range(batch)]
-        sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
-        times = timeit.repeat(
-            lambda: engine.generate(prompts, sampling, use_tqdm=False), number=1, repeat=repeats
-        )
-        return statistics.median(times)
-
     with turn:
-        # The difference between two lengths of reply leaves only steps in which the whole batch decodes.
-        steps = [seconds(batch, context, 8 + NEW_TOKENS) - seconds(batch, context, 8) for batch in batches]
-        rates = [batch * NEW_TOKENS / time for batch, time in zip(batches, steps, strict=True)]
-        rates.append(PREFILL_TOKENS / seconds(1, PREFILL_TOKENS, 1, repeats=7))
+        print(f"Timing {form}.", file=sys.stderr, flush=True)
+        rates = [
+            statistics.median(decoding_rate(engine, size, context) for _ in range(3)) for size in batches
+        ]
+        rates.append(prefill_rate(engine))
     engine.llm_engine.engine_core.shutdown()
     return rates
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--forms", nargs="+", choices=FORMS, default=DEFAULT_FORMS)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64])
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=["dense-fp8", "packed-fp8-dynamic"])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64, 256])
     parser.add_argument("--context", type=int, default=256)
     arguments = parser.parse_args()
+    os.environ.update(LOCAL)
     forms, spawn = arguments.forms, multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as pool:
         pool.submit(tune, forms).result()
