@@ -70,7 +70,7 @@ def run(
             if not getattr(given, name):
                 raise UserError(f"maskllm.run needs --{name}.")
         # vLLM would keep most of the caller's GPU.
-        given = replace(given, engine="transformers") if given.engine == "auto" and given.share else given
+        given = replace(given, engine="transformers") if given.engine == "auto" else given
         return sequence.run("run", given, InProcess())
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from maskllm.config.generate import GenerationOptions
     from maskllm.config.settled import Settled
     from maskllm.data.prepare import Preparation, Prepared
-    from maskllm.generation.part_writer import GenerationJob
+    from maskllm.generation.job import GenerationJob
     from maskllm.generation.parts import Generation, Parts
     from maskllm.io.generated import Generated
     from maskllm.learning import Event

@@ -147,4 +147,6 @@ class Options:
 
     def section(self, kind: type[S], **changes: object) -> S:
         """The options of one section alone, so that `changes` need not suit the checks of the others."""
-        return kind(**{name: getattr(self, name) for name in options_of(kind)} | changes)
+        return kind(
+            **{name: getattr(self, name) for name in options_of(kind) if name not in changes}, **changes
+        )

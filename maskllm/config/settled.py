@@ -13,6 +13,7 @@ class Settled(Config):
     seq_len: int = option(0, "", minimum=2)
     device: str = option("", "", choices=("cpu", "cuda"))
     loss: str = option("", "", choices=("distill", "next-token"))
+    answers_prompts: bool = option(False, "Whether --data holds prompts alone, for the model to answer.")
 
     @property
     def packing(self) -> list[str | bool]:

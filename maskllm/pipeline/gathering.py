@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from maskllm.config.data import DataOptions
+from maskllm.config.generate import GenerationOptions
 from maskllm.data.prepare import Preparation, Prepared
 from maskllm.data.samples.splits import open_splits, split_sources
 from maskllm.errors import UserError
@@ -15,7 +16,7 @@ from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.indexing import index_tokens
 from maskllm.pipeline.inputs import Run
 from maskllm.pipeline.selecting import TEXT, select_text
-from maskllm.pipeline.text import Stores
+from maskllm.pipeline.text import Stores, answering_options
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,9 @@ log = logging.getLogger(__name__)
 def gather(run: Run, to_generate: Sequence[int], executor: Executor) -> Stores:
     config, own = run.config, None
     if config.data or config.validation_data:
-        own = executor.tokenise(Preparation(config, str(run.folder.tokens), run.loaded.tokenizer))
+        words = (_answer(run, executor),) if config.answers_prompts else config.data
+        options = config.section(DataOptions, data=words)
+        own = executor.tokenise(Preparation(options, str(run.folder.tokens), run.loaded.tokenizer))
     if own and config.data and not run.folder.prior.exists():
         open_splits(own.apply(config), run.loaded.tokenizer, config.seq_len).overflow().require_few_lost()
     selected = _select(run, own, executor) if own and config.like else ""
@@ -34,10 +37,18 @@ def gather(run: Run, to_generate: Sequence[int], executor: Executor) -> Stores:
     )
 
 
+def _answer(run: Run, executor: Executor) -> str:
+    return _written(run, answering_options(run.config), "answers", None, executor)
+
+
 def _generate(run: Run, index: int, tokens: int, executor: Executor) -> str:
-    place, seed = run.folder.generated / str(index), (run.config.seed + index * 1_000_003) % 2**31
-    generation = Generation(replace(run.config, seed=seed), place / "text", tokens)
-    if not generation.finished:
+    seed = (run.config.seed + index * 1_000_003) % 2**31
+    return _written(run, run.config.section(GenerationOptions, seed=seed), str(index), tokens, executor)
+
+
+def _written(run: Run, options: GenerationOptions, name: str, tokens: int | None, executor: Executor) -> str:
+    place = run.folder.generated / name
+    if not (generation := Generation(options, place / "text", tokens)).finished:
         run.loaded.unload()  # the engine loads its own
         executor.generate(generation)
     return _tokenise(run, place / "text", place / "tokens", executor)

@@ -58,7 +58,10 @@ def _stage_results(run: Run, state: State, executor: Executor) -> None:
         state = folder.begin(
             state, run.given, 0 if config.unloop else tokens_to_generate(config, config.seq_len)
         )
-        log.info("[1/4] %s the text.", "Generating and tokenising" if config.share else "Tokenising")
+        log.info(
+            "[1/4] %s the text.",
+            "Generating and tokenising" if config.share or config.answers_prompts else "Tokenising",
+        )
         stores = gathering.gather(run, state.generated, executor)
         text = replace(stores, replies="").open(config, run.loaded.tokenizer)
         steps = run.identity[UNLOOP] or config.steps  # the rest read the sparse model's replies

@@ -33,9 +33,11 @@ from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.folder import RunFolder
 from maskllm.pipeline.inputs import Loaded, Run
 from maskllm.pipeline.selecting import settings_fingerprint
-from maskllm.pipeline.text import given_text
+from maskllm.pipeline.text import answering_options, given_text
 
 log = logging.getLogger(__name__)
+
+ROOM_FOR_A_REPLY = 512  # tokens, in the window of a run whose answers are yet to be written
 
 
 def resolve(name: str, given: Config, executor: Executor) -> Run:
@@ -48,7 +50,9 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         log.warning("A run writes no .npz. Use `maskllm export --format npz` afterwards.")
         given = replace(given, format="hf")
     given = learning.as_begun(given, begun := folder.begun_as(given.steps))
-    if reads_text := given_text(given).data and (given.unloop or not begun):  # a begun run has its tokens
+    answering = data.holds_only_prompts(given)
+    # A run that has begun has its tokens, and a log of prompts is read as it is answered.
+    if reads_text := given_text(given).data and not answering and (given.unloop or not begun):
         data.check_sources(given_text(given))
     unlooped_from = unlooping.first_step(given, begun)
     named = with_absolute_paths(expand_mask_option(given))
@@ -62,12 +66,12 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     learning.check_run(hf_config, named, seq_len)
     tokenizer, here = loaded.tokenizer, executor.holds_model
     if named.data and not named.seq_len and begun.get("seq_len") != seq_len:
-        needed = data.window_needed(named, tokenizer)
+        needed = data.window_needed(named, tokenizer, ROOM_FOR_A_REPLY * answering)
         seq_len = min(max(seq_len, needed), loading.max_positions(hf_config) or needed or seq_len)
     model = loaded.model if here else loading.empty_model(hf_config, named.trust_remote_code)
     if named.objective == "span":
         span_layout(named, tokenizer, seq_len)
-    if named.share:
+    if named.share or answering:
         engine_for(named, gpu=False)
     sample = None
     if here and reads_text:
@@ -82,14 +86,14 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     else:
         loss = named.loss or begun.get("loss") or recipe_of(named).loss
 
-    config = named.section(Settled, seq_len=seq_len, loss=loss, device="cpu")
+    config = named.section(Settled, seq_len=seq_len, loss=loss, device="cpu", answers_prompts=answering)
     if config.unloop:
         unlooping.require_chats(config, tokenizer, sample.train if sample else None)
     fingerprints = {
         "model": files_fingerprint(config.model),
         "data": data.sources_fingerprint(config),
         "prior": prior.fingerprint() if prior else config.prior,
-        GENERATED: digest(made_from(config), config.share) if config.share else "",
+        GENERATED: _generated(config),
         SELECTED: selection,
     }
     identity = identity_of(config, seq_len, fingerprints) | {UNLOOP: unlooped_from, JUDGING: _judging(config)}
@@ -99,6 +103,11 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     if not folder.holds(identity, config.packing):
         config = replace(config, device=executor.device(named))
     return Run(name, given, config, recipe_of(config), identity, loaded)
+
+
+def _generated(config: Settled) -> str:
+    sampled = digest(made_from(config), config.share) if config.share else ""
+    return sampled + (digest(made_from(answering_options(config))) if config.answers_prompts else "")
 
 
 def _judging(config: Config) -> str:

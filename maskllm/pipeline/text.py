@@ -7,6 +7,7 @@ from typing import Any
 
 from maskllm.config import Config
 from maskllm.config.data import DataOptions, ObjectiveOptions
+from maskllm.config.generate import GenerationOptions
 from maskllm.config.settled import Settled
 from maskllm.data import Samples, Splits, open_samples, open_splits
 from maskllm.data.prepare import Prepared
@@ -64,12 +65,16 @@ class Stores:
         return replace(splits, train=train).also_learning([stretch for store in more for stretch in store])
 
 
+def answering_options(config: Settled) -> GenerationOptions:
+    return config.section(GenerationOptions, prompts=config.data)
+
+
 def given_text(config: Config) -> Config:
     """For checking the user's text early. Held-out text stands in for a --data that is yet to be written."""
     return config if config.data else replace(config, data=config.validation_data, max_tokens=None)
 
 
-def notes_on(config: Config, steps: int, splits: Splits) -> list[str]:
+def notes_on(config: Settled, steps: int, splits: Splits) -> list[str]:
     if not config.data and config.validation_data:
         return ["The test perplexities are on held-out real text, which you gave."]
     if not config.data:
@@ -79,6 +84,8 @@ def notes_on(config: Config, steps: int, splits: Splits) -> list[str]:
         ]
     own = splits.train.parts[0] if 0 < config.share < 1 else splits.train  # type: ignore[attr-defined]
     notes = ["The test perplexities are on held-out real text, from --data."] * (config.share > 0)
+    if config.answers_prompts:
+        notes.append("--data holds prompts alone, so the run learned from the dense model's answers to them.")
     if config.like and not config.validation_data:
         notes.append(
             "The mask was picked and scored on held-out text of the whole corpus, not of your domain. Give "

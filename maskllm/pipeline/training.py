@@ -25,7 +25,7 @@ def gpu_share(config: Settled) -> float:
         raise UserError(f"A {gpu.name} has no bfloat16, which learning uses. Add --dtype float32.")
     memory = gpu_capacity(device)
     plan = learning.check_run(loading.load_config(config), config, config.seq_len, memory)
-    if config.share:
+    if config.share or config.answers_prompts:
         require_room(config, memory)
     return plan.memory / memory
 

@@ -9,10 +9,10 @@ from maskllm.config.generate import GenerationOptions
 from maskllm.data import Samples
 from maskllm.errors import UserError
 from maskllm.exports import export
-from maskllm.generation.part_writer import GenerationJob
+from maskllm.generation.job import GenerationJob
 from maskllm.generation.parts import Generation
-from maskllm.inference.prompts import held_out_prompts
-from maskllm.inference.replies import Prompt
+from maskllm.inference.prompts import split_prompts
+from maskllm.inference.turns import is_chat_model
 from maskllm.learning.identity import UNLOOP, Identity
 from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.inputs import Run
@@ -45,13 +45,13 @@ def first_step(config: Config, begun: Identity) -> int:
 
 def require_chats(config: Config, tokenizer: Any, sample: Samples | None) -> None:
     """`sample` is of the user's training text, where this process has read some."""
-    if not tokenizer.chat_template or config.objective != "causal":
+    if not is_chat_model(config, tokenizer) or config.objective != "causal":
         raise UserError("--unloop needs a model with a chat template, and --objective causal. Leave it out.")
     if config.loss != "distill":
         raise UserError("--unloop needs a run that learns from the dense model, with --loss distill.")
     if sample and not config.share:
-        found = held_out_prompts(sample, tokenizer, 8, sample.seq_len)
-        if not any(prompt.has_end for prompt, _ in found):
+        found = split_prompts(sample, tokenizer, 8, sample.seq_len)
+        if not any(prompt.has_end for prompt in found):
             raise UserError(
                 "--unloop answers the prompts of the run's text, and --data has none. Start a run on chats, "
                 "or with no --data."
@@ -67,7 +67,7 @@ def write_replies(run: Run, stores: Stores, executor: Executor) -> str:
         limit = min(LONGEST_REPLY, train.seq_len // 2)
         typical = max(1, limit // 2)
         count = min(MOST_PROMPTS, (config.steps - first) * config.batch_size * train.seq_len // typical)
-        prompts = held_out_prompts(train, tokenizer, count, train.seq_len - limit)
+        prompts = split_prompts(train, tokenizer, count, train.seq_len - limit)
         if not prompts:
             raise UserError(
                 "No prompt of the run's text leaves room for a reply in a window. Leave out --unloop and "
@@ -77,9 +77,7 @@ def write_replies(run: Run, stores: Stores, executor: Executor) -> str:
             paths = {"mask": config.out, "out": str(place / "model")}
             executor.call(run, export, config.section(ExportOptions, format="hf", fp8_head=False, **paths))
         options = config.section(GenerationOptions, model=str(place / "model"), prompts=())
-        task = GenerationJob(
-            options, limit, train.seq_len, [Prompt(ids=ids) for _, ids in prompts], greedy=True
-        )
+        task = GenerationJob(options, limit, train.seq_len, prompts, greedy=True)
         run.loaded.unload()  # the sampler loads its own
         executor.generate(Generation(options, place / "text", typical * len(prompts), task))
         (place / _WHOLE).write_bytes(b"")

@@ -9,7 +9,7 @@ import datasets
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import maskllm
 from maskllm.config import Config
@@ -58,6 +58,24 @@ def test_the_window_grows_to_hold_the_chats_and_a_small_one_is_refused(tmp_path,
     report = maskllm.run(**options | {"seq_len": None}, out=tmp_path / "run")
     assert report.seq_len == 256 and not any("longer than the window" in note for note in report.notes)
     assert maskllm.run(**options | {"seq_len": None}, out=tmp_path / "run") == report
+
+
+def test_a_log_of_prompts_is_answered_by_the_dense_model_and_learned_as_it_wrote(tmp_path):
+    dense = STOPPED.with_name("finished-run-v2") / "model"
+    asked = [[{"role": "user", "content": f"Is {n} even?"}] for n in range(24)]
+    (tmp_path / "log.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in asked))
+    options = SHORT | {"model": dense, "data": tmp_path / "log.jsonl", "out": tmp_path / "run", "seq_len": 64}
+    report = maskllm.run(**options)
+    assert any("prompts alone" in note for note in report.notes) and maskllm.run(**options) == report
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(dense), AutoTokenizer.from_pretrained(dense)
+    store = Config(data=(str(tmp_path / "run/generated/answers/tokens"),), seq_len=64)
+    splits = Stores().open(store, tokenizer)
+    examples = splits.examples("test")
+    assert len(examples) == 8 and not any(example.prompt in splits.learned() for example in examples)
+    for prompt, answer, *_ in examples:
+        stock = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=len(answer))
+        assert stock[0, len(prompt) :].tolist() == answer
 
 
 def test_a_data_set_is_taken_and_known_again_and_the_model_is_loaded_once(tiny_llama, tmp_path, monkeypatch):
