@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from maskllm.data.samples.conversations import is_among
 from maskllm.data.tokens.corpus import Ids
 from maskllm.io.progress import progress_bar
 from maskllm.retrieval.chunks import Chunks
@@ -66,9 +67,7 @@ class HeldOut:
         self._short = {_key(tokens) for tokens in chunks if len(tokens) < SHARED_TOKENS}
 
     def __call__(self, tokens: Ids) -> bool:
-        hashes = _run_hashes(tokens)
-        found = np.searchsorted(self._runs, hashes, "right") > np.searchsorted(self._runs, hashes)
-        return bool(found.any()) or _key(tokens) in self._short
+        return bool(is_among(_run_hashes(tokens), self._runs).any()) or _key(tokens) in self._short
 
 
 _WEIGHTS = np.frombuffer(hashlib.shake_128(b"").digest(8 * SHARED_TOKENS), np.int64)

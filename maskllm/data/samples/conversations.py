@@ -85,7 +85,7 @@ def held_out_order(stretch: Stretch) -> Ids:
     return np.argsort(np.argsort(sizes > _most_alike(len(numbers)), kind="stable"))[numbers]
 
 
-def is_among(hashes: Hashes, known: Hashes) -> NDArray[np.bool_]:
+def is_among(hashes: NDArray[np.integer], known: NDArray[np.integer]) -> NDArray[np.bool_]:
     """`known` is sorted."""
     return np.asarray(known.searchsorted(hashes, "right") > known.searchsorted(hashes))
 
