@@ -34,6 +34,12 @@ class Document(NamedTuple):
     def is_example(self) -> bool:
         return self.prompt is not None or self.messages is not None
 
+    def as_chat(self) -> "Document":
+        if self.prompt is None:
+            return self
+        turns = [{"role": "user", "content": self.prompt}, {"role": "assistant", "content": self.text}]
+        return self._replace(text=f"{self.prompt}\n{self.text}", prompt=None, messages=turns)
+
     def without_chat(self) -> "Document":
         return self.plain._replace(line=self.line, raw=self.raw) if self.plain else self
 

@@ -26,7 +26,7 @@ class Fields(Layouts):
             )
         elif not isinstance(record, dict):
             raise Broken(f"expected an object with a text field, found {str(record)[:40]}")
-        elif all(map(_is_empty, record.values())):
+        elif all(value in (None, "") for value in record.values()):
             return Document("", line)
         else:
             written = record.get("written") if isinstance(record.get("written"), dict) else None
@@ -46,10 +46,10 @@ class Fields(Layouts):
         # A list of accepted answers is no target, but a scorer can use it.
         lists = [name for name in among(record, *ANSWERS) if isinstance(record[name], list)]
         layout = self.layout(tuple(name for name in record if self._text or name not in lists))
-        if all(_is_empty(record[name]) for name in layout.fields):
-            return Document("")
         if layout.prompt is None and layout.text and not self._holds_chat(layout.text, record[layout.text]):
             return Document(_text_of(record, layout.text))
+        if all(_is_empty(record[name]) for name in layout.fields):
+            return Document("")
         rest = {name: value for name, value in record.items() if name not in layout.fields}
         turns = _turns(record, layout)
         document = self._chat(turns, rest) if turns is not None else self._pair(record, layout)
@@ -90,7 +90,7 @@ class Fields(Layouts):
         messages = normal_messages(
             [*_history(take("history")), *listed] if type(listed) is list else turns, unused
         )
-        if messages and messages[-1]["role"] != "assistant":  # a logged request, with its reply beside it
+        if messages and messages[-1]["role"] == "user":  # a logged request, with its reply beside it
             answer = take(*TARGETS, *(name for name in among(rest, *ANSWERS) if type(rest[name]) is not list))
             messages += normal_messages(_answer_turns(answer, in_chat=True), unused)
         if system := take(*_SYSTEMS):

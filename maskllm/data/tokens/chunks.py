@@ -35,12 +35,14 @@ class Chunk:
 
 def _items(part: Part, options: TextOptions, examples: bool, chats: bool) -> Iterator[Document | Problem]:
     for found in part.read(fields_of(options), options.encoding):
-        item = found if chats or isinstance(found, Problem) else found.without_chat()
-        if isinstance(item, Problem):
-            yield item
-        elif is_blank(item):
+        if isinstance(found, Problem):
+            yield found
             continue
-        elif item.is_example != examples:
+        # One source has one form, even if only some of its pairs have a system prompt.
+        item = found.as_chat() if chats else found.without_chat()
+        if is_blank(item):
+            continue
+        if item.is_example != examples:
             yield Problem(
                 f"{part.name}, line {item.line}: running text and prompt/target or chat records are mixed. "
                 "Give them as two sources with weights, as in --data 1 text 1 chats.",

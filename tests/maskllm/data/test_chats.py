@@ -335,10 +335,14 @@ def test_a_turn_that_cannot_be_read_is_refused(tmp_path, tokenizer, turn, cause)
 
 
 def test_a_system_prompt_beside_a_pair_is_learned_with_or_without_a_template(tmp_path):
-    path = jsonl(tmp_path / "a.jsonl", [{"system": "S", "prompt": "Q", "completion": "A"}])
-    chat = "<s>system\nS</s>\n<s>user\nQ</s>\n<s>assistant\nA</s>"
-    for template, text in ((CHATML, chat), (None, "S\n\nQA</s>")):
+    path = jsonl(
+        tmp_path / "a.jsonl",
+        [{"system": "S", "prompt": "Q", "completion": "A"}, {"prompt": "R", "completion": "B"}],
+    )
+    chat = "<s>system\nS</s>\n<s>user\nQ</s>\n<s>assistant\nA</s>\n"
+    chat += "<s>user\nR</s>\n<s>assistant\nB</s>"
+    for template, text in ((CHATML, chat), (None, "S\n\nQA</s>RB</s>")):
         tokenizer = with_template(template)
-        batch = everything(open_samples(options(path), tokenizer, 64))
+        batch = everything(open_samples(options(path), tokenizer, 128))
         assert tokenizer.decode(batch.input_ids[0]).startswith(text)
-        assert tokenizer.decode(batch.labels[batch.labels != IGNORED]) == "A</s>"
+        assert tokenizer.decode(batch.labels[batch.labels != IGNORED]) == "A</s>B</s>"

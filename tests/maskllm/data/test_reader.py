@@ -126,7 +126,8 @@ def test_an_encoding_without_a_mark_must_be_named(tmp_path, name, encoding):
     assert texts(path, encoding=encoding) == TEXTS[: 1 if name == "a.txt" else 3]
 
 
-def test_accents_stay_as_they_are_written(tmp_path):
+def test_text_stays_as_it_is_written(tmp_path):
+    assert texts(jsonl(tmp_path / "a.jsonl", ["{}", "[]"])) == ["{}", "[]"]
     text = unicodedata.normalize("NFD", TEXTS[0])
     assert texts(saved(tmp_path / "a.txt", text)) == [text]
 
