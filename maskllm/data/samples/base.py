@@ -94,17 +94,6 @@ class Samples(ABC):
     def prompted(self) -> bool:
         return self.traits.prompted
 
-    joiner = property(lambda self: self.traits.joiner)
-    bos = property(lambda self: self.traits.bos)
-
-    @property
-    def looping(self) -> bool:
-        return self.traits.looping
-
-    @looping.setter
-    def looping(self, looping: bool) -> None:
-        self.traits = self.traits._replace(looping=looping)
-
     @abstractmethod
     def __len__(self) -> int: ...
 

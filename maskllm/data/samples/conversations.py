@@ -105,4 +105,4 @@ def _questions(block: Block, answers: Ids, invitation: Ids) -> Hashes:
     """Each prompt up to the invitation's first token, since a template may write the rest only at the end."""
     places = np.maximum(answers[:, None] - 1 - np.arange(len(invitation)), block.starts[:, None])
     invited = (block.ids[places] == invitation).all(1) & (answers - block.starts >= len(invitation))
-    return np.take(block.hashes, answers - np.where(invited, max(1, len(invitation)), 1))
+    return np.asarray(block.hashes[answers - np.where(invited, max(1, len(invitation)), 1)])
