@@ -18,7 +18,7 @@ from maskllm.evaluation.deciding import to_label
 from maskllm.evaluation.grading import as_record
 from maskllm.evaluation.harness import Harness
 from maskllm.evaluation.judge import require_judge
-from maskllm.evaluation.learned import were_learned
+from maskllm.evaluation.learned import was_taught, were_learned
 from maskllm.evaluation.model_inputs import model_inputs
 from maskllm.evaluation.pairs import conversations_of, with_shared_labels
 from maskllm.evaluation.passages import Passage, Task, passage_task
@@ -31,7 +31,7 @@ from maskllm.inference.replies import Prompt, Reply
 from maskllm.inference.transformers_engine import InMemory
 from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import max_positions, pick_device
-from maskllm.report.decision import Decision
+from maskllm.report.decision import TAUGHT, UNDECIDED, Decision
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def evaluate(options: EvalOptions) -> Evaluation:
         decision = replace(decision, reasons=[*decision.reasons, *work.caveats])
     for row in work.all_rows:
         row.examples = comparison.side_by_side(row) if row.replies else []
-    wanted = to_label(comparison.pairs) if decision and decision.outcome == "undecided" else []
+    wanted = to_label(comparison.pairs) if decision and decision.outcome == UNDECIDED else []
     failures = list(_failures(first, options.limits()))
     found = work.rows, decision, list(map(as_record, wanted)), failures, work.warnings()
     return Evaluation(work.protocol(), comparison.dense, *found)
@@ -83,7 +83,11 @@ class _Work:
         names = [options.model, *(row.candidate.model for row in self.all_rows)]
         self.inputs = model_inputs(options, [name for name in names if not is_server(name)], prompts)
         self.doubts: list[str] = []  # they withhold a pass
-        self.caveats: list[str] = []
+        self.caveats = [TAUGHT] * (not is_server(options.model) and was_taught([options.mask, options.model]))
+        if len(prompts) == options.max_prompts:
+            self.caveats.append(
+                "--max-prompts took the first prompts, which are a fair sample only if shuffled."
+            )
         self.comparison.prompts = (
             self.inputs[options.model].prompts if options.model in self.inputs else prompts
         )
@@ -155,7 +159,7 @@ class _Work:
 
     def _leave_out_learned(self) -> None:
         options, own = self.options, self.inputs[self.options.model]
-        learned = were_learned(own.prompts, own.tokenizer, list(filter(None, [options.mask, options.model])))
+        learned = were_learned(own.prompts, own.tokenizer, [options.mask, options.model])
         if learned is None:
             self.caveats.append(
                 "The run that made this model was not found, so nothing checked that it did not learn from "

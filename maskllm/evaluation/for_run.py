@@ -24,17 +24,12 @@ from maskllm.model.layers import Layer, prunable_layers
 from maskllm.model.placement import goes_by_blocks
 from maskllm.model.precision import fast_dtype
 from maskllm.model.weight_format import WeightFormat
-from maskllm.report.decision import UNDECIDED, Decision
+from maskllm.report.decision import TAUGHT, UNDECIDED, Decision
 from maskllm.report.verdict import BASELINES, ServingChoice
 
 log = logging.getLogger(__name__)
 
 TO_LABEL, HELD_OUT = "to-label.private.jsonl", "held-out.private.jsonl"
-TAUGHT = (
-    "The sparse model learned from your text or its labels, and the dense model did not. Any gain over "
-    "dense comes from that training and not from sparsity. It can hide a loss against a dense model that is "
-    "tuned alike."
-)
 
 
 def check_judging(options: DecisionOptions) -> None:
@@ -97,7 +92,9 @@ class RunComparison:
         ] * self.config.fp8_head
         if self.private_files(decision):
             more.insert(
-                0, f"They are in {TO_LABEL}. Then give it and {HELD_OUT} to `maskllm eval --prompts`."
+                0,
+                f"The prompts that differ are in {TO_LABEL}. Label them, and give that file and "
+                f"{HELD_OUT} to `maskllm eval --prompts`.",
             )
         return replace(decision, reasons=[*decision.reasons, *more])
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from maskllm.inference.prompts import asked
 from maskllm.inference.replies import Prompt
 from maskllm.io.storage import Location, is_url
 from maskllm.report.card import RUN_MARK
+from maskllm.report.decision import TAUGHT
 
 FILE_NAME = "learned-prompts.private"
 
@@ -31,14 +32,18 @@ def record_learned(learned: LearnedPrompts, folder: Location, run: Location) -> 
 
 def were_learned(prompts: Sequence[Prompt], tokenizer: Any, names: Sequence[str]) -> list[bool] | None:
     """`names` are a model and its mask. None if their run learned from prompts, and cannot be found."""
-    ids = [run_id for name in names for run_id in _run_ids(name)]
+    ids = re.findall(RUN_MARK.format("([0-9a-f]{16})"), _cards(names))
     pointed = [Location(_pointer(x).read_bytes().decode()) for x in ids if _pointer(x).exists()]
-    around = [place for name in names for place in _places(name)]
-    file = next((run / FILE_NAME for run in (*around, *pointed) if (run / FILE_NAME).exists()), None)
-    if file is None:
+    around = [place for name in names for place in _itself_and_above(name)]
+    known = [LearnedPrompts.load(file) for file in _existing(run / FILE_NAME for run in {*around, *pointed})]
+    if not known:
         return None if ids else [False] * len(prompts)
-    learned = LearnedPrompts.load(file)
-    return [any(ids in learned for ids in _spellings(prompt, tokenizer)) for prompt in prompts]
+    return [any(x in own for x in _spellings(prompt, tokenizer) for own in known) for prompt in prompts]
+
+
+def was_taught(names: Sequence[str]) -> bool:
+    """Whether the run that made a model or mask learned from labels or with the next-token loss."""
+    return TAUGHT in _cards(names)
 
 
 def _spellings(prompt: Prompt, tokenizer: Any) -> Iterator[Sequence[int]]:
@@ -47,21 +52,25 @@ def _spellings(prompt: Prompt, tokenizer: Any) -> Iterator[Sequence[int]]:
         yield asked(Prompt(content=prompt.record.prompt), tokenizer, chat=False).ids
 
 
-def _places(name: str) -> list[Location]:
-    """A run, or its model, packed export or mask."""
+def _itself_and_above(name: str) -> list[Location]:
+    """A run's model, packed export and mask lie in its folder."""
     if not (is_url(name) or os.path.exists(name)):
         return []
-    path = str(Location(name)).rstrip("/")
-    above = path.rpartition("/")[0]
-    return [Location(x) for x in (path, above) if x and not x.endswith(":/") and not os.path.isfile(x)]
+    above = str(Location(name)).rstrip("/").rpartition("/")[0]
+    return [Location(name), *([Location(above)] if above and not above.endswith(":/") else [])]
 
 
-def _run_ids(name: str) -> Iterator[str]:
-    for card in (place / "README.md" for place in _places(name)[:1]):
-        if card.exists():
-            yield from re.findall(
-                RUN_MARK.format("([0-9a-f]{16})"), card.read_bytes().decode(errors="replace")
-            )
+def _cards(names: Sequence[str]) -> str:
+    places = [place for name in names for place in _itself_and_above(name)[:1]]
+    cards = _existing(place / card for place in places for card in ("README.md", "model/README.md"))
+    return "".join(card.read_bytes().decode(errors="replace") for card in cards)
+
+
+def _existing(files: Iterable[Location]) -> Iterator[Location]:
+    for file in files:
+        with suppress(OSError, UserError):  # leave to read a model is no leave to read the folder above it
+            if file.exists():
+                yield file
 
 
 def _pointer(run_id: str) -> Location:

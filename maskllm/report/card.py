@@ -15,6 +15,7 @@ from maskllm.errors import UserError
 from maskllm.io.export_manifest import MANIFEST
 from maskllm.io.storage import Location
 from maskllm.model.origin import is_hub_name, shareable_name
+from maskllm.report.decision import TAUGHT
 from maskllm.report.run import RunReport
 
 logger = logging.getLogger(__name__)
@@ -160,7 +161,8 @@ def _decision(report: RunReport | None, format: str) -> list[str]:
         return []
     if report.served.format in (("hf", "packed") if format in ("hf", "npz") else (format,)):
         return [report.decision.markdown()]
-    return [f"The run judged the model as `{report.served.format}`. This format is not judged on a task."]
+    other = f"The run judged the model as `{report.served.format}`. This format is not judged on a task."
+    return [other, *(reason for reason in report.decision.reasons if reason == TAUGHT)]
 
 
 def _figures(report: RunReport, format: str) -> str:

@@ -51,7 +51,14 @@ def scatter(points: Sequence[tuple[str, float, float, bool]], across: str, up: s
     def draw(axes: Any) -> None:
         for (name, x, y, sparse), marker in zip(points, "os^DvPX*", strict=False):
             axes.plot(x, y, marker, color=ACCENT if sparse else SOFT, label=name, gid=f"dot-{marker}")
-        axes.figure.legend(loc="outside lower center", ncols=2, frameon=False, columnspacing=0.5)
+        axes.figure.legend(
+            loc="outside lower center",
+            ncols=2,
+            frameon=False,
+            columnspacing=0.3,
+            handletextpad=0.1,
+            handlelength=1.2,
+        )
 
     return _svg(draw, across, up, height=3.3)
 

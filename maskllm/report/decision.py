@@ -21,6 +21,11 @@ TITLES = {
     "valid_json": "Valid JSON",
     "valid_tool_calls": "Valid tool calls",
 }
+TAUGHT = (
+    "The sparse model learned from your text or its labels, and the dense model did not. Any gain over "
+    "dense comes from that training and not from sparsity. It can hide a loss against a dense model that is "
+    "tuned alike."
+)
 CHECK_COLUMNS = ("Check", "Dense", "Sparse", "Difference", "Interval", "Examples", "Outcome")
 
 

@@ -1,9 +1,11 @@
 """`maskllm eval`"""
 
+import logging
 from dataclasses import asdict
 from typing import Any
 
 from maskllm.config import Config
+from maskllm.errors import UserError
 from maskllm.evaluation import evaluate
 from maskllm.evaluation.comparison import ModelRow
 from maskllm.evaluation.grading import as_lines
@@ -14,6 +16,8 @@ from maskllm.report.card import add_evaluation, card_to_update
 from maskllm.report.decision import PASS
 from ray_jobs.cluster.dispatch import dispatch
 from ray_jobs.commands import Result
+
+log = logging.getLogger(__name__)
 
 WORST_REPLIES = 2
 
@@ -31,11 +35,14 @@ def main(config: Config) -> Result:
     data |= {"decision": done.decision and asdict(done.decision)}
     data |= {"failures": done.failures, "warnings": done.warnings}
     if done.to_label:
-        data["to_label"] = _write_to_label(done.to_label, config.private_out)
-        parts.append(
-            f"The prompts on which the two differ are in {data['to_label']}, which is private. Add the right "
-            "answer to each, and give that file to --prompts beside the others."
-        )
+        try:
+            data["to_label"] = file = _write_to_label(done.to_label, config.private_out)
+            parts.append(
+                f"The prompts on which the two differ are in {file}, which is private. Add the right answer "
+                "to each, and give that file to --prompts beside the others."
+            )
+        except (OSError, UserError) as error:  # the figures are worth more than the file
+            log.warning("The prompts to label were not written (%s). Give another --private-out.", error)
     if config.threshold:
         parts.append("\n".join(f"FAILED {x}." for x in done.failures) or "Every threshold is met.")
     not_passed = config.margin and done.decision and done.decision.outcome != PASS

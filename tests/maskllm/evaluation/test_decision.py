@@ -141,6 +141,7 @@ def test_a_run_decides_as_eval_does_on_its_export_and_never_on_what_it_learned(t
     flags = ("--margin", 5, "--reply-tokens", report.reply_tokens, "--prompts")
     expected = decide("run/model", *flags, "some-learned.jsonl")[1]["decision"]
     assert expected["examples"] == 100 and "10 prompts were left out" in expected["reasons"][-1]
+    assert "not from sparsity" in " ".join(expected["reasons"])
     for name in ("outcome", "metric", "dense", "sparse", "low", "high", "examples"):
         assert getattr(decision, name) == expected[name]
 
@@ -161,3 +162,17 @@ def test_a_runs_scorer_gets_the_records_own_fields():
     splits = {"data": "log.jsonl", "validation_data": "log.jsonl", "test_data": "points.jsonl"}
     decision = maskllm.run(**RUN, **splits, out="scored", scorer="points.py:score").decision
     assert (decision.metric, decision.dense, decision.examples) == ("score", 50, 20)
+
+
+def test_a_run_on_its_own_replies_takes_them_for_no_labels():
+    write("requests.jsonl", (chat(n)[:1] for n in range(1000)))
+    splits = {"prompts": "requests.jsonl", "engine": "transformers", "batch_size": 1}
+    decision = maskllm.run(**RUN, **splits, out="own", pattern="1:8").decision
+    assert (decision.metric, decision.noise_floor) == ("same_answer", 100) and decision.outcome != "pass"
+    files = ("own/held-out.private.jsonl", "own/to-label.private.jsonl")
+    again = decide("own/model", "--reply-tokens", 48, "--private-out", "own-labels", "--prompts", files[0])[1]
+    assert (again["decision"]["sparse"], again["decision"]["examples"]) == (
+        decision.sparse,
+        decision.examples,
+    )
+    assert Path(again["to_label"]).read_text() == Path(files[1]).read_text()

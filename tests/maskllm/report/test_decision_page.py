@@ -44,6 +44,8 @@ def report_with(examples, wrong):
         report,
         decision=decide(pairs, 1, None),
         replies=side_by_side(*columns, [pair.wrong_answers() for pair in pairs])[:4],
+        choices=report.choices
+        + [replace(report.choices[3], format=x) for x in ("packed-fp8", "packed-fp8-dynamic")],
         sources=dict.fromkeys(SOURCES, report.sources["chats.jsonl"]),
         moved={
             f"model.layers.{n}.{x}.weight": n % 7 / 20

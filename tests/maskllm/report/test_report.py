@@ -20,11 +20,12 @@ def report():
     return RunReport.load(FIXTURE)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_report_opens_and_survives_saving(version, tmp_path):
     report = RunReport.load(FIXTURE.with_name(f"report-v{version}"))
     assert (report.verdict is None, len(report.choices)) == ((True, 0) if version == 1 else (False, 5))
     assert report.perplexity == {"dense": 10.0, "prior": 40.0, "sparsegpt_update": 25.0, "learned": 20.0}
+    assert (report.decision and report.decision.outcome) == ("fail" if version == 3 else None)
     assert report.gpu_hours == 3.0
     save_report(report, tmp_path)
     assert RunReport.load(tmp_path) == report
