@@ -48,7 +48,7 @@ def in_order(
                 cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
                 return {"result": pickle.dumps(UserError(f"A worker failed with {cause}. {_GO_ON}"))}
 
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # what it logs as an error, it also raises
     context = ray.data.DataContext.get_current().copy()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_options.preserve_order = True
@@ -72,6 +72,6 @@ def in_order(
                 yield result
     except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
         raise UserError(
-            f"A worker's process died {RESTARTS + 1} times, most likely for lack of memory. "
-            f"{' '.join(str(error).split())[:400]} {_GO_ON}"
+            f"A worker's process crashed or was killed {RESTARTS + 1} times, most often for lack of memory. "
+            f"Use fewer --workers, or larger machines. {_GO_ON}"
         ) from error

@@ -1,31 +1,23 @@
 import json
-import math
 import shutil
-import sys
 import time
-from collections import Counter
-from contextlib import closing
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM
 
 from maskllm.config.data import TextOptions
 from maskllm.config.generate import GenerationOptions
 from maskllm.data import read_documents
 from maskllm.errors import UserError
 from maskllm.generation.parts import Generation, in_place
-from maskllm.inference.engines import engines_per_gpu, open_engine, require_room
-from maskllm.inference.replies import Decoding, Prompt
 from maskllm.io import lease
 from maskllm.io.generated import RECORD
 from maskllm.io.storage import Location
 from support.cli import run_cli, run_json
 from support.data import contents, jsonl
 from support.models import tiny_model, tiny_tokenizer
-from support.runs import maskllm, started
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 TEMPLATE = (
@@ -64,104 +56,6 @@ def records(folder):
     return [
         json.loads(line) for file in sorted(folder.glob("*.jsonl")) for line in file.read_bytes().splitlines()
     ]
-
-
-def samples(model, engine, split=1):
-    options = GenerationOptions(model=model, engine=engine, device="cpu", tensor_parallel=int(split))
-    with closing(open_engine(options, 64)) as opened:
-        assert engine != "vllm" or len(opened.llm.collective_rpc(id)) == options.tensor_parallel
-
-        def sample(count, limit, seed, temperature=1.0):
-            replies = opened([Prompt(ids=[1])] * count, limit, Decoding(temperature, seed, fewest=1))
-            return [reply.ids for reply in replies]
-
-        return [sample(1000, 2, 0), *(sample(8, 8, seed) for seed in (1, 1, 2)), sample(4, 4, 0, 0.0)]
-
-
-# The second engine shows that the first has let go of what it held.
-SAMPLE = f"""
-import json, runpy, sys
-sys.path.insert(0, {str(Path(__file__).parents[2])!r})
-samples = runpy.run_path({__file__!r})["samples"]
-json.dump([samples(sys.argv[1], "vllm", split) for split in (1, 2)], open(sys.argv[2], "w"))
-"""
-
-
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
-def test_samples_are_seeded_and_follow_stock_transformers_distribution(base, tmp_path, engine):
-    if engine == "vllm":  # in a process of its own, since it changes torch's settings
-        if not find_spec("vllm"):
-            pytest.skip("needs vLLM")
-        with started([sys.executable, "-c", SAMPLE, base, tmp_path / "ids.json"]) as sampling:
-            sampling.wait()
-        found = json.loads((tmp_path / "ids.json").read_text())
-    else:
-        found = [samples(base, engine)]
-    for each in found:
-        require_stock_samples(base, *each)
-
-
-def require_stock_samples(base, many, first, again, other, greedy):
-    assert first == again != other
-
-    model, ids = AutoModelForCausalLM.from_pretrained(base), torch.tensor([[1]])
-    assert greedy == model.generate(ids, do_sample=False, max_new_tokens=4)[:, 1:].tolist() * 4
-    counts = Counter(ids[0] for ids in many if ids)
-    expected = model(ids).logits[0, -1].softmax(-1)
-    for share, token in zip(*expected.detach().topk(5), strict=True):
-        assert counts[int(token)] / 1000 == pytest.approx(share.item(), abs=4 * math.sqrt(share / 1000))
-
-
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
-def test_a_model_that_would_end_at_its_start_token_still_writes(tmp_path, engine):
-    if engine == "vllm" and not find_spec("vllm"):
-        pytest.skip("needs vLLM")
-    tokenizer, model, start = tiny_tokenizer(), tiny_model(head_dim=32), torch.tensor([[1]])
-    assert tokenizer.bos_token_id == 1
-    hidden = model.model(start).last_hidden_state[0, 0]
-    model.lm_head.weight[tokenizer.eos_token_id] = 30 * hidden / hidden.square().sum()
-    assert model(start).logits[0, 0].softmax(-1)[tokenizer.eos_token_id] > 0.999999
-    model.save_pretrained(tmp_path / "model")
-    tokenizer.save_pretrained(tmp_path / "model")
-    flags = ["--model", tmp_path / "model", "--engine", engine, "--device", "cpu", "--seq-len", "16"]
-    with maskllm("generate", *flags, "--max-tokens", "320", "--out", tmp_path / "text") as generating:
-        generating.wait()
-    done = json.loads((tmp_path / "text" / RECORD).read_text())
-    assert {documents for documents, *_ in done["parts"]} == {done["documents_per_part"]} == {10}
-
-
-@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
-def test_a_model_that_is_larger_than_one_gpu_must_be_split_by_vllm(tmp_path):
-    LlamaConfig(num_key_value_heads=8).save_pretrained(tmp_path)  # 11.1 GiB
-    require_room(GenerationOptions(model=str(tmp_path), tensor_parallel=4), 4 << 30)
-    # vLLM cuts the eight key/value heads into equal parts, so 6 GPUs count as 2.
-    for options in ({}, {"tensor_parallel": 6}, {"tensor_parallel": 4, "engine": "transformers"}):
-        with pytest.raises(UserError, match="Use vLLM with --tensor-parallel 4"):
-            require_room(GenerationOptions(model=str(tmp_path), **options), 4 << 30)
-
-
-@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
-@pytest.mark.parametrize(
-    ("shape", "gibs", "options", "engines"),
-    [
-        ((576, 1536, 30, 9, 3), 79, {}, 4),  # SmolLM2-135M
-        ((576, 1536, 30, 9, 3), 23, {}, 1),
-        ((576, 1536, 30, 9, 3), 79, {"engine": "transformers"}, 1),
-        ((576, 1536, 30, 9, 3), 79, {"tensor_parallel": 3}, 1),
-        ((960, 2560, 32, 15, 5), 79, {}, 2),  # SmolLM2-360M
-        ((2048, 8192, 24, 32, 32), 79, {}, 1),  # SmolLM2-1.7B, whose full batch is larger than the GPU
-    ],
-)
-def test_only_engines_with_room_for_full_batches_share_a_gpu(tmp_path, shape, gibs, options, engines):
-    names = (
-        "hidden_size",
-        "intermediate_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-        "num_key_value_heads",
-    )
-    LlamaConfig(**dict(zip(names, shape, strict=True))).save_pretrained(tmp_path)
-    assert engines_per_gpu(GenerationOptions(model=str(tmp_path), **options), gibs << 30) == engines
 
 
 def test_the_command_writes_text_that_data_takes(base, tmp_path):
@@ -218,6 +112,25 @@ def test_prompts_are_answered_with_their_tools_and_texts_are_continued(chat, bas
         generate(base, tmp_path / "c", prompts=tmp_path / "a.jsonl")
 
 
+def test_each_prompt_is_answered_once_and_greedily_across_a_stop(chat, tmp_path, monkeypatch):
+    def one_part(job, parts):
+        yield next(in_place(job, parts))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("maskllm.generation.parts.MOST_DOCUMENTS", 2)
+    prompts = jsonl(tmp_path / "log.jsonl", [{"prompt": word} for word in "abcde"])
+    with pytest.raises(KeyboardInterrupt):
+        generate(chat, tmp_path / "text", None, one_part, prompts=prompts)
+    assert generate(chat, tmp_path / "text", None, prompts=prompts).documents == 5
+    found, model = records(tmp_path / "text"), AutoModelForCausalLM.from_pretrained(chat)
+    assert sorted(record["messages"][0]["content"] for record in found) == list("abcde")
+    for prompt, reply in ((each["written"]["prompt"], each["written"]["reply"]) for each in found):
+        stock = model.generate(torch.tensor([prompt]), do_sample=False, min_new_tokens=1, max_new_tokens=16)
+        assert stock[0].tolist() == prompt + reply
+    with pytest.raises(UserError, match="another kind of decoding"):
+        generate(chat, tmp_path / "text", prompts=prompts)
+
+
 def test_a_folder_of_other_files_is_left_alone(base, tmp_path):
     (tmp_path / "part-00000.jsonl").write_text("mine")
     code, _, err = run_cli("generate", "--model", base, "--out", tmp_path, "--max-tokens", 10)
@@ -248,7 +161,7 @@ def test_a_folder_resumes_only_if_all_that_shaped_its_text_is_the_same(chat, tmp
         generate(model, out, 20, prompts=prompts)
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 def test_stored_folders_resume_and_a_newer_one_is_refused(base, tmp_path, monkeypatch, version):
     monkeypatch.setattr("maskllm.generation.parts.files_fingerprint", lambda name: "the fixture's model")
     folder = shutil.copytree(FIXTURES / f"generated-v{version}", tmp_path / "text")

@@ -18,6 +18,8 @@ FRESH = list(range(100, 400))
         ([token for number in range(12) for token in (100 + number, *range(14))], False, True),  # numbered
         (FRESH + [1, 2, 3] * 20, False, True),  # begins well
         (FRESH + FRESH[:60], True, False),  # quotes itself once, and ends
+        (FRESH[:24] + [1, 2, 3] * 8, False, True),  # "the value of", until it is cut off
+        (FRESH[:24] + [1, 2, 3] * 3, False, False),
         (FRESH, False, False),
         ([7] * 5, True, False),
         ([], True, False),

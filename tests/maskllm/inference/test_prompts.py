@@ -3,8 +3,13 @@ import json
 import pytest
 import torch
 
+from maskllm.config.common import ModelOptions
+from maskllm.errors import UserError
+from maskllm.inference.prompts import asked, with_ids
+from maskllm.inference.replies import Prompt
 from support.cli import run_cli, run_json
 from support.models import save_tiny_model, tiny_model, tiny_tokenizer
+from support.templates import FAMILIES
 
 SHARP = {"initializer_range": 0.3}
 TEMPLATE = (
@@ -65,6 +70,26 @@ def test_every_kind_of_record_is_asked_in_the_chat_template(chat_model, tmp_path
     ]
     code, _, err = run_cli(*command, "--reference", chat_model, "--threshold", "valid_json=0.9")
     assert code == 2 and "No reply of --reference is JSON" in err
+
+
+def test_a_huge_prompt_is_refused_from_its_start(chat_model, monkeypatch):
+    kind, sizes = type(tiny_tokenizer()), []
+    real = kind.__call__
+    monkeypatch.setattr(
+        kind, "__call__", lambda self, text, **x: sizes.append(len(text)) or real(self, text, **x)
+    )
+    with pytest.raises(UserError, match="Prompt 2 leaves no room"):
+        with_ids(
+            [Prompt(content="one"), Prompt(content="word " * 700_000)], ModelOptions(model=str(chat_model))
+        )
+    assert 0 < max(sizes) < 10_000
+
+
+def test_earlier_calls_reach_a_template_that_wants_their_arguments_as_text():
+    tokenizer = FAMILIES["deepseek-r1"].tokenizer()
+    call = {"function": {"name": "tide", "arguments": {"port": "Dover"}}}
+    turns = [turn("user", "a"), turn("assistant", "") | {"tool_calls": [call]}, turn("tool", "noon")]
+    assert '{"port": "Dover"}' in tokenizer.decode(asked(Prompt(content=turns), tokenizer, chat=True).ids)
 
 
 def test_a_text_file_has_a_prompt_on_each_line_however_it_was_saved(chat_model, tmp_path):

@@ -1,0 +1,137 @@
+import json
+import math
+import os
+import sys
+from collections import Counter
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+
+from maskllm.config.generate import GenerationOptions
+from maskllm.errors import UserError
+from maskllm.generation.job import GenerationJob
+from maskllm.generation.part_writer import PartWriter
+from maskllm.inference.engines import engine_for, engines_per_gpu, require_room
+from maskllm.inference.replies import Decoding, Prompt
+from maskllm.inference.vllm_engine import graph_settings
+from support.models import tiny_model, tiny_tokenizer
+from support.runs import started
+
+needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+START, ASKED, END = 1, 70, 2
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A model that would end every text at its start token."""
+    folder, model = tmp_path_factory.mktemp("model"), tiny_model(head_dim=32)  # the smallest that vLLM takes
+    model.lm_head.weight.mul_(25)  # so that some tokens are far likelier than others
+    hidden = model.model(torch.tensor([[START], [ASKED]])).last_hidden_state[:, 0]
+    model.lm_head.weight[END] = torch.linalg.pinv(hidden) @ torch.tensor([60.0, -60.0])
+    assert model(torch.tensor([[START]])).logits[0, 0].softmax(-1)[END] > 0.999999
+    model.generation_config.update(do_sample=True, top_k=2)  # which must not narrow the text
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def observed(model, engine, split=1):
+    options = GenerationOptions(model=model, engine=engine, device="cpu", tensor_parallel=split)
+    writer = PartWriter(GenerationJob(options, 16, 64, [], documents=10))
+    with closing(writer.engine) as opened:
+        assert engine != "vllm" or len(opened.llm.collective_rpc(id)) == split
+
+        def sample(count, limit, seed, temperature=1.0):
+            replies = opened([Prompt(ids=[ASKED])] * count, limit, Decoding(temperature, seed))
+            return [[*reply.ids, *reply.ending] for reply in replies]
+
+        (ended,) = opened([Prompt(ids=[START])], 4)
+        assert (ended.ids, ended.stopped, list(ended.ending)) == ([], True, [END])
+        assert writer(0).documents == 10
+        found = [sample(1000, 1, 0), *(sample(8, 8, seed) for seed in (1, 1, 2)), sample(4, 4, 0, 0.0)]
+    assert "VLLM_ENABLE_V1_MULTIPROCESSING" not in os.environ
+    return found
+
+
+def require_stock_samples(folder, many, first, again, other, greedy):
+    assert first == again != other
+    model, ids = AutoModelForCausalLM.from_pretrained(folder), torch.tensor([[ASKED]])
+    assert greedy == model.generate(ids, do_sample=False, max_new_tokens=4)[:, 1:].tolist() * 4
+    counts = Counter(ids[0] for ids in many)
+    expected = model(ids).logits[0, -1].softmax(-1)
+    for share, token in zip(*expected.detach().topk(5), strict=True):
+        assert counts[int(token)] / 1000 == pytest.approx(share.item(), abs=4 * math.sqrt(share / 1000))
+
+
+def test_samples_are_seeded_and_follow_stock_transformers_distribution(folder):
+    require_stock_samples(folder, *observed(folder, "transformers"))
+
+
+def choices_by_vllm(scratch):
+    """These import vLLM, so they share its process."""
+    engines = []
+    for family in ("gpt_neo", "gpt_neox", "llama"):
+        AutoConfig.for_model(family).save_pretrained(Path(scratch, family))
+        engines.append(engine_for(GenerationOptions(model=f"{scratch}/{family}"), gpu=True))
+    AutoConfig.for_model("jamba", architectures=["JambaForCausalLM"]).save_pretrained(Path(scratch, "jamba"))
+    return engines, graph_settings(f"{scratch}/jamba", False).get("cudagraph_mode")
+
+
+IN_TURN = f"""
+import json, runpy, sys
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+tests, (model, scratch) = runpy.run_path({__file__!r}), sys.argv[1:]
+found = [tests["observed"](model, "vllm", split) for split in (1, 2)]
+json.dump([found, *tests["choices_by_vllm"](scratch)], open(f"{{scratch}}/found.json", "w"))
+"""
+
+
+@needs_vllm
+@pytest.mark.slow
+def test_two_vllm_engines_in_turn_do_the_same_and_vllm_is_asked_only_for_what_it_can_do(folder, tmp_path):
+    with started(
+        [sys.executable, "-c", IN_TURN, folder, tmp_path]
+    ) as sampling:  # it changes torch's settings
+        assert sampling.wait().stdout == ""
+    found, engines, graphs = json.loads((tmp_path / "found.json").read_text())
+    for each in found:
+        require_stock_samples(folder, *each)
+    assert (engines, graphs) == (["transformers", "vllm", "vllm"], "PIECEWISE")
+
+
+@needs_vllm
+def test_a_model_that_is_larger_than_one_gpu_must_be_split_by_vllm(tmp_path):
+    LlamaConfig(num_key_value_heads=8).save_pretrained(tmp_path)  # 11.1 GiB
+    require_room(GenerationOptions(model=str(tmp_path), tensor_parallel=4), 4 << 30)
+    # vLLM cuts the eight key/value heads into equal parts, so 6 GPUs count as 2.
+    for options in ({}, {"tensor_parallel": 6}, {"tensor_parallel": 4, "engine": "transformers"}):
+        with pytest.raises(UserError, match="Use vLLM with --tensor-parallel 4"):
+            require_room(GenerationOptions(model=str(tmp_path), **options), 4 << 30)
+
+
+@needs_vllm
+@pytest.mark.parametrize(
+    ("shape", "gibs", "options", "engines"),
+    [
+        ((576, 1536, 30, 9, 3), 79, {}, 4),  # SmolLM2-135M
+        ((576, 1536, 30, 9, 3), 23, {}, 1),
+        ((576, 1536, 30, 9, 3), 79, {"engine": "transformers"}, 1),
+        ((576, 1536, 30, 9, 3), 79, {"tensor_parallel": 3}, 1),
+        ((960, 2560, 32, 15, 5), 79, {}, 2),  # SmolLM2-360M
+        ((2048, 8192, 24, 32, 32), 79, {}, 1),  # SmolLM2-1.7B, whose full batch is larger than the GPU
+    ],
+)
+def test_only_engines_with_room_for_full_batches_share_a_gpu(tmp_path, shape, gibs, options, engines):
+    names = (
+        "hidden_size",
+        "intermediate_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "num_key_value_heads",
+    )
+    LlamaConfig(**dict(zip(names, shape, strict=True))).save_pretrained(tmp_path)
+    assert engines_per_gpu(GenerationOptions(model=str(tmp_path), **options), gibs << 30) == engines
