@@ -14,8 +14,6 @@ from maskllm.inference.replies import Decoding, Prompt, Reply
 from maskllm.inference.turns import around_question
 from maskllm.model import loading
 
-__all__ = ["GenerationJob", "PartWriter", "WrittenPart"]
-
 
 class WrittenPart(NamedTuple):
     lines: bytes

@@ -58,7 +58,6 @@ def is_answer(reply: Reply, text: str | None, calls: Sequence[ToolCall] = ()) ->
 
 def json_value(text: str) -> dict[str, Any] | list[Any] | None:
     """The object or array that the whole reply, or else its first code block, consists of."""
-    text = _after_reasoning(text)
     for candidate in (text, *_FENCED.findall(text)[:1]):
         try:
             value = json.loads(candidate)
@@ -69,41 +68,5 @@ def json_value(text: str) -> dict[str, Any] | list[Any] | None:
     return None
 
 
-def tool_calls(text: str, tools: Sequence[Any] | None) -> list[tuple[str, dict[str, Any]]]:
-    """(name, arguments) of each call that is written as JSON, whatever tags surround it.
-
-    The list is empty if a call names no tool of `tools`, or lacks a required argument.
-    """
-    functions = [tool.get("function", tool) for tool in tools or () if isinstance(tool, dict)]
-    required = {each.get("name"): (each.get("parameters") or {}).get("required") or [] for each in functions}
-    text, calls, place = _after_reasoning(text), [], 0
-    while required and (place := text.find("{", place)) >= 0:
-        try:
-            value, place = json.JSONDecoder().raw_decode(text, place)
-        except (ValueError, RecursionError):
-            return []
-        name, arguments = value.get("name"), value.get("arguments", value.get("parameters", {}))
-        arguments = json_value(arguments) if isinstance(arguments, str) else arguments
-        if not (isinstance(name, str) and name in required and isinstance(arguments, dict)):
-            return []
-        if not all(key in arguments for key in required[name]):
-            return []
-        calls.append((name, arguments))
-    return calls
-
-
-def matches(text: str, answer: str, tools: Sequence[Any] | None = None) -> bool:
-    """Text is compared without regard to case, spacing and a final period; JSON and tool calls by value."""
-    if calls := tool_calls(answer, tools):
-        return tool_calls(text, tools) == calls
-    if (value := json_value(answer)) is not None:
-        return json_value(text) == value
-    return _plain(text) == _plain(answer)
-
-
 def _plain(text: str) -> str:
-    return " ".join(_after_reasoning(text).casefold().split()).removesuffix(".")
-
-
-def _after_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2].strip()
+    return " ".join(text.casefold().split()).removesuffix(".")

@@ -8,6 +8,7 @@ import numpy as np
 
 from maskllm.config.common import ModelOptions
 from maskllm.config.data import TextOptions
+from maskllm.config.evaluate import PromptOptions
 from maskllm.data import IGNORED, Document, Samples, read_prompts
 from maskllm.data.text.documents import Broken
 from maskllm.data.tokens.chat import render_prompt
@@ -18,16 +19,14 @@ from maskllm.inference.response_template import calls_in
 from maskllm.inference.turns import is_chat_model
 from maskllm.model import loading
 
-__all__ = ["Prompt"]
-
 OPENING_TOKENS = 32  # of running text, for the model to continue
 _CHARACTERS = 16  # for each position of the model: so many are tokenised before all of a long prompt is
 
 
-def load_prompts(options: Any, most: int | None = None) -> list[Prompt]:
+def load_prompts(options: PromptOptions, most: int | None = None) -> list[Prompt]:
     """The first `most` of --prompts, with no tokens yet."""
     records = read_prompts(options.section(TextOptions, data=options.prompts, max_tokens=None))
-    return [_prompt(record) for record in islice(records, most or getattr(options, "max_prompts", None))]
+    return [_prompt(record) for record in islice(records, most)]
 
 
 def with_ids(prompts: Sequence[Prompt], options: ModelOptions) -> list[Prompt]:
@@ -77,16 +76,6 @@ def _ids(tokenizer: Any, text: str, positions: int | None, special: bool) -> lis
     ids: list[int] = tokenizer(start, add_special_tokens=special, verbose=False)["input_ids"]
     is_enough = len(start) == len(text) or len(ids) > 2 * (positions or 0)
     return ids if is_enough else _ids(tokenizer, text, None, special)
-
-
-def tokenised(prompts: Sequence[Prompt], tokenizer: Any, positions: int | None) -> list[list[int]]:
-    return [list(each.ids) for each in with_ids(prompts, ModelOptions(model=tokenizer.name_or_path))]
-
-
-def held_out_prompts(
-    test: Samples, tokenizer: Any, count: int, longest: int
-) -> list[tuple[Prompt, list[int]]]:
-    return [(each, list(each.ids)) for each in split_prompts(test, tokenizer, count, longest)]
 
 
 def split_prompts(split: Samples, tokenizer: Any, count: int | None, longest: int) -> list[Prompt]:

@@ -77,10 +77,3 @@ class TextEngine(Protocol):
 
     def close(self) -> None:
         """Give back the memory and the connections."""
-
-
-def generate_replies(model: Any, tokenizer: Any, prompts: Sequence[Sequence[int]], limit: int) -> list[Reply]:
-    from importlib import import_module
-
-    engine = import_module("maskllm.inference.transformers_engine").InMemory(model, tokenizer)
-    return list(engine([Prompt(ids=ids) for ids in prompts], limit))

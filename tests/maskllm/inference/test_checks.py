@@ -2,11 +2,13 @@ import json
 
 import pytest
 
-from maskllm.inference.checks import json_value, loops, matches, tool_calls
-from maskllm.inference.replies import Reply
+from maskllm.inference.checks import is_answer, json_value, loops, valid_calls
+from maskllm.inference.reading import read_text
+from maskllm.inference.replies import Reply, ToolCall
 
 WEATHER = [{"type": "function", "function": {"name": "weather", "parameters": {"required": ["city"]}}}]
 CALL = json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})
+OSLO = ToolCall("weather", {"city": "Oslo"})
 FRESH = list(range(100, 400))
 
 
@@ -42,7 +44,7 @@ def test_loops(ids, stopped, expected):
     ids=range(6),
 )
 def test_json(text, value):
-    assert json_value(text) == value
+    assert json_value(read_text(text).text) == value
 
 
 @pytest.mark.parametrize(
@@ -59,11 +61,19 @@ def test_json(text, value):
     ],
 )
 def test_tool_calls(text, count):
-    assert tool_calls(text, WEATHER) == [("weather", {"city": "Oslo"})] * count
+    reply = read_text(text)
+    assert valid_calls(reply, WEATHER) == bool(count)
+    assert not count or reply.calls == (OSLO,) * count
 
 
 def test_exact_match():
+    def matches(text, answer, calls=()):
+        return is_answer(read_text(text), answer, calls)
+
     assert matches(" paris.\n", "Paris") and not matches("Paris, I think", "Paris")
     assert matches('{"b":2,"a":1}', '{"a": 1, "b": 2}') and not matches('{"a": "X"}', '{"a": "x"}')
-    assert matches(f"<tool_call>{CALL}</tool_call>", CALL, WEATHER)
-    assert not matches(CALL.replace("Oslo", "Rome"), CALL, WEATHER)
+    assert matches(f"<tool_call>{CALL}</tool_call>", "", [OSLO]) and not matches(
+        f"Paris<tool_call>{CALL}", "Paris"
+    )
+    assert not matches(CALL.replace("Oslo", "Rome"), "", [OSLO]) and not matches("", "", [OSLO])
+    assert not is_answer(Reply([], "", False, error="HTTP 500"), "")
