@@ -37,7 +37,7 @@ def _against_vllm(options: EngineOptions) -> str:
     if not find_spec("vllm"):
         return "vLLM is not installed. Install it"
     config = loading.load_config(options)
-    stock = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    stock: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if stock is None or stock.is_backend_compatible():  # vLLM can then run transformers' own code
         return ""
     from vllm import ModelRegistry

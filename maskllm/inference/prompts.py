@@ -10,12 +10,13 @@ from maskllm.config.common import ModelOptions
 from maskllm.config.data import TextOptions
 from maskllm.config.evaluate import PromptOptions
 from maskllm.data import IGNORED, Document, Samples, read_prompts
+from maskllm.data.text.chats import Json
 from maskllm.data.text.documents import Broken
 from maskllm.data.tokens.chat import render_prompt
 from maskllm.errors import UserError
 from maskllm.inference.reading import ReplyReader, read_text
 from maskllm.inference.replies import Prompt
-from maskllm.inference.response_template import calls_in
+from maskllm.inference.response_template import ReplyFormat, calls_in
 from maskllm.inference.turns import is_chat_model
 from maskllm.model import loading
 
@@ -26,7 +27,7 @@ _CHARACTERS = 16  # for each position of the model: so many are tokenised before
 def load_prompts(options: PromptOptions, most: int | None = None) -> list[Prompt]:
     """The first `most` of --prompts, with no tokens yet."""
     records = read_prompts(options.section(TextOptions, data=options.prompts, max_tokens=None))
-    return [_prompt(record) for record in islice(records, most)]
+    return [_expecting(_prompt(record), record) for record in islice(records, most)]
 
 
 def with_ids(prompts: Sequence[Prompt], options: ModelOptions) -> list[Prompt]:
@@ -35,8 +36,10 @@ def with_ids(prompts: Sequence[Prompt], options: ModelOptions) -> list[Prompt]:
         loading.load_tokenizer(options),
         loading.max_positions(loading.load_config(options)),
     )
-    chat, found = is_chat_model(options, tokenizer), []
+    chat, form, found = is_chat_model(options, tokenizer), ReplyReader(tokenizer, []).format, []
     for number, prompt in enumerate(prompts, 1):
+        if prompt.record and (logged := _expecting(prompt, prompt.record, form)).calls != prompt.calls:
+            prompt = logged  # a text is a call only if the model's own reply would be read as one
         found.append(prompt := asked(prompt, tokenizer, chat, positions))
         if positions and len(prompt.ids) >= positions:
             raise UserError(
@@ -104,21 +107,26 @@ def split_prompts(split: Samples, tokenizer: Any, count: int | None, longest: in
 
 def _prompt(record: Document) -> Prompt:
     if record.messages is None:
-        text, answer = (record.text, "") if record.prompt is None else (record.prompt, record.text)
-        return _expecting(Prompt(text, text, record=record), {"content": answer})
-    messages, last = record.messages, {"content": ""}
-    while messages and messages[-1]["role"] == "assistant":
-        *messages, last = messages
-    if not messages:
+        text = record.text if record.prompt is None else record.prompt
+        return Prompt(text, text, record=record)
+    if not (turns := _parted(record.messages)[0]):
         raise UserError(
             f"The chat at line {record.line} of --prompts has an answer and no prompt. Repair it."
         )
-    prompt = Prompt(messages[-1]["content"], messages, record.tools, record=record)
-    return _expecting(prompt._replace(template_options=record.template_options), last)
+    return Prompt(turns[-1]["content"], turns, record.tools, None, record.template_options, record=record)
 
 
-def _expecting(prompt: Prompt, turn: dict[str, Any]) -> Prompt:
+def _parted(messages: list[Json]) -> tuple[list[Json], Json]:
+    """A chat up to the assistant's last words, and the first turn of those."""
+    last: Json = {"content": ""}
+    while messages and messages[-1]["role"] == "assistant":
+        *messages, last = messages
+    return messages, last
+
+
+def _expecting(prompt: Prompt, record: Document, form: ReplyFormat | None = None) -> Prompt:
     """A logged answer can hold its reasoning and its calls as text."""
-    logged = read_text(turn["content"], tools=prompt.tools)
+    turn = _parted(record.messages)[1] if record.messages else {"content": record.text * record.is_example}
+    logged = read_text(turn["content"], tools=prompt.tools, form=form)
     calls = calls_in(turn) or logged.calls
     return prompt._replace(answer=logged.text if logged.text or calls else None, calls=calls)

@@ -22,11 +22,11 @@ class ReplyReader:
         """`settings` are the configs that name stop tokens, and `role` is whose turn the model writes."""
         self._tokenizer, self._role, self._end = tokenizer, role, turn_end(tokenizer, role)
         self._special = {n: x.content for n, x in tokenizer.added_tokens_decoder.items() if x.special}
-        self._format = format_of(tokenizer, self._end)
+        self.format = format_of(tokenizer, self._end)
         if shipped := getattr(tokenizer, "response_template", None):
-            self._format = self._format._replace(template=load_response_template(shipped), reasoning={})
+            self.format = self.format._replace(template=load_response_template(shipped), reasoning={})
         self.stops = stop_tokens(tokenizer, settings, role)
-        self.stops += [token for token, text in self._special.items() if text == self._format.call_end]
+        self.stops += [token for token, text in self._special.items() if text == self.format.call_end]
 
     def __call__(self, prompt: Prompt, written: Sequence[int]) -> Reply:
         decode, ids = self._tokenizer.decode, list(written)
@@ -40,17 +40,19 @@ class ReplyReader:
             ids, ending = ids[:first], ids[first:last]
         reply = Reply(ids, text, bool(ending), ending=ending)
         if prompt.has_end and self._role == "assistant":
-            before = decode(list(prompt.ids[-_PREFILLED:] if self._format.reasoning else prompt.ids))
-            reply = _parsed(reply, self._format, before, prompt.tools)
+            before = decode(list(prompt.ids[-_PREFILLED:] if self.format.reasoning else prompt.ids))
+            reply = _parsed(reply, self.format, before, prompt.tools)
         text = reply.text
         for token in self._special.keys() & set(ids):
             text = text.replace(self._special[token], "")
         return reply._replace(text=text.strip() if reply.calls or reply.reasoning else text)
 
 
-def read_text(text: str, stopped: bool = True, tools: list[Any] | None = None) -> Reply:
+def read_text(
+    text: str, stopped: bool = True, tools: list[Any] | None = None, form: ReplyFormat | None = None
+) -> Reply:
     """A reply that comes without its tokens: from a server, or from a log."""
-    reply = _parsed(Reply([], text, stopped), _usual(), "", tools)
+    reply = _parsed(Reply([], text, stopped), form or _usual(), "", tools)
     return reply._replace(text=reply.text.strip()) if reply.calls or reply.reasoning else reply
 
 

@@ -1,5 +1,6 @@
 """A response template for a model that ships none. Its chat template writes sample answers, to read back."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -30,13 +31,19 @@ class ReplyFormat(NamedTuple):
     call_end: str = ""  # a special token that ends a turn of calls in place of the usual one
 
 
+def _arguments(given: Any) -> Any:
+    return json.loads(given) if isinstance(given, str) else given
+
+
 def calls_in(message: dict[str, Any]) -> tuple[ToolCall, ...]:
     """The calls of a parsed message, or of a record's."""
     groups = [
         group for key, found in message.items() if key.startswith("tool_calls") for group in found or ()
     ]
     listed = [call for group in groups for call in (group if isinstance(group, list) else [group])]
-    calls = tuple(ToolCall(each["function"]["name"], each["function"]["arguments"]) for each in listed)
+    calls = tuple(
+        ToolCall(each["function"]["name"], _arguments(each["function"]["arguments"])) for each in listed
+    )
     if not all(isinstance(name, str) and isinstance(arguments, dict) for name, arguments in calls):
         raise ValueError("a call needs a name, and arguments by their names")
     return calls

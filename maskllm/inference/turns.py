@@ -1,7 +1,6 @@
 """Where a turn ends, and whether a model takes turns at all. A chat template shows both when it is run."""
 
 import logging
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +10,7 @@ from transformers import GenerationConfig
 from maskllm.config.common import ModelOptions
 from maskllm.data import Document
 from maskllm.data.text.documents import Broken
-from maskllm.data.tokens.chat import render_chat, render_prompt
+from maskllm.data.tokens.chat import before_mark, render_chat, render_prompt
 from maskllm.model import loading
 
 log = logging.getLogger(__name__)
@@ -19,7 +18,6 @@ log = logging.getLogger(__name__)
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
 _ASKED = [{"role": "user", "content": QUESTION}]
 _SHORTEST_MARK = 3  # characters; a shorter one would be found inside turns
-_HALF_MARK = re.compile(r"[<\[][^\s<>\[\]]*\Z")  # the invitation and the answer can begin alike
 _FAINT_CHANCE = 0.01
 _QUESTION_TOKENS = 24
 
@@ -30,7 +28,7 @@ def as_written(tokenizer: Any, tools: list[Any] | None = None, **message: Any) -
         turns = [*_ASKED, {"role": "assistant", **message}]
         chat = render_chat(tokenizer, Document("", messages=turns, tools=tools))
         start, stop, _ = chat.answers[-1]
-        return chat.text[len(_HALF_MARK.sub("", chat.text[:start])) : stop]
+        return chat.text[before_mark(chat.text, start) : stop]
     return ""
 
 

@@ -39,7 +39,7 @@ def part_file(folder: Location, part: int) -> Location:
 def load_generated(folder: Location) -> Generated:
     """Refuses a folder that has lost a part, or some of one."""
     with record.reading(folder / RECORD, VERSION, _FIX) as (fields, _):
-        found = Generated(**fields | {"made_from": dict(fields["made_from"])})
+        found = Generated(dict(fields.pop("made_from")), **fields)
         sizes = [size for _, _, size in found.parts]
     for index, size in enumerate(sizes):
         if not (file := part_file(folder, index)).exists() or file.size() != size:

@@ -18,6 +18,9 @@ from maskllm.data.text.fields import is_scored
 
 _MARKER = re.compile(r"0Zq(\d+)x(\d+)qZ0")  # letters and digits, which no template escapes
 _ANY_WORD = "0ZqqZ0"
+_HALF_MARK = re.compile(r"[<\[][^\s<>\[\]]*\Z")
+_NO_THOUGHT = re.compile(r"\A(\s|</?think>)*")
+_REASONING = "the reasoning of a turn"
 _TRAILING = re.compile(r"(\s|</?\w+>)*$")  # templates trim spaces, and look for tags such as </think>
 # Arguments of `apply_chat_template` itself, which a record must not set.
 _RESERVED = {"chat_template", "continue_final_message", "return_assistant_tokens_mask"}
@@ -42,7 +45,34 @@ class RenderedChat(NamedTuple):
 
 def render_chat(tokenizer: Any, chat: Document) -> RenderedChat:
     """Most templates take the chat as it is. Some need a call's arguments as text, or content as parts."""
-    return _in_any_form(partial(_render, tokenizer, chat))
+    return _with_reasoning(tokenizer, chat, _in_any_form(partial(_render, tokenizer, chat)))
+
+
+def before_mark(text: str, place: int) -> int:
+    """`place`, or the start of a tag that it lies in. An invitation and an answer can begin alike."""
+    return len(_HALF_MARK.sub("", text[:place]))
+
+
+def _with_reasoning(tokenizer: Any, chat: Document, rendered: RenderedChat) -> RenderedChat:
+    """A template like DeepSeek-R1's cuts the reasoning even from the last answer. This puts it back."""
+    *turns, last = chat.messages or []
+    tagged = last["content"].rpartition("</think>")[0].replace("<think>", "")
+    thought, (*earlier, answer) = (last.get("reasoning") or tagged).strip(), rendered.answers
+    if not (turns and is_scored(last) and thought and "</think>" in str(tokenizer.chat_template)):
+        return rendered
+    prompt = render_prompt(tokenizer, turns, chat.tools, chat.template_options)
+    start = before_mark(rendered.text, answer.start)
+    is_off = prompt.rstrip().endswith("</think>")
+    if is_off or thought in rendered.text[start:] or not prompt.startswith(rendered.text[:start]):
+        return rendered
+    opening = "" if prompt.rstrip().endswith("<think>") else "<think>\n"
+    words = _NO_THOUGHT.sub("", rendered.text[start : answer.stop])
+    text = f"{prompt}{opening}{thought}\n</think>\n\n{words}"
+    notes = [
+        note for note in rendered.notes if _REASONING not in note or any("reasoning" in x for x in turns)
+    ]
+    answers = [*earlier, Answer(len(prompt), len(text), answer.rewritten)]
+    return RenderedChat(text + rendered.text[answer.stop :], answers, notes)
 
 
 def render_prompt(
@@ -151,7 +181,7 @@ def _marked(message: Json, turn: int, fields: list[str]) -> Json:
 
     marked = message | {"content": mark(message["content"], f"the text of {message['role'][:40]!r} turns")}
     if reasoning := message.get("reasoning"):
-        marked |= dict.fromkeys(REASONINGS, mark(reasoning, "the reasoning of a turn"))
+        marked |= dict.fromkeys(REASONINGS, mark(reasoning, _REASONING))
     if isinstance(name := message.get("name"), str) and message["role"] != "tool":
         marked["name"] = mark(name, "the names of speakers")
     return _with_calls(marked, lambda function: {"name": mark(function["name"], "tool calls")})

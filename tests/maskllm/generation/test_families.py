@@ -89,11 +89,13 @@ def test_a_family_is_generated_learned_and_judged_in_its_own_format(name, tmp_pa
         ((*prompt, *reply), tuple(reply)) for prompt, reply in chats
     }
 
+    wrong = json.loads(json.dumps([answer, call]).replace("noon", "dusk").replace("Dover", "Brest"))
+    prompts = jsonl(tmp_path / "judged.jsonl", [answer, call][: len(chats)] + wrong[: len(chats)])
     found = run_json(
         "eval", "--model", model, "--prompts", prompts, "--data", tmp_path / "text", "--reply-tokens", 160
     )
     found = found["results"][0]
-    assert (found["exact_match"], found["stop_rate"]) == (1, 1)
+    assert (found["exact_match"], found["stop_rate"]) == (0.5, 1)
     assert found["tokens"] == sum(len(reply) for _, reply in chats) and found["perplexity"] < 1.01
 
 
@@ -107,6 +109,20 @@ def test_a_question_that_the_model_writes_ends_with_its_turn(name, tmp_path):
         QUESTION,
         ANSWER,
     }
+
+
+@pytest.mark.parametrize("name", ["deepseek-r1", "qwen3", "qwen3.5"])
+def test_a_logged_reply_is_learned_with_its_reasoning(name, tmp_path):
+    tokenizer = (family := FAMILIES[name]).tokenizer()
+    turns = [{"reasoning_content": THOUGHT, "content": ANSWER}]
+    turns += [{"content": f"<think>\n{THOUGHT}\n</think>\n\n{ANSWER}"}] * (name != "qwen3.5")
+    log = jsonl(tmp_path / "log.jsonl", [{"messages": [*ASKED, {"role": "assistant"} | x]} for x in turns])
+    ((ids, scored),) = learned(log, tokenizer)
+    prompt = tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, tokenize=False)
+    assert (tokenizer.decode(ids).strip(), tokenizer.decode(scored)) == (
+        prompt + family.answers,
+        family.answers,
+    )
 
 
 def test_an_edited_record_and_another_template_are_read_from_the_text(tmp_path):

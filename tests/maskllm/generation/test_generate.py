@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from maskllm.config.data import TextOptions
 from maskllm.config.generate import GenerationOptions
-from maskllm.data import read_documents
+from maskllm.data import Encoder, read_documents
 from maskllm.errors import UserError
 from maskllm.generation.parts import Generation, in_place
 from maskllm.io import lease
@@ -173,6 +173,16 @@ def test_stored_folders_resume_and_a_newer_one_is_refused(base, tmp_path, monkey
     (folder / RECORD).write_text((folder / RECORD).read_text().replace('"version": 2', '"version": 3'))
     with pytest.raises(UserError, match="version 3"):
         generate(base, folder)
+
+
+def test_stored_tokens_are_learned_as_they_were_written():
+    documents = list(read_documents(TextOptions(data=(str(FIXTURES / "generated-v2"),))))
+    tokenizer, written = (
+        tiny_tokenizer(),
+        [each["written"]["reply"] for each in records(FIXTURES / "generated-v2")],
+    )
+    assert Encoder(tokenizer).texts(documents) == [[*ids, tokenizer.eos_token_id] for ids in written]
+    assert written != tokenizer([document.text for document in documents]).input_ids
 
 
 def test_the_bar_shows_the_last_part_of_a_burst_before_the_next_long_wait(base, tmp_path, capsys):

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from maskllm.config.common import ModelOptions
+from maskllm.config.generate import GenerationOptions
 from maskllm.errors import UserError
-from maskllm.inference.prompts import asked, with_ids
+from maskllm.inference.prompts import asked, load_prompts, with_ids
 from maskllm.inference.replies import Prompt
 from support.cli import run_cli, run_json
 from support.models import save_tiny_model, tiny_model, tiny_tokenizer
@@ -90,6 +91,18 @@ def test_earlier_calls_reach_a_template_that_wants_their_arguments_as_text():
     call = {"function": {"name": "tide", "arguments": {"port": "Dover"}}}
     turns = [turn("user", "a"), turn("assistant", "") | {"tool_calls": [call]}, turn("tool", "noon")]
     assert '{"port": "Dover"}' in tokenizer.decode(asked(Prompt(content=turns), tokenizer, chat=True).ids)
+
+
+@pytest.mark.parametrize(("name", "is_call"), [("llama3", True), ("qwen3", False)])
+def test_a_logged_answer_is_read_as_the_models_own_reply_would_be(name, is_call, tmp_path):
+    FAMILIES[name].tokenizer().save_pretrained(
+        save_tiny_model(tmp_path, vocab_size=520, eos_token_id=[513, 514])
+    )
+    answer = '{"name": "tide", "parameters": {}}'
+    (path := tmp_path / "log.jsonl").write_text(json.dumps({"prompt": "a", "completion": answer}))
+    options = GenerationOptions(model=str(tmp_path), prompts=path)
+    (prompt,) = with_ids(load_prompts(options), options)
+    assert (prompt.answer, prompt.calls) == (("", (("tide", {}),)) if is_call else (answer, ()))
 
 
 def test_a_text_file_has_a_prompt_on_each_line_however_it_was_saved(chat_model, tmp_path):
