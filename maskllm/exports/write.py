@@ -57,7 +57,8 @@ def export_model(
                 write_npz(mask, folder / NPZ_FILE)
             else:
                 notices += save_model(model, tokenizer, folder, shard_size)
-            (folder / "README.md").write_text(card or card_for(mask, format), "utf-8", errors="replace")
+            card = card or card_for(mask, format, source=str(model.name_or_path))
+            (folder / "README.md").write_text(card, "utf-8", errors="replace")
             pattern = None if mask.pattern is None else str(mask.pattern)
             changed = mask.weights_changed or stored_as.rounds or fp8_head
             ExportManifest(format, pattern, mask.method, shareable_name(mask.model), changed).save(folder)
@@ -72,7 +73,9 @@ def export_model(
     return notices
 
 
-def card_for(mask: Mask, format: str, report: RunReport | None = None, data: Sequence[str] = ()) -> str:
+def card_for(
+    mask: Mask, format: str, report: RunReport | None = None, data: Sequence[str] = (), source: str = ""
+) -> str:
     rounded = weight_format(format).rounds
     return model_card(
         model=mask.model,
@@ -82,6 +85,7 @@ def card_for(mask: Mask, format: str, report: RunReport | None = None, data: Seq
         format=format,
         data=report.data if report else data,
         report=report,
+        source=source,
     )
 
 

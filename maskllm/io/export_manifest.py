@@ -33,7 +33,7 @@ LOADED_FILES = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 _FIX = "Copy it again, or export again."
-_CHUNK = 16 << 20
+_CHUNK, _REQUEST = 1 << 20, 16 << 20  # bytes read at once: what the CPU's cache holds, or from a store
 
 
 @dataclass(frozen=True)
@@ -169,6 +169,6 @@ def checksums(files: dict[str, Location], sha256: bool = False) -> dict[str, str
 def _checksum(file: Location, stamp: Stamp, sha256: bool) -> str:
     digest: Any = hashlib.sha256() if sha256 else xxhash.xxh3_128()
     with file.open() as stream:
-        while chunk := stream.read(_CHUNK):
+        while chunk := stream.read(_CHUNK if file.is_local else _REQUEST):
             digest.update(chunk)
     return str(digest.hexdigest())

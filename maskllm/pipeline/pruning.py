@@ -49,7 +49,7 @@ def prune_to_folder(config: Config) -> tuple[dict[str, Any], int]:
         pruned = prune_model(model, tokenizer, config)
         mask = replace(pruned.mask, model=config.model)
         mask.save(folder / MASK_FILE)
-        card = card_for(mask, "hf", data=config.data if needs_text else ())
+        card = card_for(mask, "hf", data=config.data if needs_text else (), source=str(model.name_or_path))
         export_model(model, tokenizer, mask, folder / "model", card=card)
 
     layers = prunable_layers(model)

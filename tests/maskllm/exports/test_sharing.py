@@ -55,7 +55,10 @@ def test_no_command_passes_on_a_private_file_path_or_secret(source, tmp_path, mo
     flags = "--model", source, "--mask", "shared/pruned"
     notices = run_json("export", *flags, "--format", "packed", "--out", "shared/packed")["notices"]
     run_json("export", *flags, "--format", "npz", "--out", "shared/npz")
+    run_json("export", "--model", "shared/packed", "--out", "shared/again")
     assert leaks(tmp_path / "shared") == []
+    for export in ("pruned/model", "packed", "npz", "again"):
+        assert "license: mit" in (tmp_path / "shared" / export / "README.md").read_text()
     for name in (".env", "train.jsonl", "data/", "data_files", "tokenizer_file"):
         assert name in " ".join(notices)
     model = AutoModelForCausalLM.from_pretrained("shared/packed")
