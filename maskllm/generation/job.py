@@ -33,7 +33,8 @@ class GenerationJob:
     once: bool = False  # whether each prompt gets one greedy reply
 
 
-def job_for(options: GenerationOptions, once: bool = False) -> GenerationJob:
+def job_for(options: GenerationOptions, once: bool = False, chat: bool | None = None) -> GenerationJob:
+    """`chat` is given where earlier parts have settled it."""
     config, tokenizer = loading.load_config(options), loading.load_tokenizer(options)
     limit = min(LONGEST_TEXT, loading.window_length(config, options.seq_len))
     positions = loading.max_positions(config) or LONGEST_PROMPT + limit
@@ -41,7 +42,8 @@ def job_for(options: GenerationOptions, once: bool = False) -> GenerationJob:
     given = load_prompts(options, None if once else MOST_PROMPTS) if options.prompts else []
     if len(given) == MOST_PROMPTS and not once:
         log.warning("Only the first %s of --prompts are used.", f"{MOST_PROMPTS:,}")
-    chat, prompts = is_chat_model(options, tokenizer), []
+    chat = is_chat_model(options, tokenizer) if chat is None else chat and bool(tokenizer.chat_template)
+    prompts = []
     for prompt in given if once else (_or_opening(each, tokenizer, limit) for each in given):
         prompt = asked(prompt, tokenizer, chat and prompt.has_end, positions)
         if 0 < len(prompt.ids) < positions:

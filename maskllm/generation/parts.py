@@ -76,7 +76,8 @@ class Generation:
             return
         if done.engine and options.engine != "auto":
             require_made_from(out, "text", {"--engine": done.engine}, {"--engine": options.engine})
-        job = job or job_for(options, once=not tokens)
+        job = job or job_for(options, not tokens, done.chat if done.parts else None)
+        done.chat = job.chat
         wanted = math.ceil(tokens / job.limit / 2) if tokens else len(job.prompts)
         done.documents_per_part = done.documents_per_part or min(MOST_DOCUMENTS, wanted)
         done.parts_in_all = 0 if tokens else math.ceil(wanted / done.documents_per_part)

@@ -65,7 +65,7 @@ class OnVllm:
             detokenize=False,
         )
         asked = [{"prompt_token_ids": list(prompt.ids)} for prompt in prompts]
-        done = self.llm.generate(asked, settings, use_tqdm=how.progress and _bar)
+        done = self.llm.generate(asked, settings, use_tqdm=how.progress and _bar) if asked else []
         return [read(prompt, each.outputs[0].token_ids) for prompt, each in zip(prompts, done, strict=True)]
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ class Generated:
     parts: list[list[int]] = field(default_factory=list)  # the documents, tokens and bytes of each
     engine: str = ""  # that wrote the last part
     parts_in_all: int = 0  # where each prompt is answered once
+    chat: bool = True  # whether a chat template is used where there is one, as version 1 always did
 
     @property
     def documents(self) -> int:

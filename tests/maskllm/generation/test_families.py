@@ -10,6 +10,7 @@ from maskllm.config.generate import GenerationOptions
 from maskllm.data import IGNORED, Encoder, read_documents
 from maskllm.generation.parts import Generation
 from maskllm.inference.turns import is_chat_model
+from maskllm.io.generated import RECORD
 from maskllm.io.storage import Location
 from support.cli import run_json
 from support.data import jsonl
@@ -147,6 +148,12 @@ def test_a_base_model_that_ships_a_template_writes_documents_and_continues_promp
     assert not is_chat_model(GenerationOptions(model=model), tokenizer)
     assert {record["text"] for record in generate(model, tmp_path / "free", 10)} == {"The tide is high."}
     assert learned(tmp_path / "free", tokenizer, chat=False) == {(tuple(letters), tuple(letters))}
+
+    begun = {"version": 1, "made_from": {}, "documents_per_part": 1, "parts": [[0, 0, 0]]}
+    (old := tmp_path / "old").mkdir()
+    (old / RECORD).write_text(json.dumps(begun))
+    (old / "part-00000.jsonl").touch()
+    assert all("messages" in record for record in generate(model, old, 10))  # as version 1 began it
 
     prompts = jsonl(tmp_path / "prompts.jsonl", [{"system": "Be brief.", "prompt": "T"}, {"prompt": "T"}])
     records = generate(model, tmp_path / "asked", None, prompts=prompts)
