@@ -60,11 +60,11 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return refusal.response(path, error.headers)
 
 
-def create_app(model: ServedModel, metrics: Metrics, scrape: Scrape, key: str, vllm: object) -> FastAPI:
-    """`vllm` holds vLLM's handlers, or is None on another engine."""
+def create_app(model: ServedModel, metrics: Metrics, scrape: Scrape, key: str, handlers: Json) -> FastAPI:
+    """`handlers` are the engine's own, by path. They answer in place of our routes."""
     # FastAPI's own documentation pages load scripts from another site.
     app = FastAPI(title="maskllm", version=__version__, docs_url=None, redoc_url=None)
-    app.state.model, app.state.vllm, started = model, vllm, int(time.time())
+    app.state.model, app.state.handlers, started = model, handlers, int(time.time())
     app.router.route_class = GuardedRoute
     app.post("/v1/completions")(completions.completions)
     app.post("/v1/chat/completions")(chat.chat_completions)

@@ -61,18 +61,18 @@ class Model:
         self._context = serve.get_replica_context()
         self._peers = serve.get_deployment_handle(self._context.deployment, self._context.app_name)
         await self._model.warm_up()
-        self._vllm = None
+        self._handlers = {}
         if self._model.engine.name == "vllm":
-            from serve.routes.vllm_handlers import VllmHandlers
+            from serve.routes.vllm_handlers import vllm_handlers
 
-            self._vllm = await VllmHandlers.start(self._model)
+            self._handlers = await vllm_handlers(self._model)
         gc.freeze()  # else a full collection walks all of torch and vLLM, and stalls every stream
         log.info("Serving %s: %s", self._model.name, json.dumps(self.describe()))
 
     def __serve_build_asgi_app__(self) -> "FastAPI":
         from serve.app import create_app
 
-        return create_app(self._model, self._metrics, self._scrape, self._key, self._vllm)
+        return create_app(self._model, self._metrics, self._scrape, self._key, self._handlers)
 
     def describe(self) -> dict[str, Any]:
         return self._model.description | {"needs_key": bool(self._key)}

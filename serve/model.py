@@ -153,13 +153,6 @@ class ServedModel:
         if name not in (None, self.name):
             raise ApiError(f"This server has no such model. Set `model` to {self.name!r}.", 404, "model")
 
-    def check_fields(self, **given: object) -> None:
-        """Refuse any field that is set and that this engine would ignore."""
-        for name, value in given.items():
-            if value and name in self.engine.lacks:
-                fix = "Leave it out, or serve with the other engine."
-                raise ApiError(f"The {self.engine.name} engine does not support `{name}`. {fix}", param=name)
-
     def check_limits(self, param: str, texts: int = 0, tokens: int = 0) -> None:
         for count, limit, what in (
             (texts, self.options.max_texts, "texts (--max-texts)"),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from prometheus_client import Metric
 
@@ -15,6 +15,8 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for an impossible token: JSON has 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """vLLM answers OpenAI's routes by itself, so its engine reads only what the other routes set."""
+
     max_tokens: int  # 0 only scores the prompt
     min_tokens: int = 0  # before which nothing ends it
     stop_ids: frozenset[int] = frozenset()  # the only tokens that end a sequence
@@ -29,7 +31,6 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # how many alternatives go with each token's own log-probability
     score_prompt: bool = False
-    json_schema: dict[str, Any] | None = None
     top_p_decay: float = 0.0
     top_p_bound: float = 0.0
     banned_after: tuple[frozenset[int], frozenset[int]] | None = None  # after one of these, none of those
@@ -60,7 +61,6 @@ class Step(NamedTuple):
 class Engine(Protocol):
     name: str
     max_running: int  # sequences that it decodes at once
-    lacks: frozenset[str]  # the request fields that it cannot honour
 
     def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Step]:
         """At least one step. Closing the generator frees the sequence. Failures are `ApiError`s."""

@@ -71,7 +71,6 @@ class _Cohort:
 
 class TransformersEngine:
     name = "transformers"
-    lacks = frozenset({"response_format"})
 
     def __init__(self, model: PreTrainedModel, max_running: int) -> None:
         with torch.inference_mode():

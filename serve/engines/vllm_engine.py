@@ -16,7 +16,7 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
-from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.sampling_params import RequestOutputKind
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -112,7 +112,6 @@ def _token(id: int, logprobs: dict[int, Any] | None, count: int | None) -> Token
 
 class VllmEngine:
     name = "vllm"
-    lacks = frozenset({"top_p_decay", "top_p_bound", "prevent_newline_after_colon"})
 
     def __init__(self, options: DeploymentOptions, context: int, dtype: torch.dtype) -> None:
         try:
@@ -134,33 +133,26 @@ class VllmEngine:
 
     async def _score(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Step]:
         """vLLM always generates, and so refuses a full context. Have it write the prompt's last token."""
-        last = dataclasses.replace(sampling, max_tokens=1, temperature=0.0, json_schema=None)
+        last = dataclasses.replace(sampling, max_tokens=1, temperature=0.0)
         steps = [step async for step in self._run(prompt[:-1], last, only=prompt[-1:])] if prompt[:-1] else []
         yield Step([], [token for step in steps for token in step.prompt + step.tokens])
 
     async def _run(
         self, prompt: list[int], sampling: Sampling, only: list[int] | None = None
     ) -> AsyncGenerator[Step]:
-        schema, count = sampling.json_schema, sampling.logprobs
+        count = sampling.logprobs
         with _api_errors():
             params = SamplingParams(
                 max_tokens=sampling.max_tokens,
-                min_tokens=sampling.min_tokens,
                 stop_token_ids=sorted(sampling.stop_ids),
-                ignore_eos=schema is None,  # a grammar ends by the model's own EOS
+                ignore_eos=True,
                 temperature=sampling.temperature,
                 top_p=sampling.top_p,
                 top_k=sampling.top_k,
-                min_p=sampling.min_p,
                 seed=sampling.seed,
-                repetition_penalty=sampling.repetition_penalty,
-                presence_penalty=sampling.presence_penalty,
-                frequency_penalty=sampling.frequency_penalty,
-                logit_bias=sampling.logit_bias or None,
                 allowed_token_ids=only,
                 logprobs=count,
                 prompt_logprobs=count if sampling.score_prompt else None,
-                structured_outputs=None if schema is None else StructuredOutputsParams(json=schema),
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA,
             )
@@ -171,7 +163,7 @@ class VllmEngine:
                     if new.finish_reason == "abort":
                         raise engine_down()
                     if new.finish_reason == "error":
-                        raise ApiError("vLLM could not finish the request. Check its schema, if any.", 422)
+                        raise ApiError("vLLM could not finish the request.", 422)
                     logprobs = new.logprobs or [None] * len(new.token_ids)
                     scores = zip(prompt[1:], (output.prompt_logprobs or [])[1:], strict=False)
                     yield Step(

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from serve.beam import beam_search
 from serve.engines.base import MAX_SEED, Sampling
-from serve.errors import ApiError
+from serve.errors import ApiError, unsupported
 from serve.generation import Call, collect
 from serve.model import ServedModel
 from serve.routes.common import Body, CurrentCall, Items, Json
@@ -16,6 +16,7 @@ from serve.routes.openai import MAX_LOGPROBS
 
 _BEAM_FIELDS = {"stop_token", "length_penalty"}
 _COMMON_FIELDS = {"prompts", "tokens_to_generate", "add_BOS", "no_log", "beam_width"}
+_NOT_ON_VLLM = ("top_p_decay", "top_p_bound", "prevent_newline_after_colon")
 _RETIRED = {"max_len": "tokens_to_generate", "sentences": "prompts"}
 
 
@@ -117,7 +118,9 @@ async def _samples(call: Call, body: MegatronBody, prompts: list[list[int]]) -> 
 
 async def generate(body: MegatronBody, call: CurrentCall) -> Response:
     model = call.model
-    model.check_fields(**body.model_dump())
+    for name in _NOT_ON_VLLM:
+        if getattr(body, name) and model.engine.name == "vllm":
+            raise unsupported(name)
     model.check_limits("prompts", texts=len(body.prompts))
     prompts = await model.encode_prompts(body.prompts, "prompts")
     if body.add_BOS:

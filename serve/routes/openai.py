@@ -27,24 +27,6 @@ class StreamOptions(Body):
     include_obfuscation: bool = False  # padding against eavesdroppers, which no client reads
 
 
-class JsonSchema(Body):
-    name: str = "reply"
-    description: str | None = None
-    definition: Json = Field(alias="schema")
-    strict: bool | None = None  # the schema is always enforced
-
-
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("takes `json_schema` exactly when its `type` is json_schema")
-        return self
-
-
 class WithoutEffect(Body):
     """OpenAI's fields for its own billing, storage and routing. They do not change a reply."""
 
@@ -76,7 +58,9 @@ class SamplingBody(WithoutEffect):
     stop_token_ids: list[int] = Field([], max_length=300)
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=300)
     ignore_eos: bool = False
-    response_format: ResponseFormat | None = None
+    response_format: Annotated[
+        dict[Literal["type"], Literal["text"]] | None, must_be("of the type text, except on the vLLM engine")
+    ] = None
     stream: bool = False
     stream_options: StreamOptions | None = None
 
@@ -84,15 +68,7 @@ class SamplingBody(WithoutEffect):
     def _check_sampling(self) -> Self:
         if self.stream_options and not self.stream:
             raise ValueError("`stream_options` needs `stream`")
-        if self.ignore_eos and self._schema() is not None:
-            raise ValueError("`ignore_eos` cannot go with `response_format`")
         return self
-
-    def _schema(self) -> Json | None:
-        if self.response_format is None or self.response_format.type == "text":
-            return None
-        given = self.response_format.json_schema
-        return given.definition if given else {"type": "object"}
 
     @property
     def wants_usage(self) -> bool:
@@ -101,7 +77,6 @@ class SamplingBody(WithoutEffect):
     def check(self, model: ServedModel) -> None:
         model.check_name(self.model)
         model.check_limits("n", texts=self.n)
-        model.check_fields(response_format=self._schema() is not None)
         model.check_ids(map(int, self.logit_bias), "logit_bias")
         model.check_ids(self.stop_token_ids, "stop_token_ids")
 
@@ -124,7 +99,6 @@ class SamplingBody(WithoutEffect):
             logit_bias={int(id): bias for id, bias in self.logit_bias.items()},
             logprobs=logprobs,
             score_prompt=score_prompt,
-            json_schema=self._schema(),
         )
 
 

@@ -5,7 +5,8 @@ import copy
 import json
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
-from typing import Any, Self, cast
+from functools import partial
+from typing import Any, cast
 
 from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
@@ -41,19 +42,18 @@ HANDLERS = {
 }
 
 
-class VllmHandlers:
+async def vllm_handlers(model: ServedModel) -> Json:
+    engine, state, parser = cast(VllmEngine, model.engine), State(), model.options.tool_parser
+    args = make_arg_parser(FlexibleArgumentParser()).parse_args([])
+    vars(args).update(vars(engine.arguments), tool_call_parser=parser, enable_auto_tool_choice=bool(parser))
+    await init_app_state(engine.llm, state, args, ("generate",))
+    answer = _Handlers(engine.llm, state).answer
+    return {path: partial(answer, path) for path in HANDLERS}
+
+
+class _Handlers:
     def __init__(self, llm: Any, state: State) -> None:
         self._llm, self._state, self._large_turn = llm, state, asyncio.Lock()
-
-    @classmethod
-    async def start(cls, model: ServedModel) -> Self:
-        engine, state, parser = cast(VllmEngine, model.engine), State(), model.options.tool_parser
-        args = make_arg_parser(FlexibleArgumentParser()).parse_args([])
-        vars(args).update(
-            vars(engine.arguments), tool_call_parser=parser, enable_auto_tool_choice=bool(parser)
-        )
-        await init_app_state(engine.llm, state, args, ("generate",))
-        return cls(engine.llm, state)
 
     async def answer(self, path: str, request: Request) -> Response:
         call, size = Call(request.app.state.model, request.state.meter), len(await request.body())
@@ -81,16 +81,11 @@ class VllmHandlers:
             return await EventStream.begin(_events(result, client))
         if failure := getattr(result, "error", None):
             raise client.refusal(failure.model_dump())
-        for message in (choice.message for choice in getattr(result, "choices", ()) if "messages" in fields):
-            if not (message.content or message.tool_calls):  # an empty reply is "", as on the other engine
-                message.content = ""
         text = await call.model.in_thread(client.tokens, lambda: result.model_dump_json(by_alias=True))
         return Response(text, media_type="application/json")
 
 
 def _parsed(kind: Any, fields: Json) -> Any:
-    if fields.get("best_of") == fields.get("n", 1):
-        fields = {name: value for name, value in fields.items() if name != "best_of"}
     try:
         body = kind.model_validate(fields)
     except ValidationError as error:
@@ -117,8 +112,8 @@ async def _events(stream: AsyncGenerator[Any], client: MeteredClient) -> AsyncGe
                     yield f"event: {vars(event)['type']}\ndata: {event.model_dump_json(by_alias=True)}\n\n"
                 elif event.startswith('data: {"error"'):
                     raise client.refusal(json.loads(event.removeprefix("data:"))["error"])
-                else:  # as on the other engine, a delta with nothing to say still has `content`
-                    yield event.replace('"delta":{}', '"delta":{"content":""}')
+                else:
+                    yield event
     except ApiError:
         raise
     except Exception as error:  # vLLM would cut the stream off without a word

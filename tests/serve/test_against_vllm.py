@@ -119,10 +119,5 @@ def test_we_answer_as_vllm_serve_does(server, packed):
         theirs = list(pool.map(lambda request: outcome(stock, *request), requests))
         ours = list(pool.map(lambda request: outcome(server, *request), requests))
     assert sum(not isinstance(found, int) for found in theirs) > 200 < len(requests)
-    # The manual's one difference that the corpus meets: we answer this as if it had no `tool_choice`.
-    path, _, plain = ROUTES[1]
-    lenient = requests.index((path, plain | {"tool_choice": "auto"}))
-    assert theirs[lenient] == 400
-    theirs[lenient] = theirs[requests.index((path, plain))]
     different = [str(row) for row in zip(requests, ours, theirs, strict=True) if row[1] != row[2]]
     assert not different, "\n".join(different)

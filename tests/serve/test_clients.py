@@ -182,4 +182,4 @@ def test_the_chat_command(server, tokenizer, monkeypatch):
     chats = ["user: Hello", f"user: Hello\nassistant: {first}\nuser: And then?", "user: Bye"]
     read = sum(len(tokenizer.encode(f"<s>{text}\nassistant:")) for text in chats)
     assert server.metric("prompt_tokens_total") - before == read
-    assert (code, err.count("tokens/s"), err.count("--max-context")) == (1, 3, 1)
+    assert (code, err.count("tokens/s"), err.count("error: 400"), "context" in err) == (1, 3, 1, True)
