@@ -50,9 +50,6 @@ class Model:
 
         if ray.util.get_node_ip_address() == "127.0.0.1":
             _keep_on_loopback()
-        # A replica's engine never leaves its node. Unset, vLLM probes the network for an address.
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         if options.device == "auto" and not ray.get_gpu_ids():
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs, if any, were given to others
         self._key = key or api_key()

@@ -3,21 +3,22 @@
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import TypeVar, cast
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
+from maskllm.config.engine import EngineOptions
 from maskllm.config.serve import USUAL_RUNNING, DeploymentOptions
 from maskllm.errors import UserError
 from maskllm.evaluation import encode
+from maskllm.inference.engines import engine_for
+from maskllm.inference.turns import end_settings, stop_tokens
 from maskllm.kernels import kernel_name
 from maskllm.model import loading
 from maskllm.model.attention_sizes import common_heads
 from maskllm.model.weight_format import weight_format
 from maskllm.packed.spec import format_name, is_packed
-from serve.engines import choose_engine
 from serve.engines.base import Engine, Sampling
 from serve.errors import ApiError
 from serve.text import Vocabulary
@@ -35,9 +36,20 @@ def context_length(config: PreTrainedConfig, options: DeploymentOptions) -> int:
     return options.max_context or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
 
 
+def _on_vllm(options: DeploymentOptions) -> bool:
+    return engine_for(options.section(EngineOptions), gpu=True) == "vllm"  # for a server, on a CPU too
+
+
 def check_model(options: DeploymentOptions) -> PreTrainedConfig:
     """The checks that can be made without loading the weights."""
-    choose_engine(options)
+    for flag, given in (
+        ("--tensor-parallel", options.tensor_parallel > 1),
+        ("--tool-parser", options.tool_parser),
+        ("--reasoning-parser", options.reasoning_parser),
+        ("--vllm-args", options.vllm_args),
+    ):
+        if given and not _on_vllm(options):
+            raise UserError(f"{flag} needs the vLLM engine. Use --engine vllm, or leave {flag} out.")
     config = loading.load_config(options)
     context_length(config, options)
     heads = common_heads(config) if options.tensor_parallel > 1 else 1
@@ -50,31 +62,22 @@ def check_model(options: DeploymentOptions) -> PreTrainedConfig:
     return config
 
 
-def _end_tokens(options: DeploymentOptions, *sources: object) -> frozenset[int]:
-    """Chat models name the token that ends a turn in their generation config, which is optional."""
-    with suppress(OSError):
-        sources += (GenerationConfig.from_pretrained(loading.model_source(options.model)),)
-    known = [getattr(source, "eos_token_id", None) for source in sources]
-    return frozenset(id for ids in known for id in ([ids] if isinstance(ids, int) else ids or []))
-
-
 class ServedModel:
     engine: Engine
 
     def __init__(self, options: DeploymentOptions) -> None:
         config = check_model(options)
-        text_config = config.get_text_config()
         self.options, self.name = options, options.served_name or options.model
         self.context = context_length(config, options)
         self.window = min(self.context, loading.window_length(config, None))
         self.tokenizer = loading.load_tokenizer(options)
         self.vocabulary = Vocabulary(self.tokenizer)
-        self.vocabulary_size: int = text_config.vocab_size
-        self.end_tokens = _end_tokens(options, self.tokenizer, text_config)
+        self.vocabulary_size: int = config.get_text_config().vocab_size
+        self.end_tokens = frozenset(stop_tokens(self.tokenizer, end_settings(options)))
         self._large_jobs = ThreadPoolExecutor(1, "large-jobs")
         stored = cast(torch.dtype | None, config.dtype) or torch.float32
         dtype = stored if options.dtype == "auto" else getattr(torch, options.dtype)
-        device = self._start_vllm(dtype) if choose_engine(options) == "vllm" else self._start_transformers()
+        device = self._start_vllm(dtype) if _on_vllm(options) else self._start_transformers()
         kernel = "dense, as the model is not packed"
         if is_packed(config):
             kernel = kernel_name(device, dtype, weight_format(format_name(config)))

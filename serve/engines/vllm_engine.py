@@ -22,24 +22,19 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
+from maskllm.config.engine import EngineOptions
 from maskllm.config.file import suggestion
 from maskllm.config.serve import DeploymentOptions
 from maskllm.errors import UserError
-from maskllm.io.export_manifest import verify_packed
-from maskllm.model.loading import model_source
+from maskllm.inference.vllm_settings import vllm_arguments
 from serve.engines.base import Sampling, Step, Token
 from serve.errors import ApiError, engine_down
 
-_CPU_CACHE_BYTES = 4 << 30  # unset, vLLM takes most of the machine's memory
 # The first unindented line of the traceback that follows "EngineCore (or WorkerProc) failed to start."
 _LOGGED_CAUSE = re.compile(r"failed to start\.$[\s\S]*?ERROR [^\]\n]*\] ([\w.]+(?:: .*)?)$", re.MULTILINE)
 
 
 def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -> Any:
-    source = model_source(options.model)
-    if Path(source).is_dir() and not (Path(source) / "config.json").exists():
-        raise UserError(f"{options.model} is an adapter. Merge it first, or use --engine transformers.")
-    verify_packed(Path(source))
     for flag, parser, parsers in (
         ("--tool-parser", options.tool_parser, ToolParserManager.list_registered()),
         ("--reasoning-parser", options.reasoning_parser, ReasoningParserManager.list_registered()),
@@ -50,25 +45,14 @@ def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -
     if options.device != "auto" and on_cpu != (options.device == "cpu"):
         raise UserError(f"This vLLM build cannot use --device {options.device}. Use --engine transformers.")
     arguments = {
-        "model": source,
-        "trust_remote_code": options.trust_remote_code,
         "dtype": str(dtype).removeprefix("torch."),
-        "tensor_parallel_size": options.tensor_parallel,
-        "max_model_len": context,
         "max_num_seqs": options.max_running,
-        "generation_config": "vllm",  # the API's sampling defaults, and not the model's
         "served_model_name": [options.served_name or options.model],
         "reasoning_parser": options.reasoning_parser or "",
-        "language_model_only": True,  # else a request could make the server fetch a URL
         "renderer_num_workers": 2,
     }
-    if options.tensor_parallel > 1:
-        arguments["distributed_executor_backend"] = "mp"  # the replica already holds its GPUs
     if on_cpu:
-        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
-        # Left to bind its threads, every replica would take the same cores.
-        unbound = os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind"
-        if unbound and options.tensor_parallel == 1:
+        if options.tensor_parallel == 1 and os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
             # Only binding needs a worker process, and the engine would spin on a core while it waits for one.
             os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         os.environ["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // options.tensor_parallel))
@@ -78,10 +62,7 @@ def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -
         if name not in known:
             raise UserError(f"--vllm-args: vLLM has no engine argument {key}.{suggestion(name, known)}")
         arguments[name] = value
-    if on_cpu and arguments["enforce_eager"]:
-        # Else the first sampled request waits for a compiler.
-        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-    return AsyncEngineArgs(**arguments)
+    return AsyncEngineArgs(**vllm_arguments(options.section(EngineOptions), context, on_cpu, **arguments))
 
 
 def _worker_error() -> str | None:
