@@ -23,6 +23,7 @@ class TextDelta:
     pieces: list[str] = field(default_factory=list)  # each token's text, stop string included
     prompt: list[Token] = field(default_factory=list)
     finish_reason: str | None = None
+    stop_reason: str | int | None = None  # the string or token that ended it, unless that was the EOS
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,23 @@ class Call:
                 yield step
 
     async def chunks(
-        self, prompt: list[int], sampling: Sampling, stops: Sequence[str] = ()
+        self, prompt: list[int], sampling: Sampling, stops: Sequence[str] = (), keep_stop: bool = False
     ) -> AsyncGenerator[TextDelta]:
         """The last chunk, and only that, has a finish reason."""
         vocabulary = self.model.vocabulary
-        decoder, stop_filter, left = Decoder(vocabulary, prompt), StopFilter(stops), sampling.max_tokens
+        decoder, stop_filter, left = (
+            Decoder(vocabulary, prompt),
+            StopFilter(stops, keep_stop),
+            sampling.max_tokens,
+        )
         async with aclosing(self.steps(prompt, sampling)) as steps:
             async for step in steps:
                 chunk = TextDelta(prompt=step.prompt, finish_reason=None if left else "length")
                 for token in step.tokens:
                     left -= 1
                     ended = token.id in sampling.stop_ids
-                    piece = "" if ended or token.id in vocabulary.special else decoder.add(token.id)
+                    silent = token.id in vocabulary.special or (ended and not keep_stop)
+                    piece = "" if silent else decoder.add(token.id)
                     if ended or not left:
                         piece += decoder.flush()
                     chunk.tokens.append(token)
@@ -61,6 +67,10 @@ class Call:
                     if ended or stop_filter.stopped or not left:
                         chunk.text += stop_filter.held
                         chunk.finish_reason = "stop" if ended or stop_filter.stopped else "length"
+                        named = ended and (
+                            token.id != vocabulary.tokenizer.eos_token_id or sampling.ignore_eos
+                        )
+                        chunk.stop_reason = stop_filter.stopped or (token.id if named else None)
                         break
                 yield chunk
                 if chunk.finish_reason:
@@ -107,5 +117,5 @@ async def collect(streams: Sequence[AsyncGenerator[TextDelta]]) -> list[TextDelt
         whole.tokens += chunk.tokens
         whole.pieces += chunk.pieces
         whole.prompt += chunk.prompt
-        whole.finish_reason = chunk.finish_reason
+        whole.finish_reason, whole.stop_reason = chunk.finish_reason, chunk.stop_reason
     return wholes

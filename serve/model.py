@@ -25,15 +25,12 @@ from serve.text import Vocabulary
 
 T = TypeVar("T")
 
-DEFAULT_CONTEXT = 8192
+# What `vllm serve` takes from a generation config.
+_SAMPLING_DEFAULTS = (
+    *("temperature", "top_p", "top_k", "min_p", "max_new_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 LARGE_JOB = 32_768  # characters, bytes or tokens
-
-
-def context_length(config: PreTrainedConfig, options: DeploymentOptions) -> int:
-    limit = loading.max_positions(config)
-    if limit and options.max_context and options.max_context > limit:
-        raise UserError(f"--max-context is over the model's {limit} positions. Lower it.")
-    return options.max_context or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
 
 
 def _on_vllm(options: DeploymentOptions) -> bool:
@@ -51,7 +48,8 @@ def check_model(options: DeploymentOptions) -> PreTrainedConfig:
         if given and not _on_vllm(options):
             raise UserError(f"{flag} needs the vLLM engine. Use --engine vllm, or leave {flag} out.")
     config = loading.load_config(options)
-    context_length(config, options)
+    if (limit := loading.max_positions(config)) and (options.max_context or 0) > limit:
+        raise UserError(f"--max-context is over the model's {limit} positions. Lower it.")
     heads = common_heads(config) if options.tensor_parallel > 1 else 1
     if heads % options.tensor_parallel:
         fitting = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
@@ -62,46 +60,45 @@ def check_model(options: DeploymentOptions) -> PreTrainedConfig:
     return config
 
 
-class ServedModel:
-    engine: Engine
+def _start_engine(options: DeploymentOptions, dtype: torch.dtype) -> Engine:
+    if _on_vllm(options):
+        from serve.engines.vllm_engine import VllmEngine
 
+        return VllmEngine(options, dtype)
+    from serve.engines.transformers_engine import TransformersEngine
+
+    device, model = loading.pick_device(options), loading.load_model(options)
+    torch.nn.Module.to(model, device)
+    return TransformersEngine(model, options.max_running or USUAL_RUNNING, options.max_context)
+
+
+class ServedModel:
     def __init__(self, options: DeploymentOptions) -> None:
         config = check_model(options)
         self.options, self.name = options, options.served_name or options.model
-        self.context = context_length(config, options)
-        self.window = min(self.context, loading.window_length(config, None))
         self.tokenizer = loading.load_tokenizer(options)
         self.vocabulary = Vocabulary(self.tokenizer)
         self.vocabulary_size: int = config.get_text_config().vocab_size
-        self.end_tokens = frozenset(stop_tokens(self.tokenizer, end_settings(options)))
+        settings = end_settings(options)[0]  # the generation config, if the model has one
+        self.end_tokens = frozenset(stop_tokens(self.tokenizer, [settings]))
+        stated = {name: getattr(settings, name, None) for name in _SAMPLING_DEFAULTS}
+        self.defaults = {name: value for name, value in stated.items() if value is not None}
         self._large_jobs = ThreadPoolExecutor(1, "large-jobs")
         stored = cast(torch.dtype | None, config.dtype) or torch.float32
         dtype = stored if options.dtype == "auto" else getattr(torch, options.dtype)
-        device = self._start_vllm(dtype) if _on_vllm(options) else self._start_transformers()
+        self.engine = _start_engine(options, dtype)
+        self.context = self.engine.context
+        self.window = min(self.context, loading.window_length(config, None))
         kernel = "dense, as the model is not packed"
         if is_packed(config):
-            kernel = kernel_name(device, dtype, weight_format(format_name(config)))
+            kernel = kernel_name(self.engine.device, dtype, weight_format(format_name(config)))
         self.description = {
             "engine": self.engine.name,
-            "device": device.type,
+            "device": self.engine.device.type,
             "kernel": kernel,
             "max_model_len": self.context,
             "chat": bool(self.tokenizer.chat_template),
         }
-
-    def _start_vllm(self, dtype: torch.dtype) -> torch.device:
-        from serve.engines.vllm_engine import VllmEngine
-
-        self.engine = engine = VllmEngine(self.options, self.context, dtype)
-        return engine.device
-
-    def _start_transformers(self) -> torch.device:
-        from serve.engines.transformers_engine import TransformersEngine
-
-        device, model = loading.pick_device(self.options), loading.load_model(self.options)
-        torch.nn.Module.to(model, device)
-        self.engine = TransformersEngine(model, self.options.max_running or USUAL_RUNNING)
-        return device
 
     async def warm_up(self) -> None:
         """A replica counts as ready only once its model has answered."""
@@ -164,14 +161,16 @@ class ServedModel:
             if count > limit:
                 raise ApiError(f"`{param}` needs {count} of at most {limit} {what}. Split it.", param=param)
 
-    def check_room(self, prompts: list[list[int]], new_tokens: int, copies: int, param: str) -> None:
-        """Refuse prompts that are empty, or that leave no room for `new_tokens`."""
+    def rooms(self, prompts: list[list[int]], wanted: int, copies: int, param: str) -> list[int]:
+        """How many of the `wanted` tokens fit after each prompt. Refuses one that is empty or too long."""
         if not all(prompts):
             raise ApiError(f"`{param}` is empty. Give each prompt at least one token.", param=param)
-        if (longest := max(map(len, prompts))) + new_tokens > self.context:
+        if (longest := max(map(len, prompts))) + min(wanted, 1) > self.context:
             raise ApiError(
-                f"{longest} tokens of `{param}` and {new_tokens} new ones are over the context of "
-                f"{self.context} (--max-context). Shorten the prompt, or ask for fewer tokens.",
+                f"{longest} tokens of `{param}` leave no room in the context of {self.context} "
+                "(--max-context). Shorten the prompt.",
                 param=param,
             )
-        self.check_limits(param, tokens=copies * sum(len(prompt) + new_tokens for prompt in prompts))
+        rooms = [min(wanted, self.context - len(prompt)) for prompt in prompts]
+        self.check_limits(param, tokens=copies * (sum(map(len, prompts)) + sum(rooms)))
+        return rooms

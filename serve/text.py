@@ -81,18 +81,19 @@ class Decoder:
 class StopFilter:
     """Passes text on up to the first stop string, holding back what may turn out to begin one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
+        self._stops, self._keep_stop = stops, keep_stop
         self.held = ""
-        self.stopped = False
+        self.stopped = ""  # the stop string, once one has come
 
     def add(self, piece: str, may_stop: bool = True) -> str:
         text = self.held + piece
-        # The one that is complete first wins, however the text was cut into pieces.
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found and may_stop:
-            self.held, self.stopped = "", True
-            return text[: min(found)[1]]
+        # Of those that end in this piece, the one that is complete first wins, and then the one listed first.
+        starts = {stop: text.find(stop, max(0, len(self.held) - len(stop) + 1)) for stop in self._stops}
+        ends = {stop: start + len(stop) for stop, start in starts.items() if start >= 0}
+        if ends and may_stop:
+            self.held, self.stopped = "", min(ends, key=ends.__getitem__)
+            return text[: (ends if self._keep_stop else starts)[self.stopped]]
         open_ends = (i for i in range(len(text)) if any(s[:-1].startswith(text[i:]) for s in self._stops))
         cut = next(open_ends, len(text))
         self.held = text[cut:]

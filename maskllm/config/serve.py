@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 from maskllm.config.common import ModelOptions, TensorParallelOptions
 from maskllm.config.schema import Options, option
@@ -9,6 +10,21 @@ from maskllm.errors import UserError
 
 API_KEY_VARIABLE = "MASKLLM_API_KEY"
 USUAL_RUNNING = 64  # sequences at once, where neither --max-running nor vLLM says
+# vLLM's arguments that the routes, the limits or Ray's reservations must agree with.
+_OURS_TO_SET = {
+    "--model": ("model", "model_weights", "hf_config_path", "tokenizer", "revision", "tokenizer_revision"),
+    "--served-name": ("served_model_name",),
+    "--max-context": ("max_model_len",),
+    "--max-running": ("max_num_seqs",),
+    "--dtype": ("dtype",),
+    "--trust-remote-code": ("trust_remote_code",),
+    "--reasoning-parser": ("reasoning_parser",),
+    "--replicas": ("data_parallel_size", "data_parallel_size_local", "nnodes"),
+    "--tensor-parallel": (
+        *("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size"),
+        "distributed_executor_backend",
+    ),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +43,9 @@ class DeploymentOptions(TensorParallelOptions, ModelOptions):
         None, "CPUs for each replica. Default: an equal share of this machine, or 1 on a cluster.", minimum=1
     )
     max_context: int | None = option(
-        None, "The most tokens in a prompt plus its reply. Default: the model's, up to 8192.", minimum=2
+        None,
+        "The most tokens in a prompt plus its reply. Default: the model's, as far as memory allows.",
+        minimum=2,
     )
     max_running: int | None = option(
         None,
@@ -55,12 +73,18 @@ class DeploymentOptions(TensorParallelOptions, ModelOptions):
             raise UserError(
                 f"--max-replicas {self.max_replicas} is below --replicas {self.replicas}. Raise it."
             )
+        given = self.engine_arguments()
+        for flag, names in _OURS_TO_SET.items():
+            for name in given.keys() & names:
+                raise UserError(f"--vllm-args cannot set {name}. Use {flag}.")
+
+    def engine_arguments(self) -> dict[str, Any]:
         try:
-            valid = isinstance(json.loads(self.vllm_args or "{}"), dict)
-        except (ValueError, RecursionError):
-            valid = False
-        if not valid:
-            raise UserError("""--vllm-args must be a JSON object, such as '{"enforce_eager": true}'.""")
+            return {key.replace("-", "_"): value for key, value in json.loads(self.vllm_args or "{}").items()}
+        except (AttributeError, ValueError, RecursionError):
+            raise UserError(
+                """--vllm-args must be a JSON object, such as '{"enforce_eager": true}'."""
+            ) from None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,11 +3,14 @@
 import math
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from prometheus_client import Metric
 
 from serve.errors import not_finite
+
+if TYPE_CHECKING:
+    import torch
 
 MAX_SEED = 2**63 - 1
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for an impossible token: JSON has no infinity
@@ -20,6 +23,7 @@ class Sampling:
     max_tokens: int  # 0 only scores the prompt
     min_tokens: int = 0  # before which nothing ends it
     stop_ids: frozenset[int] = frozenset()  # the only tokens that end a sequence
+    ignore_eos: bool = False  # the EOS is then among them only by the client's wish
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -60,6 +64,8 @@ class Step(NamedTuple):
 
 class Engine(Protocol):
     name: str
+    device: "torch.device"
+    context: int  # the most tokens in a sequence
     max_running: int  # sequences that it decodes at once
 
     def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Step]:

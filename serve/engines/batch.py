@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -10,6 +11,11 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from maskllm.errors import UserError
 from maskllm.model.attention import changing_lengths
+from maskllm.model.attention_sizes import cached_values
+from maskllm.model.loading import max_positions
+from maskllm.model.placement import gpu_capacity
+
+_NO_STATED_LIMIT = 8192  # positions, for a model such as BLOOM
 
 
 def require_plain_cache(model: PreTrainedModel) -> None:
@@ -20,6 +26,15 @@ def require_plain_cache(model: PreTrainedModel) -> None:
             f"The transformers engine cannot batch {model.config.model_type} models, whose state is not a "
             "plain key-value cache. Use --engine vllm."
         )
+
+
+def fitting_context(model: PreTrainedModel) -> int:
+    """The model's positions, as far as one sequence fits in half of the memory that the weights leave."""
+    memory = gpu_capacity(model.device) if model.device.type == "cuda" else psutil.virtual_memory().total
+    logits = model.config.get_text_config().vocab_size  # a scored prompt has them for every token
+    token = (cached_values(model.config) + logits) * model.dtype.itemsize
+    fitting = (memory - model.get_memory_footprint()) // (2 * token)
+    return int(max(2, min(fitting, max_positions(model.config) or _NO_STATED_LIMIT)))
 
 
 def rope_switches(model: PreTrainedModel) -> set[int]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from serve.engines.base import Sampling, Step
-from serve.engines.batch import CachedBatch, prefill, require_plain_cache, rope_switches
+from serve.engines.batch import CachedBatch, fitting_context, prefill, require_plain_cache, rope_switches
 from serve.engines.sampler import Sampler, score
 from serve.errors import ApiError, engine_down, out_of_memory
 
@@ -72,10 +72,11 @@ class _Cohort:
 class TransformersEngine:
     name = "transformers"
 
-    def __init__(self, model: PreTrainedModel, max_running: int) -> None:
+    def __init__(self, model: PreTrainedModel, max_running: int, context: int | None = None) -> None:
         with torch.inference_mode():
             require_plain_cache(model)
         self.device, self.max_running = model.device, max_running
+        self.context = context or fitting_context(model)
         self._model, self._switches = model, rope_switches(model)
         self._groups = [_Cohort(CachedBatch(model)) for _ in range(len(self._switches) + 1)]
         self._running: list[_Sequence] = []

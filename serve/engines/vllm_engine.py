@@ -1,24 +1,28 @@
 """The vLLM engine: `AsyncLLM`, with continuous batching and tensor parallelism."""
 
 import dataclasses
-import json
 import os
 import re
+import tempfile
 import uuid
+from argparse import ArgumentError, Namespace
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+import yaml
 from prometheus_client import REGISTRY, Metric
 from vllm import AsyncEngineArgs, SamplingParams
+from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
 from vllm.reasoning import ReasoningParserManager
 from vllm.sampling_params import RequestOutputKind
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
@@ -30,11 +34,30 @@ from maskllm.inference.vllm_settings import vllm_arguments
 from serve.engines.base import Sampling, Step, Token
 from serve.errors import ApiError, engine_down
 
+_AS_MUCH_AS_FITS = -1
 # The first unindented line of the traceback that follows "EngineCore (or WorkerProc) failed to start."
 _LOGGED_CAUSE = re.compile(r"failed to start\.$[\s\S]*?ERROR [^\]\n]*\] ([\w.]+(?:: .*)?)$", re.MULTILINE)
 
 
-def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -> Any:
+def _parsed(given: dict[str, Any]) -> Namespace:
+    """What `vllm serve --config` makes of these keys. The others have its defaults."""
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    for name in given.keys() - known:
+        raise UserError(f"--vllm-args: vLLM has no engine argument {name}.{suggestion(name, known)}")
+    parser = make_arg_parser(FlexibleArgumentParser(exit_on_error=False))
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump({name.replace("_", "-"): value for name, value in given.items()}, file)
+        words = parser.load_config_file(file.name)
+    try:
+        parsed, left = parser.parse_known_args(words)
+    except ArgumentError as error:
+        raise UserError(f"--vllm-args: {' '.join(str(error).split())}") from error
+    for word in filter(None, [parsed.model_tag, *left]):
+        raise UserError(f"--vllm-args: vLLM does not take {word} in `{' '.join(words)}`. Check its type.")
+    return cast(Namespace, parsed)
+
+
+def _engine_args(options: DeploymentOptions, dtype: torch.dtype) -> Namespace:
     for flag, parser, parsers in (
         ("--tool-parser", options.tool_parser, ToolParserManager.list_registered()),
         ("--reasoning-parser", options.reasoning_parser, ReasoningParserManager.list_registered()),
@@ -47,6 +70,7 @@ def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -
     arguments = {
         "dtype": str(dtype).removeprefix("torch."),
         "max_num_seqs": options.max_running,
+        "generation_config": "auto",
         "served_model_name": [options.served_name or options.model],
         "reasoning_parser": options.reasoning_parser or "",
         "renderer_num_workers": 2,
@@ -56,13 +80,11 @@ def _engine_args(options: DeploymentOptions, context: int, dtype: torch.dtype) -
             # Only binding needs a worker process, and the engine would spin on a core while it waits for one.
             os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         os.environ["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // options.tensor_parallel))
-    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    for key, value in json.loads(options.vllm_args or "{}").items():
-        name = key.replace("-", "_")
-        if name not in known:
-            raise UserError(f"--vllm-args: vLLM has no engine argument {key}.{suggestion(name, known)}")
-        arguments[name] = value
-    return AsyncEngineArgs(**vllm_arguments(options.section(EngineOptions), context, on_cpu, **arguments))
+    parsed = _parsed(given := options.engine_arguments())
+    arguments |= {name: getattr(parsed, name) for name in given}
+    context = options.max_context or _AS_MUCH_AS_FITS
+    vars(parsed).update(vllm_arguments(options.section(EngineOptions), context, on_cpu, **arguments))
+    return parsed
 
 
 def _worker_error() -> str | None:
@@ -94,11 +116,12 @@ def _token(id: int, logprobs: dict[int, Any] | None, count: int | None) -> Token
 class VllmEngine:
     name = "vllm"
 
-    def __init__(self, options: DeploymentOptions, context: int, dtype: torch.dtype) -> None:
+    def __init__(self, options: DeploymentOptions, dtype: torch.dtype) -> None:
         try:
-            self.arguments = _engine_args(options, context, dtype)
+            self.arguments = _engine_args(options, dtype)
+            settings = AsyncEngineArgs.from_cli_args(self.arguments)
             # Only as a server does vLLM choose its batch sizes by the GPU.
-            self.llm = AsyncLLM.from_engine_args(self.arguments, usage_context=UsageContext.OPENAI_API_SERVER)
+            self.llm = AsyncLLM.from_engine_args(settings, usage_context=UsageContext.OPENAI_API_SERVER)
         except UserError:
             raise
         except Exception as error:  # vLLM raises many types, bare assertions among them
@@ -107,6 +130,7 @@ class VllmEngine:
                 f"vLLM did not start. {cause.rstrip('.')}. Fix that, or use --engine transformers."
             ) from error
         self.device = torch.device(current_platform.device_type)
+        self.context: int = self.llm.model_config.max_model_len
         self.max_running: int = self.llm.vllm_config.scheduler_config.max_num_seqs
 
     def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Step]:

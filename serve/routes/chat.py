@@ -59,7 +59,9 @@ class Conversation(Body):
 
 
 class ChatBody(Conversation, SamplingBody):
-    max_tokens: int | None = Field(None, ge=1, description="Default: the rest of the context.")
+    max_tokens: int | None = Field(
+        None, ge=1, description="Default: the model's, or the rest of the context."
+    )
     max_completion_tokens: int | None = Field(None, ge=1, description="The same as `max_tokens`.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -119,8 +121,11 @@ async def chat_completions(body: ChatBody, call: CurrentCall, request: Request) 
     body.check(model)
     prompt = await model.in_thread(len(await request.body()), lambda: _prompt(model, body))
     room = min(model.context, model.options.max_request_tokens // body.n) - len(prompt)
-    max_tokens = body.max_completion_tokens or body.max_tokens or max(1, room)
-    model.check_room([prompt], max_tokens, body.n, "messages")
+    max_tokens = (
+        body.max_completion_tokens
+        or body.max_tokens
+        or max(1, min(room, model.defaults.get("max_new_tokens", room)))
+    )
     begun: set[int] = set()
 
     def render(index: int, chunk: TextDelta) -> Json:

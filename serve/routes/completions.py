@@ -13,15 +13,13 @@ from serve.routes.common import CurrentCall, Items, Json, must_be
 from serve.routes.openai import MAX_LOGPROBS, SamplingBody, reply
 from serve.text import Vocabulary
 
-_DEFAULT_TOKENS = 16
-
 
 class CompletionBody(SamplingBody):
     prompt: Annotated[
         str | Items[str] | Items[int] | Items[Items[int]],
         must_be("a string, a list of token ids, or a list of either"),
     ] = Field(examples=["Once upon a time"])
-    max_tokens: int | None = Field(None, ge=0, description="Default: 16, or as many as fit.")
+    max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
     best_of: int | None = Field(None, description="Only the value of `n` is supported.")
@@ -85,10 +83,7 @@ async def completions(body: CompletionBody, call: CurrentCall) -> Response:
     if not all(given):
         raise ApiError("`prompt` is empty. Give each prompt some text or token ids.", param="prompt")
     prompts = await model.encode_prompts(given, "prompt")
-    fitting = max(1, min(_DEFAULT_TOKENS, model.context - max(map(len, prompts))))
-    max_tokens = fitting if body.max_tokens is None else body.max_tokens
-    model.check_room(prompts, max_tokens, body.n, "prompt")
-    sampling = body.sampling(model, max_tokens, body.logprobs, body.echo and body.logprobs is not None)
+    sampling = body.sampling(model, body.max_tokens, body.logprobs, body.echo and body.logprobs is not None)
     choices = [
         _Choice(model.vocabulary, body, text, ids)
         for text, ids in zip(given, prompts, strict=True)

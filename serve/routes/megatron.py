@@ -125,7 +125,8 @@ async def generate(body: MegatronBody, call: CurrentCall) -> Response:
     prompts = await model.encode_prompts(body.prompts, "prompts")
     if body.add_BOS:
         prompts = _with_bos(model, prompts)
-    model.check_room(prompts, body.tokens_to_generate, 1, "prompts")
+    if (room := min(model.rooms(prompts, body.tokens_to_generate, 1, "prompts"))) < body.tokens_to_generate:
+        raise ApiError(f"The context (--max-context) has room for {room} of `tokens_to_generate`. Lower it.")
     if body.beam_width:
         return JSONResponse(await _beams(call, body, prompts[0], body.beam_width))
     return JSONResponse(await _samples(call, body, prompts))

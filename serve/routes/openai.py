@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from fastapi import Response
@@ -40,6 +41,8 @@ class WithoutEffect(Body):
 
 
 class SamplingBody(WithoutEffect):
+    """Where the model's generation config has a value, that is the default."""
+
     model: str | None = None
     n: int = Field(1, ge=1)
     temperature: float = Field(1.0, ge=0, le=2)
@@ -58,6 +61,7 @@ class SamplingBody(WithoutEffect):
     stop_token_ids: list[int] = Field([], max_length=300)
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=300)
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
     response_format: Annotated[
         dict[Literal["type"], Literal["text"]] | None, must_be("of the type text, except on the vLLM engine")
     ] = None
@@ -85,17 +89,21 @@ class SamplingBody(WithoutEffect):
     ) -> Sampling:
         if self.min_tokens > max_tokens:
             raise ApiError(f"`min_tokens` is over the {max_tokens} of `max_tokens`.", param="min_tokens")
+        own = self.model_copy(
+            update={k: v for k, v in model.defaults.items() if k not in self.model_fields_set}
+        )
         return Sampling(
             max_tokens=max_tokens,
             min_tokens=self.min_tokens,
             stop_ids=frozenset(self.stop_token_ids).union(() if self.ignore_eos else model.end_tokens),
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            temperature=self.temperature if self.top_p else 0.0,
-            top_p=self.top_p or 1.0,
-            top_k=min(max(self.top_k, 0), model.vocabulary_size),
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
+            ignore_eos=self.ignore_eos,
+            min_p=own.min_p,
+            repetition_penalty=own.repetition_penalty,
+            temperature=own.temperature if own.top_p else 0.0,
+            top_p=own.top_p or 1.0,
+            top_k=min(max(own.top_k, 0), model.vocabulary_size),
+            presence_penalty=own.presence_penalty,
+            frequency_penalty=own.frequency_penalty,
             logit_bias={int(id): bias for id, bias in self.logit_bias.items()},
             logprobs=logprobs,
             score_prompt=score_prompt,
@@ -111,9 +119,16 @@ async def reply(
     render: Callable[[int, TextDelta], Json],
 ) -> Response:
     """Generate `n` choices for each prompt. `render` gives a choice's fields from its index and a chunk."""
+    param = "prompt" if kind == "text_completion" else "messages"
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
     copies = [sampling.seeded(body.seed, copy) for copy in range(body.n)]
-    streams = [call.chunks(prompt, copy, stops) for prompt in prompts for copy in copies]
+    streams = [
+        call.chunks(prompt, replace(copy, max_tokens=room), stops, body.include_stop_str_in_output)
+        for prompt, room in zip(
+            prompts, call.model.rooms(prompts, sampling.max_tokens, body.n, param), strict=True
+        )
+        for copy in copies
+    ]
     head = {
         "id": f"{'cmpl' if kind == 'text_completion' else 'chatcmpl'}-{uuid.uuid4().hex}",
         "object": kind,
@@ -122,7 +137,8 @@ async def reply(
     }
 
     def choice(index: int, chunk: TextDelta) -> Json:
-        return {"index": index, **render(index, chunk), "finish_reason": chunk.finish_reason}
+        ending = {"finish_reason": chunk.finish_reason, "stop_reason": chunk.stop_reason}
+        return {"index": index, **render(index, chunk), **ending}
 
     def usage(generated: int) -> Json:
         read = sum(map(len, prompts))

@@ -12,7 +12,6 @@ from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
 from starlette.datastructures import State
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
-from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
@@ -22,7 +21,6 @@ from vllm.entrypoints.serve.tokenize.protocol import (
     TokenizeChatRequest,
     TokenizeCompletionRequest,
 )
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from serve.engines.vllm_engine import VllmEngine
 from serve.errors import ApiError, unsupported
@@ -44,9 +42,8 @@ HANDLERS = {
 
 async def vllm_handlers(model: ServedModel) -> Json:
     engine, state, parser = cast(VllmEngine, model.engine), State(), model.options.tool_parser
-    args = make_arg_parser(FlexibleArgumentParser()).parse_args([])
-    vars(args).update(vars(engine.arguments), tool_call_parser=parser, enable_auto_tool_choice=bool(parser))
-    await init_app_state(engine.llm, state, args, ("generate",))
+    vars(engine.arguments).update(tool_call_parser=parser, enable_auto_tool_choice=bool(parser))
+    await init_app_state(engine.llm, state, engine.arguments, ("generate",))
     answer = _Handlers(engine.llm, state).answer
     return {path: partial(answer, path) for path in HANDLERS}
 

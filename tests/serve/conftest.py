@@ -22,7 +22,9 @@ def packed(tmp_path_factory):
 @pytest.fixture(scope="session")
 def stock(plain):
     """The oracle: stock transformers on the `hf` export."""
-    return transformers.AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False)
+    model.generation_config.update(do_sample=False, temperature=None, max_new_tokens=None)
+    return model
 
 
 @pytest.fixture(scope="session", params=["transformers", "vllm"])

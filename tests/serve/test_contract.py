@@ -12,7 +12,7 @@ import torch
 from support.cli import run_json
 from support.models import english
 from support.ray import wait_until
-from support.serving import KEY, NAME, POSITIONS
+from support.serving import DEFAULTS, END_OF_TURN, KEY, NAME, POSITIONS
 
 COMPLETIONS, CHAT, PERPLEXITY = "/v1/completions", "/v1/chat/completions", "/v1/perplexity"
 PROMPT = "The assert statement is a convenient way"
@@ -93,16 +93,53 @@ def test_a_stream_adds_up_to_the_whole_reply(server, more):
             assert [x for part in parts for x in part["logprobs"][field]] == choice["logprobs"][field]
 
 
-def test_stop_strings_and_end_of_text(server):
-    text = complete(server, max_tokens=40)["text"]
+def test_every_kind_of_stop_and_its_reason(server, stock, tokenizer):
+    """On the vLLM engine these are vLLM's own answers, so the other engine is held to them."""
+
+    def ending(**body):
+        body = {"prompt": PROMPT, "temperature": 0, "max_tokens": 40} | body
+        (choice,) = server.post(COMPLETIONS, **body)["choices"]
+        parts = [event["choices"][0] for event in server.events(COMPLETIONS, **body)]
+        reasons = choice["finish_reason"], choice["stop_reason"]
+        assert "".join(part["text"] for part in parts) == choice["text"]
+        assert (parts[-1]["finish_reason"], parts[-1]["stop_reason"]) == reasons
+        return choice["text"], *reasons
+
+    text, *reasons = ending()
+    assert reasons == ["length", None]
     stop = next(text[i : i + 7] for i in range(10, len(text)) if text[i : i + 7].isascii())
-    stopped = complete(server, max_tokens=40, stop=["never said", stop])
-    assert (stopped["text"], stopped["finish_reason"]) == (text[: text.index(stop)], "stop")
-    events = server.events(COMPLETIONS, prompt=PROMPT, temperature=0, max_tokens=40, stop=stop)
-    assert "".join(event["choices"][0]["text"] for event in events) == stopped["text"]
-    ended = complete(server, logit_bias={EOS: 100})
-    assert (ended["text"], ended["finish_reason"]) == ("", "stop")
-    assert complete(server, logit_bias={EOS: 100}, ignore_eos=True)["finish_reason"] == "length"
+    before = text[: text.index(stop)]
+    assert ending(stop=["never said", stop]) == (before, "stop", stop)
+    assert ending(stop=stop, include_stop_str_in_output=True) == (before + stop, "stop", stop)
+    assert ending(stop=[stop[1:], stop]) == (before + stop[0], "stop", stop[1:])
+    assert ending(logit_bias={EOS: 100}) == ("", "stop", None)
+    assert ending(logit_bias={END_OF_TURN: 100}) == ("", "stop", END_OF_TURN)
+    for token in (EOS, END_OF_TURN):
+        assert ending(logit_bias={token: 100}, ignore_eos=True) == ("", "length", None)
+    assert ending(logit_bias={EOS: 100}, ignore_eos=True, stop_token_ids=[EOS]) == ("", "stop", EOS)
+    (letter,) = tokenizer.encode("q")
+    stutter = {"logit_bias": {letter: 100}}
+    assert ending(**stutter, stop_token_ids=[letter]) == ("", "stop", letter)
+    assert ending(**stutter, stop_token_ids=[letter], include_stop_str_in_output=True) == (
+        "q",
+        "stop",
+        letter,
+    )
+    assert ending(**stutter, stop="qqq", max_tokens=3) == ("", "stop", "qqq")
+    assert ending(**stutter, stop=["qqqqz", "qq"], min_tokens=3) == ("qq", "stop", "qq")
+    assert ending(**stutter, prompt=[5] * (POSITIONS - 2)) == ("qq", "length", None)
+
+
+def test_the_generation_config_gives_the_defaults(server):
+    def chat(**body):
+        reply = server.post(CHAT, messages=HELLO, seed=3, ignore_eos=True, **body)
+        return reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"]
+
+    length = DEFAULTS["max_new_tokens"]
+    neutral = {"max_tokens": length, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
+    assert chat() == chat(temperature=DEFAULTS["temperature"], **neutral) != chat(temperature=1)
+    assert chat(max_tokens=length + 1)[1] == length + 1
+    assert server.post(COMPLETIONS, prompt=PROMPT, ignore_eos=True)["usage"]["completion_tokens"] == 16
 
 
 def test_a_seed_repeats_and_choices_differ(server):
@@ -174,11 +211,6 @@ def test_tokenising_and_the_models_own_card(server, tokenizer):
     )
     assert server.http.get(f"/v1/models/{NAME}").json() == server.http.get("/v1/models").json()["data"][0]
     assert server.http.get("/v1/models/other").status_code == 404
-
-
-def test_a_prompt_may_nearly_fill_the_context(server):
-    reply = server.post(COMPLETIONS, prompt=[5] * (POSITIONS - 2), max_tokens=2, ignore_eos=True)
-    assert reply["usage"]["total_tokens"] == POSITIONS
 
 
 @pytest.mark.parametrize("count", [0, 3])

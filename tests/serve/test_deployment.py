@@ -30,6 +30,8 @@ from support.serving import ended, serving, wait_slowly
         (["--replicas", 3, "--max-replicas", 2], "below --replicas"),
         (["--engine", "transformers", "--tensor-parallel", 2], "needs the vLLM engine"),
         (["--vllm-args", "[1]"], "JSON object"),
+        (["--vllm-args", '{"max-model-len": 9}'], "Use --max-context"),
+        (["--vllm-args", '{"pipeline_parallel_size": 2}'], "Use --tensor-parallel"),
         pytest.param(
             ["--engine", "vllm", "--tensor-parallel", 3],
             "Use one of 1, 2, 4",

@@ -66,10 +66,5 @@ def test_a_stop_string_is_found_however_the_text_is_cut(pieces, stops):
     text, stop_filter, passed = "".join(pieces), StopFilter(stops), ""
     for piece in pieces:
         passed += "" if stop_filter.stopped else stop_filter.add(piece)
-    cuts = (
-        end - len(s)
-        for end in range(len(text) + 1)
-        for s in sorted(stops, key=len)[::-1]
-        if text[:end].endswith(s)
-    )
+    cuts = (end - len(s) for end in range(len(text) + 1) for s in stops if text[:end].endswith(s))
     assert passed + stop_filter.held == text[: next(cuts, None)]

@@ -1,6 +1,7 @@
 import asyncio
 from contextlib import closing
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -71,6 +72,16 @@ def test_a_prompt_that_runs_out_of_memory_fails_alone():
     with closing(TransformersEngine(model, 2)) as engine:
         short, long = asyncio.run(together())
     assert (len(short), long.status) == (30, 503)
+
+
+def test_the_context_is_the_models_as_far_as_memory_allows():
+    def context(positions):
+        with closing(TransformersEngine(tiny_model(max_position_embeddings=positions), 1)) as engine:
+            return engine.context
+
+    assert context(131_072) == 131_072
+    token = 4 * (2 * 2 * 32 + 512)  # float32 keys and values of two layers, and the logits
+    assert 0.4 < context(1 << 40) * token / psutil.virtual_memory().total <= 0.5
 
 
 def test_a_model_without_a_key_value_cache_is_refused():

@@ -22,6 +22,8 @@ from support.sparse import random_mask
 KEY = "a-key-that-no-log-may-hold"
 NAME = "tiny"
 POSITIONS = 4096
+END_OF_TURN = 0  # a second EOS, which only the generation config names
+DEFAULTS = {"temperature": 0.7, "max_new_tokens": 40}
 SMALL_CACHE = '{"kv_cache_memory_bytes": 67108864}'
 TEMPLATE = (
     "{% if messages[0].role == 'assistant' %}{{ raise_exception('The user speaks first.') }}{% endif %}"
@@ -36,6 +38,7 @@ def save_export(folder, format):
     """A 2:4 chat model with one fused set partly dense, and one other layer dense."""
     # Wide weights, so that the model's choices are far from ties and from a uniform guess.
     model = tiny_model(max_position_embeddings=POSITIONS, hidden_size=128, initializer_range=0.15)
+    model.generation_config.update(do_sample=True, eos_token_id=[2, END_OF_TURN], **DEFAULTS)
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = TEMPLATE
     mask = random_mask(model, ["layers.0.self_attn.k_proj", "layers.1.mlp.down_proj"])
