@@ -18,6 +18,7 @@ from maskllm.errors import UserError
 from serve.access import api_key
 from serve.errors import RETRY_SECONDS
 from serve.metrics import Metrics, render
+from serve.weights import weights_name
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -45,7 +46,7 @@ def _keep_on_loopback() -> None:
 class Model:
     """One replica: an engine, and the app in front of it."""
 
-    async def __init__(self, options: DeploymentOptions, key: str) -> None:  # type: ignore[misc]
+    async def __init__(self, options: DeploymentOptions, weights: str, key: str) -> None:  # type: ignore[misc]
         from serve.model import ServedModel  # only replicas need torch
 
         if ray.util.get_node_ip_address() == "127.0.0.1":
@@ -53,7 +54,7 @@ class Model:
         if options.device == "auto" and not ray.get_gpu_ids():
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs, if any, were given to others
         self._key = key or api_key()
-        self._model = ServedModel(options)
+        self._model = ServedModel(options, weights)
         self._metrics = Metrics(self._model.engine)
         self._context = serve.get_replica_context()
         self._peers = serve.get_deployment_handle(self._context.deployment, self._context.app_name)
@@ -75,7 +76,7 @@ class Model:
         return self._model.description | {"needs_key": bool(self._key)}
 
     async def snapshot(self) -> list["Metric"]:
-        return self._metrics.snapshot(self._context.replica_id.unique_id)
+        return self._metrics.snapshot(replica=self._context.replica_id.unique_id, weights=self._model.weights)
 
     async def _scrape(self) -> bytes:
         """A scrape lands on one replica, so that one asks the others."""
@@ -125,7 +126,7 @@ def application(options: DeploymentOptions, attempts: int = 3) -> serve.Applicat
         logging_config={"enable_access_log": False},
         **size,
     )
-    return deployment.bind(options.section(DeploymentOptions), api_key())
+    return deployment.bind(options.section(DeploymentOptions), weights_name(options), api_key())
 
 
 def build(args: dict[str, Any]) -> serve.Application:

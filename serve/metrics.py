@@ -38,11 +38,11 @@ class Metrics:
         finally:
             (self.running if meter.started else self.waiting).dec()
 
-    def snapshot(self, replica: str) -> list[Metric]:
+    def snapshot(self, **labels: str) -> list[Metric]:
         families = [*self._registry.collect(), *self._engine.metrics()]
         for family in families:
             samples = (sample for sample in family.samples if not sample.name.endswith("_created"))
-            family.samples = [s._replace(labels=s.labels | {"replica": replica}) for s in samples]
+            family.samples = [s._replace(labels=s.labels | labels) for s in samples]
         return families
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar, cast
 
 import torch
@@ -22,6 +23,7 @@ from maskllm.packed.spec import format_name, is_packed
 from serve.engines.base import Engine, Sampling
 from serve.errors import ApiError
 from serve.text import Vocabulary
+from serve.weights import source_of, weights_name
 
 T = TypeVar("T")
 
@@ -68,14 +70,17 @@ def _start_engine(options: DeploymentOptions, dtype: torch.dtype) -> Engine:
     from serve.engines.transformers_engine import TransformersEngine
 
     device, model = loading.pick_device(options), loading.load_model(options)
-    torch.nn.Module.to(model, device)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.to(device, copy=True)  # a mapped file could be written over
     return TransformersEngine(model, options.max_running or USUAL_RUNNING, options.max_context)
 
 
 class ServedModel:
-    def __init__(self, options: DeploymentOptions) -> None:
+    def __init__(self, options: DeploymentOptions, weights: str) -> None:
+        """`weights` names those that the deployment began with. No others are served."""
+        self.name, self.weights = options.served_name or options.model, weights
+        self.options = options = replace(options, model=source_of(options, weights), served_name=self.name)
         config = check_model(options)
-        self.options, self.name = options, options.served_name or options.model
         self.tokenizer = loading.load_tokenizer(options)
         self.vocabulary = Vocabulary(self.tokenizer)
         self.vocabulary_size: int = config.get_text_config().vocab_size
@@ -87,6 +92,11 @@ class ServedModel:
         stored = cast(torch.dtype | None, config.dtype) or torch.float32
         dtype = stored if options.dtype == "auto" else getattr(torch, options.dtype)
         self.engine = _start_engine(options, dtype)
+        if weights_name(options) != weights:
+            self.engine.close()
+            raise UserError(
+                f"{options.model} was replaced while it was being loaded. Start the server again."
+            )
         self.context = self.engine.context
         self.window = min(self.context, loading.window_length(config, None))
         kernel = "dense, as the model is not packed"
@@ -96,6 +106,7 @@ class ServedModel:
             "engine": self.engine.name,
             "device": self.engine.device.type,
             "kernel": kernel,
+            "system_fingerprint": weights,
             "max_model_len": self.context,
             "chat": bool(self.tokenizer.chat_template),
         }

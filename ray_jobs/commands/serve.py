@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 APPLICATION = "maskllm"
 _NOTICE_SECONDS = 8
+_WATCH_SECONDS = 2
 _PROXY_SETTINGS = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30",  # at Ray's 15, it is killed on a busy machine
     "RAY_SERVE_PROXY_GC_THRESHOLD": "50000",  # at Ray's 700, the collector takes a tenth of its time
@@ -57,9 +58,12 @@ def main(config: Config) -> Result:
             (handle,) = serve.run_many([target], wait_for_applications_running=False)
             if _wait_until_ready(stop):
                 data |= handle.describe.remote().result()
-                log.info("Engine: %(engine)s, on %(device)s. Kernel: %(kernel)s.", data)
+                log.info(
+                    "Engine: %(engine)s, on %(device)s. Kernel: %(kernel)s. Weights: %(system_fingerprint)s.",
+                    data,
+                )
                 log.info("Serving at %s%s", url, " (on the cluster's head)" * connection.is_given(config))
-                stop.wait()
+                _watch(stop)
             log.info("Stopping. Waiting for the running requests to finish.")
     return Result(data, "")
 
@@ -143,18 +147,33 @@ def _cause(detail: str) -> str:
     return f"The replica did not start. {raised[-1] if raised else detail.strip()}"
 
 
-def _wait_until_ready(stop: threading.Event) -> bool:
+def _status() -> tuple[str, str]:
     from ray import serve
 
+    application = serve.status().applications[APPLICATION]
+    messages = [application.message, *(one.message for one in application.deployments.values())]
+    return application.status, "\n".join(messages)
+
+
+def _wait_until_ready(stop: threading.Event) -> bool:
     noticed = time.monotonic()
     while not stop.wait(0.2):
-        application = serve.status().applications[APPLICATION]
-        detail = "\n".join([application.message, *(one.message for one in application.deployments.values())])
-        if application.status == "RUNNING":
+        status, detail = _status()
+        if status == "RUNNING":
             return True
-        if application.status == "DEPLOY_FAILED":
+        if status == "DEPLOY_FAILED":
             raise UserError(_cause(detail))
         if time.monotonic() - noticed > _NOTICE_SECONDS:
             noticed = time.monotonic()
             log.info("Still loading.%s", " Waiting for free CPUs or GPUs." * ("to be scheduled" in detail))
     return False
+
+
+def _watch(stop: threading.Event) -> None:
+    """Say why a later replica refuses to start, which Ray tells only its own logs."""
+    told = set()
+    while not stop.wait(_WATCH_SECONDS):
+        with suppress(KeyError):  # someone else has deleted the application
+            if "UserError: " in (detail := _status()[1]) and (cause := _cause(detail)) not in told:
+                told.add(cause)
+                log.warning("A replica did not start. %s", cause)

@@ -71,7 +71,7 @@ def _engine_args(options: DeploymentOptions, dtype: torch.dtype) -> Namespace:
         "dtype": str(dtype).removeprefix("torch."),
         "max_num_seqs": options.max_running,
         "generation_config": "auto",
-        "served_model_name": [options.served_name or options.model],
+        "served_model_name": [options.served_name],
         "reasoning_parser": options.reasoning_parser or "",
         "renderer_num_workers": 2,
     }

@@ -134,6 +134,7 @@ async def reply(
         "object": kind,
         "created": int(time.time()),
         "model": call.model.name,
+        "system_fingerprint": call.model.weights,
     }
 
     def choice(index: int, chunk: TextDelta) -> Json:

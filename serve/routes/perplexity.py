@@ -68,4 +68,7 @@ async def perplexity(body: PerplexityBody, call: CurrentCall) -> Response:
     if body.details:
         for result, pieces, scores in zip(results, await model.pieces(texts), logprobs, strict=True):
             result |= {"pieces": pieces, "logprobs": [None, *scores]}
-    return JSONResponse(_summary([score for scores in logprobs for score in scores]) | {"results": results})
+    return JSONResponse(
+        _summary([score for scores in logprobs for score in scores])
+        | {"results": results, "system_fingerprint": model.weights}
+    )

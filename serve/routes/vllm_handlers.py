@@ -43,6 +43,7 @@ HANDLERS = {
 async def vllm_handlers(model: ServedModel) -> Json:
     engine, state, parser = cast(VllmEngine, model.engine), State(), model.options.tool_parser
     vars(engine.arguments).update(tool_call_parser=parser, enable_auto_tool_choice=bool(parser))
+    vars(engine.arguments).update(fingerprint_mode="custom", fingerprint_value=model.weights)
     await init_app_state(engine.llm, state, engine.arguments, ("generate",))
     answer = _Handlers(engine.llm, state).answer
     return {path: partial(answer, path) for path in HANDLERS}

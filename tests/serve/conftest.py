@@ -20,6 +20,12 @@ def packed(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def other(tmp_path_factory):
+    """A packed export with other weights."""
+    return save_export(tmp_path_factory.mktemp("other"), "packed", seed=1)
+
+
+@pytest.fixture(scope="session")
 def stock(plain):
     """The oracle: stock transformers on the `hf` export."""
     model = transformers.AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False)

@@ -9,6 +9,8 @@ import httpx
 import pytest
 import torch
 
+from maskllm.config.common import ModelOptions
+from serve.weights import weights_name
 from support.cli import run_json
 from support.models import english
 from support.ray import wait_until
@@ -47,6 +49,20 @@ def test_names_its_engine_and_kernel(server, engine):
     assert "PyTorch" in card["kernel"]
     wait_until(lambda: "Serving at" in server.log(), "the announcement")
     assert f"Engine: {engine}, on cpu. Kernel: {card['kernel']}" in server.log()
+
+
+def test_replies_the_card_and_the_metrics_name_the_weights(server, packed):
+    name = weights_name(ModelOptions(model=str(packed)))
+    replies = [
+        server.http.get(f"/v1/models/{NAME}").json(),
+        server.post(COMPLETIONS, prompt=PROMPT),
+        server.post(CHAT, messages=HELLO),
+        server.post(PERPLEXITY, text=PROMPT),
+        server.events(CHAT, messages=HELLO)[-1],
+        server.events(COMPLETIONS, prompt=PROMPT, stream_options={"include_usage": True})[-1],
+    ]
+    assert {reply["system_fingerprint"] for reply in replies} == {name}
+    assert {sample.labels["weights"] for sample in server.samples("requests_total")} == {name}
 
 
 def test_greedy_text_equals_stock_transformers_in_any_company(server, stock, tokenizer):

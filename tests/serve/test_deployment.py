@@ -74,10 +74,11 @@ def test_chat_names_a_wrong_address(url, cause, monkeypatch):
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
 def test_a_failure_in_vllms_own_process_is_reported_with_its_cause(plain, tmp_path):
     start = (
-        "import sys; from maskllm.config.serve import DeploymentOptions\n"
-        "from serve.model import ServedModel\n"
+        "import sys, torch; from maskllm.config.serve import DeploymentOptions\n"
+        "from serve.engines.vllm_engine import VllmEngine\n"
         "print('ERROR [x.py:1] ImportError: an earlier message that is not the cause', flush=True)\n"
-        "ServedModel(DeploymentOptions(model=sys.argv[1], engine='vllm', vllm_args=sys.argv[2]))"
+        "options = DeploymentOptions(model=sys.argv[1], served_name='m', max_context=4096, vllm_args=sys.argv[2])\n"
+        "VllmEngine(options, torch.float32)"
     )
     command = [sys.executable, "-c", start, plain, '{"kv_cache_memory_bytes": 65536}']
     with (tmp_path / "log").open("w") as log:  # a file, as in a Ray worker

@@ -2,12 +2,11 @@ import asyncio
 import threading
 from contextlib import closing
 
-from maskllm.config.serve import DeploymentOptions
-from serve.model import ServedModel
+from support.serving import loaded
 
 
 def test_large_texts_take_turns_and_a_short_one_passes_them(plain, monkeypatch):
-    model = ServedModel(DeploymentOptions(model=str(plain), engine="transformers", device="cpu"))
+    model = loaded(plain)
     begun, release = [], threading.Event()
 
     def held_encode(tokenizer, text):

@@ -8,13 +8,11 @@ from contextlib import closing
 import pytest
 import torch
 
-from maskllm.config.serve import DeploymentOptions
 from maskllm.exports import export_model
 from maskllm.model.weight_format import FP8, round_activations, weight_format
 from serve.engines.base import Sampling
-from serve.model import ServedModel
 from support.models import tiny_model
-from support.serving import stock_vllm
+from support.serving import loaded, stock_vllm
 from support.sparse import random_mask
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
@@ -64,7 +62,7 @@ def test_stock_vllm_fuses_and_shards_a_rounded_export(exported):
 
 def test_the_transformers_engine_answers_from_a_rounded_export(exported):
     folder, ids, expected = exported
-    engine = ServedModel(DeploymentOptions(model=str(folder), engine="transformers", device="cpu")).engine
+    engine = loaded(folder).engine
 
     async def scores():
         steps = engine.generate(ids, Sampling(max_tokens=1, logprobs=0, score_prompt=True))

@@ -13,6 +13,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from maskllm.config.serve import DeploymentOptions
 from maskllm.exports import export_model
 from ray_jobs.cluster.connection import LOOPBACK_ENVIRONMENT
 from support.models import tiny_model, tiny_tokenizer
@@ -34,16 +35,25 @@ TEMPLATE = (
 )
 
 
-def save_export(folder, format):
+def save_export(folder, format, seed=0):
     """A 2:4 chat model with one fused set partly dense, and one other layer dense."""
     # Wide weights, so that the model's choices are far from ties and from a uniform guess.
-    model = tiny_model(max_position_embeddings=POSITIONS, hidden_size=128, initializer_range=0.15)
+    model = tiny_model(seed=seed, max_position_embeddings=POSITIONS, hidden_size=128, initializer_range=0.15)
     model.generation_config.update(do_sample=True, eos_token_id=[2, END_OF_TURN], **DEFAULTS)
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = TEMPLATE
     mask = random_mask(model, ["layers.0.self_attn.k_proj", "layers.1.mlp.down_proj"])
     export_model(model, tokenizer, mask, folder, format)
     return folder
+
+
+def loaded(folder, weights=None, **options):
+    """The model as a replica holds it, in this process and on the transformers engine."""
+    from serve.model import ServedModel
+    from serve.weights import weights_name
+
+    options = DeploymentOptions(model=str(folder), engine="transformers", device="cpu", **options)
+    return ServedModel(options, weights or weights_name(options))
 
 
 class Server:

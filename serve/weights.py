@@ -1,0 +1,53 @@
+"""Naming a model's weights by their content, so that all replicas of a deployment load the same."""
+
+from maskllm.config.common import ModelOptions
+from maskllm.errors import UserError
+from maskllm.io.digest import digest
+from maskllm.io.export_manifest import ExportManifest, checksums
+from maskllm.io.files import read_json
+from maskllm.io.storage import Location
+
+_SUFFIXES = (".safetensors", ".bin")
+
+
+def weights_name(options: ModelOptions) -> str:
+    """The same for every copy of a folder. A hub model goes by its commit."""
+    if name := _folder_name(folder := Location(options.model)):
+        if (adapter := folder / "adapter_config.json").exists():
+            base = read_json(adapter.fetch()).get("base_model_name_or_path")
+            return digest(name, base and weights_name(options.section(ModelOptions, model=base)))
+        return name
+    from huggingface_hub import try_to_load_from_cache
+
+    from maskllm.model.loading import load_config
+
+    load_config(options)  # it refuses a wrong path or name, and asks the hub for the newest commit
+    if not folder.exists() and isinstance(
+        config := try_to_load_from_cache(options.model, "config.json"), str
+    ):
+        return config.split("/")[-2][:16]
+    raise UserError(
+        f"{options.model} has no weights: no file ends in {' or '.join(_SUFFIXES)}. Check --model."
+    )
+
+
+def source_of(options: ModelOptions, name: str) -> str:
+    """Where these weights are now: at --model, or among the earlier results of a run that was extended."""
+    if weights_name(options) == name:
+        return options.model
+    run, _, export = str(Location(options.model)).rpartition("/")
+    for results in Location(f"{run}/earlier").children():
+        if _folder_name(results / export) == name:
+            return str(results / export)
+    raise UserError(
+        f"{options.model} no longer holds the weights {name} that this server began with. Put them back, or "
+        "deploy again. Give each export a folder of its own."
+    )
+
+
+def _folder_name(folder: Location) -> str | None:
+    if manifest := ExportManifest.find(folder):  # loading checks the files against it
+        sums = {name: checksum for name, checksum in manifest.files.items() if checksum}
+    else:
+        sums = checksums({file.name: file for file in folder.children() if file.name.endswith(_SUFFIXES)})
+    return digest(sorted(sums.items())) if sums else None

@@ -1,0 +1,95 @@
+"""A deployment keeps to the weights that it began with."""
+
+import asyncio
+import json
+import shutil
+from contextlib import closing
+
+import pytest
+
+from maskllm.config.common import ModelOptions
+from maskllm.errors import UserError
+from serve import model as served
+from serve.engines.base import Sampling
+from serve.weights import weights_name
+from support.models import save_tiny_model
+from support.serving import loaded
+
+
+def name_of(folder):
+    return weights_name(ModelOptions(model=str(folder)))
+
+
+def scores(model):
+    async def read():
+        steps = model.engine.generate([5, 6, 7], Sampling(max_tokens=0, logprobs=0, score_prompt=True))
+        return [token.logprob async for step in steps for token in step.prompt]
+
+    with closing(model.engine):
+        return asyncio.run(read())
+
+
+def test_the_name_follows_the_weights_and_not_the_folder(packed, other, tiny_llama, tmp_path):
+    for number, folder in enumerate((packed, tiny_llama)):
+        copy = shutil.copytree(folder, tmp_path / str(number), copy_function=shutil.copyfile)
+        (copy / "README.md").write_text("My own card")
+        assert name_of(copy) == name_of(folder)
+    retrained = save_tiny_model(tmp_path / "retrained", seed=1)
+    assert len(set(map(name_of, (packed, other, tiny_llama, retrained)))) == 4
+
+
+def test_an_adapters_name_covers_its_base(tiny_llama, packed, tmp_path):
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"the same adapter")
+    names = set()
+    for base in (tiny_llama, packed):
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+        names.add(name_of(tmp_path))
+    assert len(names) == 2
+
+
+def test_a_hub_model_goes_by_its_commit(tiny_llama, tmp_path, monkeypatch):
+    commit, repository = "0123456789abcdef" + "f" * 24, tmp_path / "models--org--tiny"
+    shutil.copytree(tiny_llama, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert name_of("org/tiny") == "0123456789abcdef"
+
+
+def test_a_wrong_path_or_a_folder_without_weights_is_refused(tiny_llama, tmp_path):
+    with pytest.raises(UserError, match="does not exist"):
+        name_of(tmp_path / "missing")
+    shutil.copy(tiny_llama / "config.json", tmp_path)
+    with pytest.raises(UserError, match="has no weights"):
+        name_of(tmp_path)
+
+
+def test_a_late_replica_follows_an_extended_run_and_takes_no_other_weights(packed, other, tmp_path):
+    name, export = name_of(packed), shutil.copytree(other, tmp_path / "packed")
+    with pytest.raises(UserError, match=f"no longer holds the weights {name}"):
+        loaded(export, name)
+    shutil.copytree(other, tmp_path / "earlier/10-steps/packed")
+    shutil.copytree(packed, tmp_path / "earlier/20-steps/packed")
+    late = loaded(export, name)
+    assert late.name == str(export)
+    assert scores(late) == scores(loaded(packed)) != scores(loaded(other))
+
+
+def test_a_folder_that_is_replaced_during_the_load_is_refused(packed, other, tmp_path, monkeypatch):
+    export, start = shutil.copytree(packed, tmp_path / "packed"), served._start_engine
+
+    def replace_and_start(*arguments):
+        shutil.copytree(other, export, dirs_exist_ok=True)
+        return start(*arguments)
+
+    monkeypatch.setattr(served, "_start_engine", replace_and_start)
+    with pytest.raises(UserError, match="replaced while"):
+        loaded(export)
+
+
+def test_writing_over_the_files_does_not_change_a_running_model(tiny_llama, tmp_path):
+    model = loaded(folder := shutil.copytree(tiny_llama, tmp_path / "model"))
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.write(bytes((folder / "model.safetensors").stat().st_size))
+    assert scores(model) == scores(loaded(tiny_llama))
