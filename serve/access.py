@@ -1,8 +1,11 @@
-"""The API key. Both a replica and Ray's proxy check it."""
+"""Who may ask: whoever has the API key or, where there is none, programs on this machine."""
 
 import hashlib
 import hmac
+import ipaddress
 import os
+import re
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
@@ -31,3 +34,30 @@ def key_refusal(scope: Scope, path: str, digest: str) -> ApiError | None:
     if hmac.compare_digest(given, digest) and scheme.lower() == "bearer":
         return None
     return ApiError(f"Send the server's {API_KEY_VARIABLE} as `Authorization: Bearer KEY`.", 401)
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"
+
+
+def stranger_refusal(scope: Scope, path: str, opened: bool) -> ApiError | None:
+    """With no key, the 403 for another site's page, and for another machine unless the server was `opened`."""
+    if path in OPEN_PATHS:
+        return None
+    headers = Headers(scope=scope)
+    host = headers.get("host", "localhost")
+    if "origin" in headers and headers["origin"].partition("://")[2] != host:
+        return ApiError(
+            f"Another site's page may call this server only with a key. Set {API_KEY_VARIABLE}.", 403
+        )
+    # A page can point its own name at this machine, and is then no other site to the browser.
+    name, (client, _) = re.sub(r":\d+$", "", host).strip("[]"), scope.get("client") or ("", 0)
+    if opened or (is_loopback(name) and is_loopback(client)):
+        return None
+    return ApiError(
+        "This server has no key, so it answers only its own machine, at localhost or a loopback address. "
+        f"Start it with {API_KEY_VARIABLE} set, or with --allow-no-key.",
+        403,
+    )

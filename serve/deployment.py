@@ -13,7 +13,7 @@ from ray.serve.config import BackpressureConfig
 
 from maskllm.config.file import suggestion
 from maskllm.config.schema import options_of
-from maskllm.config.serve import API_KEY_VARIABLE, USUAL_RUNNING, DeploymentOptions
+from maskllm.config.serve import USUAL_RUNNING, DeploymentOptions
 from maskllm.errors import UserError
 from serve.access import api_key
 from serve.errors import RETRY_SECONDS
@@ -139,6 +139,4 @@ def build(args: dict[str, Any]) -> serve.Application:
         raise UserError("The application needs the argument `model`: a folder, a hub name or a URL.")
     if isinstance(values.get("vllm_args"), dict):
         values["vllm_args"] = json.dumps(values["vllm_args"])
-    if not api_key():
-        log.warning("%s is not set: whoever reaches Ray Serve's port can use the model.", API_KEY_VARIABLE)
     return application(DeploymentOptions(**values))

@@ -7,7 +7,12 @@ from starlette.responses import JSONResponse
 
 MEGATRON_PATH = "/api"
 RETRY_SECONDS = 2
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(Exception):

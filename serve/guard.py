@@ -10,7 +10,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve.access import key_digest, key_refusal
+from serve.access import key_digest, key_refusal, stranger_refusal
 from serve.errors import ApiError
 from serve.metrics import Metrics
 from serve.model import ServedModel
@@ -51,6 +51,8 @@ class Guard:
 
         try:
             if refusal := key_refusal(scope, path, self._key):
+                raise refusal
+            if not self._key and (refusal := stranger_refusal(scope, path, self._options.allow_no_key)):
                 raise refusal
             if scope["method"] in ("POST", "PUT") and path in self._routes:
                 await self._admit(scope, receive, send_counted)

@@ -57,6 +57,7 @@ class DeploymentOptions(TensorParallelOptions, ModelOptions):
     max_texts: int = option(128, "The most texts (prompts times n) in one request.", minimum=1)
     max_request_tokens: int = option(1 << 20, "The most tokens one request may read and write.", minimum=2)
     max_body_bytes: int = option(2 << 20, "The largest request body, in bytes.", minimum=1)
+    allow_no_key: bool = option(False, f"Answer other machines although {API_KEY_VARIABLE} is not set.")
     tool_parser: str | None = option(
         None, "vLLM's parser for this model's tool calls, such as hermes or llama3_json. Turns on `tools`."
     )

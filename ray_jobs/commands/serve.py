@@ -1,7 +1,6 @@
 """`maskllm serve`: deploy the model on Ray Serve, and keep it there until a signal comes."""
 
 import dataclasses
-import ipaddress
 import logging
 import re
 import signal
@@ -18,6 +17,7 @@ from maskllm.errors import UserError
 from maskllm.io.storage import is_url
 from ray_jobs.cluster import connection
 from ray_jobs.commands import Result
+from serve.access import api_key, is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,11 @@ _PROXY_SETTINGS = {
 
 def main(config: Config) -> Result:
     url = f"http://{f'[{config.host}]' if ':' in config.host else config.host}:{config.port}"
+    if not (api_key() or is_loopback(config.host) or config.allow_no_key):
+        raise UserError(
+            f"With no API key, {url} would be open to anyone who can reach it. Set {API_KEY_VARIABLE}, or add "
+            "--allow-no-key."
+        )
     log.info("Starting a server for %s.", config.model)
     if not connection.is_given(config):  # on a cluster, only the replicas' nodes can tell
         _check_port(config, url)
@@ -42,12 +47,9 @@ def main(config: Config) -> Result:
     with connection.connect(config):
         from ray import serve
 
-        from serve.access import api_key
         from serve.deployment import application
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        if not api_key() and not _is_loopback(config.host):
-            log.warning("Warning: %s is open to anyone, with no API key. Set %s.", url, API_KEY_VARIABLE)
         target = serve.RunTarget(application(_placed(config), attempts=1), APPLICATION)
         data: dict[str, Any] = {"url": url}
         stop = threading.Event()
@@ -66,12 +68,6 @@ def main(config: Config) -> Result:
                 _watch(stop)
             log.info("Stopping. Waiting for the running requests to finish.")
     return Result(data, "")
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
 
 
 def _check_port(config: Config, url: str) -> None:

@@ -106,10 +106,7 @@ def test_on_a_cluster_from_an_object_store_with_autoscaling(packed):
             assert "Traceback" not in result.stderr
             return result.stderr
 
-        # Refused before anything listens. The key is missing, and so comes the warning.
-        wide = refusal("--model", packed, "--replicas", 3, "--host", "0.0.0.0")
-        assert "with no API key" in wide
-        assert "room for 2" in wide
+        assert "room for 2" in refusal("--model", packed, "--replicas", 3)
         with serving("s3://my-bucket/model", *flags, "--max-replicas", 2, env=cluster.env) as server:
             assert "already runs an application" in refusal("--model", packed)
             with ExitStack() as clients:

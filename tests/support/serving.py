@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -54,6 +54,16 @@ def loaded(folder, weights=None, **options):
 
     options = DeploymentOptions(model=str(folder), engine="transformers", device="cpu", **options)
     return ServedModel(options, weights or weights_name(options))
+
+
+@contextmanager
+def keyless_app(folder, **options):
+    """The app with no key and no Ray, in this process."""
+    from serve.app import create_app
+    from serve.metrics import Metrics
+
+    with closing((model := loaded(folder, served_name=NAME, **options)).engine):
+        yield create_app(model, Metrics(model.engine), None, "", {})
 
 
 class Server:
