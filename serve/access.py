@@ -43,7 +43,7 @@ def is_loopback(host: str) -> bool:
 
 
 def stranger_refusal(scope: Scope, path: str, opened: bool) -> ApiError | None:
-    """With no key, the 403 for another site's page, and for another machine unless the server was `opened`."""
+    """With no key, the 403 for another site's page, and for another machine unless it was `opened`."""
     if path in OPEN_PATHS:
         return None
     headers = Headers(scope=scope)

@@ -22,27 +22,27 @@ def weights_name(options: ModelOptions) -> str:
     from maskllm.model.loading import load_config
 
     load_config(options)  # it refuses a wrong path or name, and asks the hub for the newest commit
-    if not folder.exists() and isinstance(
-        config := try_to_load_from_cache(options.model, "config.json"), str
-    ):
-        return config.split("/")[-2][:16]
-    raise UserError(
-        f"{options.model} has no weights: no file ends in {' or '.join(_SUFFIXES)}. Check --model."
-    )
+    if folder.exists():
+        raise UserError(f"{options.model} has no weights ({' or '.join(_SUFFIXES)} files). Check --model.")
+    return str(try_to_load_from_cache(options.model, "config.json")).split("/")[-2][:16]
 
 
 def source_of(options: ModelOptions, name: str) -> str:
     """Where these weights are now: at --model, or among the earlier results of a run that was extended."""
-    if weights_name(options) == name:
-        return options.model
-    run, _, export = str(Location(options.model)).rpartition("/")
-    for results in Location(f"{run}/earlier").children():
-        if _folder_name(results / export) == name:
-            return str(results / export)
-    raise UserError(
-        f"{options.model} no longer holds the weights {name} that this server began with. Put them back, or "
-        "deploy again. Give each export a folder of its own."
-    )
+    try:
+        if weights_name(options) == name:
+            return options.model
+        raise UserError(
+            f"{options.model} no longer holds the weights {name} that this server began with. Put them back, "
+            "or deploy again. Give each export a folder of its own."
+        )
+    except UserError:
+        run, _, export = str(Location(options.model)).rpartition("/")
+        is_bucket = run.endswith(":/")
+        for results in [] if is_bucket else Location(f"{run}/earlier").children():
+            if _folder_name(results / export) == name:
+                return str(results / export)
+        raise
 
 
 def _folder_name(folder: Location) -> str | None:

@@ -34,8 +34,8 @@ def main(config: Config) -> Result:
     url = f"http://{f'[{config.host}]' if ':' in config.host else config.host}:{config.port}"
     if not (api_key() or is_loopback(config.host) or config.allow_no_key):
         raise UserError(
-            f"With no API key, {url} would be open to anyone who can reach it. Set {API_KEY_VARIABLE}, or add "
-            "--allow-no-key."
+            f"With no API key, {url} would be open to anyone who can reach it. Set {API_KEY_VARIABLE}, or "
+            "add --allow-no-key."
         )
     log.info("Starting a server for %s.", config.model)
     if not connection.is_given(config):  # on a cluster, only the replicas' nodes can tell

@@ -77,8 +77,8 @@ def test_a_failure_in_vllms_own_process_is_reported_with_its_cause(plain, tmp_pa
         "import sys, torch; from maskllm.config.serve import DeploymentOptions\n"
         "from serve.engines.vllm_engine import VllmEngine\n"
         "print('ERROR [x.py:1] ImportError: an earlier message that is not the cause', flush=True)\n"
-        "options = DeploymentOptions(model=sys.argv[1], served_name='m', max_context=4096, vllm_args=sys.argv[2])\n"
-        "VllmEngine(options, torch.float32)"
+        "given = dict(model=sys.argv[1], served_name='m', max_context=4096, vllm_args=sys.argv[2])\n"
+        "VllmEngine(DeploymentOptions(**given), torch.float32)"
     )
     command = [sys.executable, "-c", start, plain, '{"kv_cache_memory_bytes": 65536}']
     with (tmp_path / "log").open("w") as log:  # a file, as in a Ray worker

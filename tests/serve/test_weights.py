@@ -11,7 +11,7 @@ from maskllm.config.common import ModelOptions
 from maskllm.errors import UserError
 from serve import model as served
 from serve.engines.base import Sampling
-from serve.weights import weights_name
+from serve.weights import source_of, weights_name
 from support.models import save_tiny_model
 from support.serving import loaded
 
@@ -73,6 +73,8 @@ def test_a_late_replica_follows_an_extended_run_and_takes_no_other_weights(packe
     shutil.copytree(packed, tmp_path / "earlier/20-steps/packed")
     late = loaded(export, name)
     assert late.name == str(export)
+    shutil.rmtree(export)
+    assert source_of(ModelOptions(model=str(export)), name).endswith("20-steps/packed")
     assert scores(late) == scores(loaded(packed)) != scores(loaded(other))
 
 
