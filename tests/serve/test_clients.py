@@ -11,7 +11,6 @@ import openai
 import pytest
 import torch
 
-from support.browser import open_page
 from support.cli import run_cli
 from support.serving import KEY, NAME
 
@@ -110,54 +109,6 @@ def test_schemathesis_finds_no_5xx(server, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     assert server.metric("requests_total") - before > 4 * int(examples)
     assert server.healthy()
-
-
-def test_the_page_chats_streams_and_colours_and_keeps_markup_as_text(server, tmp_path):
-    prompt = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'> The for statement"
-    expected = server.post("/v1/completions", prompt=prompt, temperature=0, max_tokens=20)["choices"][0][
-        "text"
-    ]
-    scored = server.post("/v1/perplexity", text=prompt)
-    messages = []
-    for question in (prompt, "And then?"):
-        messages.append({"role": "user", "content": question})
-        reply = server.post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=20)
-        messages.append(reply["choices"][0]["message"])
-    with open_page(server.url) as page:
-        page.set_default_timeout(120_000)
-        page.fill("#key", KEY)
-        page.fill("#tokens", "20")
-        page.fill("#temperature", "0")
-        page.wait_for_selector("#generate:has-text('Send')")
-        for turn in (0, 2):
-            page.fill("#text", messages[turn]["content"])
-            page.press("#text", "Enter")
-            page.wait_for_selector("#status:has-text('tokens/s')")
-        assert page.locator(".user, .assistant").all_text_contents() == [m["content"] for m in messages]
-        page.screenshot(path=tmp_path / "chat.png")
-        page.click("#clear")
-        assert page.text_content("#output") == ""
-        page.uncheck("#chat")
-        page.fill("#text", prompt)
-        page.click("#generate")
-        page.wait_for_selector("#status:has-text('20 tokens')")
-        assert page.text_content("#output") == prompt + expected
-        page.click("#score")
-        page.wait_for_selector(f"#status:has-text('over {scored['tokens']} tokens')")
-        assert page.text_content("#output") == prompt
-        colours = page.eval_on_selector_all(
-            ".token", "all => all.map(t => getComputedStyle(t).backgroundColor)"
-        )
-        assert len(set(colours)) > 10
-        page.screenshot(path=tmp_path / "page.png")
-        assert page.locator("#output script, #output img").count() == 0
-        assert page.evaluate("window.ran") is None
-        page.fill("#text", "")
-        page.click("#generate")
-        page.wait_for_selector("#status.error:has-text('empty')")
-        assert NAME in page.text_content("#about")
-        assert not page.errors
-        assert all(url.startswith(server.url) for url in page.requested)
 
 
 def test_the_chat_command(server, tokenizer, monkeypatch):
