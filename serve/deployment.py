@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("ray.serve")
 
 DRAIN_SECONDS = 60
+SURGE_PERCENT = 10  # of the replicas, rounded up: so many new ones start before an old one stops
 # Ray passes on this many more requests than a replica accepts. /health and /metrics then still reach a full
 # replica, and the app, not Ray, refuses the rest.
 _HEADROOM = 256
@@ -119,6 +120,7 @@ def application(options: DeploymentOptions, attempts: int = 3) -> serve.Applicat
         max_ongoing_requests=(options.max_running or _MOST_RUNNING) + options.max_queue + _HEADROOM,
         max_queued_requests=options.max_queue + _HEADROOM,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=RETRY_SECONDS),
+        max_surge_percent=SURGE_PERCENT,
         max_constructor_retry_count=attempts,
         health_check_period_s=0.3,  # so that /health knows of a death within a second
         graceful_shutdown_wait_loop_s=0.5,

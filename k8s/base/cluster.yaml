@@ -56,7 +56,12 @@ spec:
               limits: {cpu: "2", memory: 4Gi}
             env: &env
               - {name: HF_HOME, value: /data/huggingface}
-              - {name: XDG_CACHE_HOME, value: /data/cache} # so that a new pod need not compile kernels again
+              # So that a new pod need not compile kernels again. Only vLLM and maskllm follow the first.
+              - {name: XDG_CACHE_HOME, value: /data/cache}
+              - {name: FLASHINFER_WORKSPACE_BASE, value: /data/cache/flashinfer}
+              - {name: TRITON_CACHE_DIR, value: /data/cache/triton}
+              - {name: TORCHINDUCTOR_CACHE_DIR, value: /data/cache/inductor}
+              - {name: CUDA_CACHE_PATH, value: /data/cache/cuda}
               - name: HF_TOKEN
                 valueFrom:
                   secretKeyRef: {name: maskllm-hub-token, key: token, optional: true}

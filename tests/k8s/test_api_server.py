@@ -1,16 +1,20 @@
 """A real API server, with KubeRay's schemas, judges the overlays."""
 
+from pathlib import Path
+
 import pytest
 import yaml
 
-from support.kubernetes import OVERLAYS, all_pods, api_server, cluster_specs, render
+from support.kubernetes import OVERLAYS, ROLLOUTS, all_pods, api_server, cluster_specs, render
+
+ROUTE_SCHEMA = Path(__file__).with_name("httproute.yaml")
 
 
 @pytest.fixture(scope="module")
 def submit(shared, tmp_path_factory):
     crds = sorted((shared / "kuberay-crds").glob("*.yaml.gz"))
     assert len(crds) == 3
-    with api_server(tmp_path_factory.mktemp("apiserver"), crds) as kubectl:
+    with api_server(tmp_path_factory.mktemp("apiserver"), [*crds, ROUTE_SCHEMA]) as kubectl:
         for command in (
             "create namespace maskllm",
             "label namespace maskllm pod-security.kubernetes.io/enforce=restricted",
@@ -34,6 +38,15 @@ def test_the_overlay_and_its_pods_are_accepted(submit, overlay):
     result = submit(*resources.values(), *pods)
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.count("created (server dry run)") == 5 + 7
+
+
+@pytest.mark.parametrize("overlay", ROLLOUTS)
+def test_a_rollout_is_accepted(submit, overlay):
+    resources = render(overlay)
+    result = submit(*resources.values())
+    assert (result.returncode, result.stderr, result.stdout.count("created (server dry run)")) == (0, "", 7)
+    resources["HTTPRoute"]["spec"]["rules"][0]["backendRefs"][0]["wieght"] = 1
+    assert "unknown field" in submit(resources["HTTPRoute"]).stderr
 
 
 @pytest.mark.parametrize("kind", ["RayCluster", "RayJob", "RayService"])

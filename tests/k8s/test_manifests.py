@@ -1,5 +1,6 @@
 """What an API server accepts although it is wrong."""
 
+import math
 import re
 import shlex
 import tomllib
@@ -9,10 +10,12 @@ import yaml
 
 from maskllm.config.serve import DeploymentOptions
 from ray_jobs.cli import parse
-from support.kubernetes import OVERLAYS, all_pods, cluster_specs, ray_pods, render
+from serve.deployment import SURGE_PERCENT
+from support.kubernetes import OVERLAYS, ROLLOUTS, all_pods, cluster_specs, ray_pods, render
 from support.ray import ROOT
 
 DOCKERFILE = (ROOT / "k8s" / "Dockerfile").read_text()
+CACHES = ("XDG_CACHE_HOME", "FLASHINFER_WORKSPACE_BASE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 @pytest.fixture(params=OVERLAYS)
@@ -45,7 +48,25 @@ def test_the_service_has_room_to_scale(resources):
     config = DeploymentOptions(**application["args"])
     group, limits = worker_limits(cluster_specs(resources)["RayService"])
     room = group["maxReplicas"] * int(limits["nvidia.com/gpu" if config.device == "cuda" else "cpu"])
-    assert config.replicas < config.max_replicas <= room // config.tensor_parallel
+    surge = math.ceil(config.max_replicas * SURGE_PERCENT / 100)
+    assert config.replicas < config.max_replicas <= room // config.tensor_parallel - surge
+
+
+@pytest.mark.parametrize("overlay", ROLLOUTS)
+def test_a_rollout_adds_a_like_service_and_routes_to_both(overlay):
+    resources = render(overlay)
+    candidate, route = resources.pop("candidate"), resources.pop("HTTPRoute")
+    assert resources == render("gpu")
+    services = resources["RayService"], candidate
+    old, new = (yaml.safe_load(one["spec"]["serveConfigV2"])["applications"][0]["args"] for one in services)
+    assert {name for name in old | new if old.get(name) != new.get(name)} == {"model", "replicas"}
+    assert ray_pods(candidate["spec"]["rayClusterConfig"]) == ray_pods(cluster_specs(resources)["RayService"])
+    (rule,) = route["spec"]["rules"]
+    mirrored = [step["requestMirror"]["backendRef"] for step in rule.get("filters", [])]
+    assert len(mirrored) == (overlay == "mirror")
+    targets = [(target["name"], target["port"]) for target in rule["backendRefs"] + mirrored]
+    assert targets == [(f"{service['metadata']['name']}-serve-svc", 8000) for service in services]
+    assert route["metadata"]["namespace"] == candidate["metadata"]["namespace"] == "maskllm"
 
 
 def test_every_ray_pod_has_the_storage_and_only_the_service_has_its_key(resources):
@@ -59,7 +80,7 @@ def test_every_ray_pod_has_the_storage_and_only_the_service_has_its_key(resource
             assert mounts["/dev/shm"]["emptyDir"]["medium"] == "Memory"
             assert "memory" in container["resources"]["limits"]
             values = {variable["name"]: variable.get("value") for variable in container["env"]}
-            assert values["XDG_CACHE_HOME"].startswith("/data/")
+            assert all(values[name].startswith("/data/") for name in CACHES)
             drain = int(values["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
             assert 120 <= drain < pod["spec"]["terminationGracePeriodSeconds"]
             secrets = {

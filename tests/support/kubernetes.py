@@ -13,7 +13,8 @@ import yaml
 from support.ray import ROOT, free_port
 from support.serving import wait_slowly
 
-OVERLAYS = sorted(path.name for path in (ROOT / "k8s" / "overlays").iterdir())
+OVERLAYS = ["cpu", "gpu"]
+ROLLOUTS = sorted({path.name for path in (ROOT / "k8s" / "overlays").iterdir()} - {*OVERLAYS})
 
 
 def require(*programs):
@@ -29,9 +30,9 @@ def _rendered(overlay):
 
 
 def render(overlay):
-    """An overlay's resources by kind; there is one of each."""
+    """An overlay's resources by kind. A rollout's second service goes under "candidate"."""
     resources = list(yaml.safe_load_all(_rendered(overlay)))
-    by_kind = {resource["kind"]: resource for resource in resources}
+    by_kind = {"candidate" if "candidate" in x["metadata"]["name"] else x["kind"]: x for x in resources}
     assert len(by_kind) == len(resources)
     return by_kind
 
@@ -66,7 +67,7 @@ def _running(command, log):
 
 @contextlib.contextmanager
 def api_server(folder, crds):
-    """Yield `kubectl(*arguments, text=stdin)` for a server that knows the gzipped `crds`."""
+    """Yield `kubectl(*arguments, text=stdin)` for a server that knows the `crds`."""
     require("etcd", "kube-apiserver", "kubectl", "openssl")
     token, port = secrets.token_hex(16), free_port()
     store, peer = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
@@ -96,7 +97,7 @@ def api_server(folder, crds):
 
         wait_slowly(ready, "the API server")
         for path in crds:  # too large for a plain apply
-            text = gzip.decompress(path.read_bytes()).decode()
+            text = gzip.decompress(path.read_bytes()).decode() if path.suffix == ".gz" else path.read_text()
             kubectl("apply", "--server-side", "-f", "-", text=text).check_returncode()
         kubectl("wait", "--for=condition=Established", "--timeout=200s", "crd", "--all").check_returncode()
         yield kubectl

@@ -13,10 +13,10 @@
           replicas: 2
           max_replicas: 8
 
-# One pod for each replica.
+# One pod for each replica, and one more in which a new model starts.
 - {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/replicas, value: 2}
 - {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/minReplicas, value: 2}
-- {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/maxReplicas, value: 8}
+- {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/maxReplicas, value: 9}
 - op: replace
   path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
   value:
