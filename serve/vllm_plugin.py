@@ -1,5 +1,6 @@
 """The vLLM plugin that loads packed exports. vLLM calls `register` in each of its processes."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.utils import set_weight_attrs
 
 from maskllm.errors import UserError
+from maskllm.io.export_manifest import verify_export
 from maskllm.kernels.sparse_linear import arrange, kernel_name, sparse_linear, warm_up
 from maskllm.kernels.sparse_linear.packing import (
     COLUMNS_PER_BYTE,
@@ -22,8 +24,9 @@ from maskllm.kernels.sparse_linear.packing import (
     stored_tensors,
 )
 from maskllm.kernels.sparse_linear.tiles import PADDING_PLACES
+from maskllm.model.layers import bare_name
 from maskllm.model.weight_format import FP8, WeightFormat
-from maskllm.packed.spec import FUSED_SETS, METHOD, PackedSpec, read_entry, unwrapped
+from maskllm.packed.spec import FUSED_SETS, METHOD, PackedSpec, read_entry
 
 logger = init_logger("vllm.maskllm")  # vLLM prints only the loggers under its own name
 
@@ -55,6 +58,11 @@ class VllmPackedConfig(QuantizationConfig):  # type: ignore[misc]
     def get_config_filenames() -> list[str]:
         return []
 
+    def maybe_update_config(self, model_name: str, **_: Any) -> None:
+        """vLLM does not check a quantized model for missing tensors."""
+        if any(Path(model_name).glob("*.safetensors")):  # else they are streamed from a store, or made up
+            verify_export(model_name)
+
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         # Mappers expect a tensor's name, and nested models apply theirs in turn, so keep both spellings.
         renamed = hf_to_vllm_mapper.apply_list([f"{name}.values" for name in self.modules])
@@ -68,8 +76,8 @@ class VllmPackedConfig(QuantizationConfig):  # type: ignore[misc]
         parent, _, leaf = prefix.rpartition(".")
         members = self.packed_modules_mapping.get(leaf) or FUSED_SETS.get(leaf, ())
         # An export packs a fused set whole or not at all, so one member speaks for the set.
-        names = {unwrapped(f"{parent}.{member}") for member in (leaf, *members)}
-        packed = not names.isdisjoint(map(unwrapped, self.modules))
+        names = {bare_name(f"{parent}.{member}") for member in (leaf, *members)}
+        packed = not names.isdisjoint(map(bare_name, self.modules))
         return PackedLinearMethod(prefix, self.format) if packed else UnquantizedLinearMethod()
 
 
@@ -89,6 +97,7 @@ class PackedLinearMethod(LinearMethodBase):  # type: ignore[misc]
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
+        self.dtype = params_dtype
         self.rows, self.columns = sum(output_partition_sizes), input_size_per_partition
         unit = self.format.group or COLUMNS_PER_BYTE
         if self.columns != input_size and self.columns % unit:
@@ -109,7 +118,8 @@ class PackedLinearMethod(LinearMethodBase):  # type: ignore[misc]
         set_weight_attrs(layer.weight, {"weight_loader": lambda *args, **kwargs: None})
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        del layer.weight
+        # LoRA reads the device from it, and EAGLE compares it with a draft's.
+        layer.weight = nn.Parameter(layer.values.new_empty(0, dtype=self.dtype), requires_grad=False)
         weight = self._weight(layer, "stored")
         if self.dummy:
             _make_up(weight)

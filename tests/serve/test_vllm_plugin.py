@@ -1,26 +1,31 @@
 """Both engines on the rounded formats. test_contract.py has the 16-bit one, in both engines."""
 
-import asyncio
 import copy
 import importlib.util
-from contextlib import closing
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
+import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from maskllm.exports import export_model
 from maskllm.model.weight_format import FP8, round_activations, weight_format
-from serve.engines.base import Sampling
 from support.models import tiny_model
-from support.serving import loaded, stock_vllm
+from support.serving import VLLM_ENVIRONMENT, loaded, prompt_logprobs
 from support.sparse import random_mask
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+FORMATS = INT4, FP8_DYNAMIC = "packed-int4", "packed-fp8-dynamic"
+IDS = list(range(40, 400, 23))
 
 
-@pytest.fixture(scope="module", params=["packed-fp8-dynamic", "packed-int4"])
-def exported(request, tokenizer, tmp_path_factory):
-    """A folder, a prompt, and the log-probabilities that a plain model with rounded weights gives it."""
+def rounded_export(folder, format, tokenizer):
+    """Write the export, and return a plain model with rounded weights that should compute the same."""
     # vLLM pads this vocabulary, and cuts the MLP into two shards of two int4 groups.
     model = tiny_model(
         "qwen2", hidden_size=128, intermediate_size=256, vocab_size=520, initializer_range=0.15
@@ -30,43 +35,53 @@ def exported(request, tokenizer, tmp_path_factory):
             parameter.mul_(2.0 ** -torch.randint(4, (len(parameter), 1)))
         elif name.endswith(".bias"):
             parameter.normal_()
-    format, mask, plain = weight_format(request.param), random_mask(model), copy.deepcopy(model)
-    export_model(
-        model, tokenizer, mask, folder := tmp_path_factory.mktemp("export"), format.name, fp8_head=True
-    )
+    mask, plain = random_mask(model), copy.deepcopy(model)
+    export_model(model, tokenizer, mask, folder, format.name, fp8_head=True)
     for layer in mask.layers(plain):
         layer.weight.copy_(format.round(layer.weight * mask[layer.name]))
         if format.rounds_activations:
             layer.module.register_forward_pre_hook(lambda _, inputs: round_activations(inputs[0]))
     plain.lm_head.weight.copy_(FP8.round(plain.lm_head.weight))
-    ids = torch.tensor(tokenizer.encode("The assert statement is a convenient way"))
-    return (
-        folder,
-        ids.tolist(),
-        plain(ids[None]).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist(),
-    )
+    return plain
 
 
-def logprobs(server, ids):
-    reply = server.post("/v1/completions", prompt=ids, max_tokens=1, echo=True, logprobs=0)
-    return reply["choices"][0]["logprobs"]["token_logprobs"][1:-1]
+@torch.no_grad()
+def logprobs(plain):
+    found = plain(torch.tensor([IDS])).logits[0].log_softmax(-1)[range(len(IDS) - 1), IDS[1:]]
+    return pytest.approx(found.tolist(), abs=1e-3)
 
 
-def test_stock_vllm_fuses_and_shards_a_rounded_export(exported):
-    folder, ids, expected = exported
-    shards = 1 if torch.cuda.device_count() == 1 else 2
-    with stock_vllm(folder, "--tensor-parallel-size", shards, "--max-model-len", 256) as server:
-        assert logprobs(server, ids) == pytest.approx(expected, abs=1e-3)
-        assert "maskllm packed layers run on" in server.log()
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("exports")
 
 
-def test_the_transformers_engine_answers_from_a_rounded_export(exported):
-    folder, ids, expected = exported
-    engine = loaded(folder).engine
+@pytest.fixture(scope="module")
+def oracles(folder, tokenizer):
+    return {name: rounded_export(folder / name, weight_format(name), tokenizer) for name in FORMATS}
 
-    async def scores():
-        steps = engine.generate(ids, Sampling(max_tokens=1, logprobs=0, score_prompt=True))
-        return [token.logprob async for step in steps for token in step.prompt]
 
-    with closing(engine):
-        assert asyncio.run(scores()) == pytest.approx(expected, abs=1e-3)
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_transformers_engine_answers_from_a_rounded_export(folder, oracles, format):
+    assert prompt_logprobs(loaded(folder / format), IDS) == logprobs(oracles[format])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+def test_stock_vllm_fuses_and_shards_exports_with_an_adapter_or_as_a_draft(folder, oracles):
+    lora = peft.LoraConfig(target_modules=["q_proj", "up_proj", "down_proj"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(copy.deepcopy(oracles[INT4]), lora)).save_pretrained(folder / "adapter")
+    tensors = load_file(file := shutil.copytree(folder / INT4, folder / "damaged") / "model.safetensors")
+    save_file({name: x.clone() for name, x in tensors.items() if name != "model.norm.weight"}, file)
+    names = {"model": INT4, "draft": FP8_DYNAMIC, "adapter": "adapter", "damaged": "damaged", "out": "found"}
+    job = json.dumps({key: str(folder / name) for key, name in names.items()} | {"ids": IDS})
+    command = [sys.executable, "-P", Path(__file__).with_name("split_vllm.py"), job]
+    done = subprocess.run(command, env=os.environ | VLLM_ENVIRONMENT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "maskllm packed layers run on" in done.stdout
+    found = json.loads((folder / "found").read_text())
+    assert found["model"] == logprobs(oracles[INT4])
+    assert found["adapted"] == logprobs(adapted) != found["model"]
+    assert found["draft"] == logprobs(oracles[FP8_DYNAMIC]) != found["model"]
+    assert set(found["shares_head"]) == {False}
+    assert "the export is damaged" in found["damaged"]

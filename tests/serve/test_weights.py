@@ -1,32 +1,20 @@
 """A deployment keeps to the weights that it began with."""
 
-import asyncio
 import json
 import shutil
-from contextlib import closing
 
 import pytest
 
 from maskllm.config.common import ModelOptions
 from maskllm.errors import UserError
 from serve import model as served
-from serve.engines.base import Sampling
 from serve.weights import source_of, weights_name
 from support.models import save_tiny_model
-from support.serving import loaded
+from support.serving import loaded, prompt_logprobs
 
 
 def name_of(folder):
     return weights_name(ModelOptions(model=str(folder)))
-
-
-def scores(model):
-    async def read():
-        steps = model.engine.generate([5, 6, 7], Sampling(max_tokens=0, logprobs=0, score_prompt=True))
-        return [token.logprob async for step in steps for token in step.prompt]
-
-    with closing(model.engine):
-        return asyncio.run(read())
 
 
 def test_the_name_follows_the_weights_and_not_the_folder(packed, other, tiny_llama, tmp_path):
@@ -75,7 +63,7 @@ def test_a_late_replica_follows_an_extended_run_and_takes_no_other_weights(packe
     assert late.name == str(export)
     shutil.rmtree(export)
     assert source_of(ModelOptions(model=str(export)), name).endswith("20-steps/packed")
-    assert scores(late) == scores(loaded(packed)) != scores(loaded(other))
+    assert prompt_logprobs(late) == prompt_logprobs(loaded(packed)) != prompt_logprobs(loaded(other))
 
 
 def test_a_folder_that_is_replaced_during_the_load_is_refused(packed, other, tmp_path, monkeypatch):
@@ -94,4 +82,4 @@ def test_writing_over_the_files_does_not_change_a_running_model(tiny_llama, tmp_
     model = loaded(folder := shutil.copytree(tiny_llama, tmp_path / "model"))
     with (folder / "model.safetensors").open("r+b") as file:
         file.write(bytes((folder / "model.safetensors").stat().st_size))
-    assert scores(model) == scores(loaded(tiny_llama))
+    assert prompt_logprobs(model) == prompt_logprobs(loaded(tiny_llama))

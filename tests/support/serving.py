@@ -1,5 +1,6 @@
 """A real `maskllm serve` on a free loopback port, and the tiny exports that it serves."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -16,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from maskllm.config.serve import DeploymentOptions
 from maskllm.exports import export_model
 from ray_jobs.cluster.connection import LOOPBACK_ENVIRONMENT
+from serve.engines.base import Sampling
 from support.models import tiny_model, tiny_tokenizer
 from support.ray import ROOT, free_port, kill_tree, wait_until
 from support.sparse import random_mask
@@ -25,7 +27,14 @@ NAME = "tiny"
 POSITIONS = 4096
 END_OF_TURN = 0  # a second EOS, which only the generation config names
 DEFAULTS = {"temperature": 0.7, "max_new_tokens": 40}
-SMALL_CACHE = '{"kv_cache_memory_bytes": 67108864}'
+SMALL_CACHE = '{"kv_cache_memory_bytes": "64M"}'  # as only vLLM's own parser reads it
+LOOPBACK = {name: value for name, value in LOOPBACK_ENVIRONMENT.items() if not name.startswith("RAY")}
+# For stock vLLM: no pinned cores, no compiler, and one process fewer.
+VLLM_ENVIRONMENT = LOOPBACK | {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
 TEMPLATE = (
     "{% if messages[0].role == 'assistant' %}{{ raise_exception('The user speaks first.') }}{% endif %}"
     "<s>{% for tool in tools or [] %}Tool: {{ tool.function.name }}\n{% endfor %}"
@@ -54,6 +63,17 @@ def loaded(folder, weights=None, **options):
 
     options = DeploymentOptions(model=str(folder), engine="transformers", device="cpu", **options)
     return ServedModel(options, weights or weights_name(options))
+
+
+def prompt_logprobs(model, ids=(5, 6, 7)):
+    """This closes the model's engine."""
+
+    async def read():
+        steps = model.engine.generate(list(ids), Sampling(max_tokens=0, logprobs=0, score_prompt=True))
+        return [token.logprob async for step in steps for token in step.prompt]
+
+    with closing(model.engine):
+        return asyncio.run(read())
 
 
 @contextmanager
@@ -129,8 +149,7 @@ def ended(processes):
 @contextmanager
 def launch(command, port, env=None):
     """Run a server's command until it is healthy. Nothing that it started outlives the block."""
-    vllm = {name: value for name, value in LOOPBACK_ENVIRONMENT.items() if not name.startswith("RAY")}
-    env = {**os.environ, **vllm, "OMP_NUM_THREADS": "1", "MASKLLM_API_KEY": KEY, **(env or {})}
+    env = {**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1", "MASKLLM_API_KEY": KEY, **(env or {})}
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(list(map(str, command)), cwd=ROOT, env=env, stdout=log, stderr=log)
         server = Server(process, port, Path(log.name))
@@ -161,5 +180,4 @@ def stock_vllm(model, *flags):
     port = free_port()
     command = [Path(sys.executable).parent / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port]
     command += ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", 1 << 26]
-    env = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
-    return launch([*command, *flags], port, env)
+    return launch([*command, *flags], port, VLLM_ENVIRONMENT)
