@@ -13,7 +13,7 @@ from ray.serve.config import BackpressureConfig
 
 from maskllm.config.file import suggestion
 from maskllm.config.schema import options_of
-from maskllm.config.serve import USUAL_RUNNING, DeploymentOptions
+from maskllm.config.serve import SURGE_PERCENT, USUAL_RUNNING, DeploymentOptions
 from maskllm.errors import UserError
 from serve.access import api_key
 from serve.errors import RETRY_SECONDS
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("ray.serve")
 
 DRAIN_SECONDS = 60
-SURGE_PERCENT = 10  # of the replicas, rounded up: so many new ones start before an old one stops
 # Ray passes on this many more requests than a replica accepts. /health and /metrics then still reach a full
 # replica, and the app, not Ray, refuses the rest.
 _HEADROOM = 256
@@ -141,4 +140,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         raise UserError("The application needs the argument `model`: a folder, a hub name or a URL.")
     if isinstance(values.get("vllm_args"), dict):
         values["vllm_args"] = json.dumps(values["vllm_args"])
-    return application(DeploymentOptions(**values))
+    options = DeploymentOptions(**values)
+    if options.device == "auto" and not ray.is_initialized():
+        raise UserError("`serve run` has not joined the cluster yet, so pass device=cuda or device=cpu.")
+    return application(options)

@@ -10,6 +10,7 @@ from maskllm.errors import UserError
 
 API_KEY_VARIABLE = "MASKLLM_API_KEY"
 USUAL_RUNNING = 64  # sequences at once, where neither --max-running nor vLLM says
+SURGE_PERCENT = 10  # of the replicas, rounded up: so many new ones start before an old one stops
 # vLLM's arguments that the routes, the limits or Ray's reservations must agree with.
 _OURS_TO_SET = {
     "--model": ("model", "model_weights", "hf_config_path", "tokenizer", "revision", "tokenizer_revision"),

@@ -8,9 +8,8 @@ import tomllib
 import pytest
 import yaml
 
-from maskllm.config.serve import DeploymentOptions
+from maskllm.config.serve import SURGE_PERCENT, DeploymentOptions
 from ray_jobs.cli import parse
-from serve.deployment import SURGE_PERCENT
 from support.kubernetes import OVERLAYS, ROLLOUTS, all_pods, cluster_specs, ray_pods, render
 from support.ray import ROOT
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 import transformers
 
-from support.serving import SMALL_CACHE, save_export, serving
+from support.serving import SMALL_CACHE, save_export, serving, with_shadows
 
 LIMITS = ("--max-running", 8, "--max-queue", 4, "--max-texts", 16, "--max-request-tokens", 40_000)
 
@@ -41,7 +41,12 @@ def engine(request):
 
 
 @pytest.fixture(scope="session")
-def started_server(engine, packed):
+def working_folder(tmp_path_factory):
+    return with_shadows(tmp_path_factory.mktemp("work"), "serve", "ray_jobs", "maskllm")
+
+
+@pytest.fixture(scope="session")
+def started_server(engine, packed, working_folder):
     """Gives the engine's shared server, and starts one only if none is running."""
     flags = ["--engine", engine, "--device", "cpu", "--max-body-bytes", 200_000, *LIMITS]
     flags += ["--tool-parser", "hermes", "--vllm-args", SMALL_CACHE] * (engine == "vllm")
@@ -50,7 +55,7 @@ def started_server(engine, packed):
 
         def current():
             if not servers or servers[-1].process.poll() is not None:
-                servers.append(stack.enter_context(serving(packed, *flags)))
+                servers.append(stack.enter_context(serving(packed, *flags, cwd=working_folder)))
             return servers[-1]
 
         current()  # here, so that a failure to start is met once

@@ -10,12 +10,13 @@ SETTINGS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256}
 
 def take_layers_of_draft(folder, worker):
     """Load an export as vLLM loads a draft model, and put its packed layers into the running model."""
-    from vllm.config import ModelConfig, replace
+    from vllm.config import ModelConfig, replace, set_current_vllm_config
     from vllm.model_executor.model_loader import get_model
     from vllm.v1.worker.gpu.spec_decode.eagle.utils import _should_share
 
     config = replace(worker.vllm_config, model_config=ModelConfig(folder, **SETTINGS), quant_config=None)
-    draft, running = get_model(vllm_config=config, prefix="draft_model"), worker.get_model()
+    with set_current_vllm_config(worker.vllm_config):
+        draft, running = get_model(vllm_config=config, prefix="draft_model"), worker.get_model()
     for name, layer in draft.named_modules():
         if name.endswith(("_proj", "lm_head")):
             has_lora = hasattr(running.get_submodule(name), "base_layer")

@@ -5,12 +5,15 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import openai
 import pytest
 import torch
 
+from maskllm.inference.http_engine import OverHttp
+from maskllm.inference.replies import Prompt
 from support.cli import run_cli
 from support.serving import KEY, NAME
 
@@ -41,6 +44,16 @@ def test_the_openai_client(server):
     assert refusal.value.param == "temperature"
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
+
+
+def test_evals_client_gets_the_greedy_text(server, stock, tokenizer, monkeypatch):
+    monkeypatch.setenv("MASKLLM_API_KEY", KEY)
+    with closing(OverHttp(f"{server.url}/v1")) as client:
+        replies = client([Prompt(content="Hello"), Prompt(content="A list is", has_end=False)], 8)
+    for reply, text in zip(replies, ("<s>user: Hello\nassistant:", "A list is"), strict=True):
+        ids = tokenizer.encode(text)
+        expected = tokenizer.decode(stock.generate(torch.tensor([ids]), max_new_tokens=8)[0, len(ids) :])
+        assert reply.text.strip("\ufffd \n") == expected.strip("\ufffd \n") != ""
 
 
 def test_lm_evaluation_harness_scores_a_local_task(server, plain, stock, tokenizer, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from maskllm.config.common import ModelOptions
+from serve.routes.common import without_nulls
 from serve.weights import weights_name
 from support.cli import run_json
 from support.models import english
@@ -77,7 +78,7 @@ def test_greedy_text_equals_stock_transformers_in_any_company(server, stock, tok
         assert whole(reply["choices"][0]["text"]) == whole(
             tokenizer.decode(expected, skip_special_tokens=True)
         )
-        assert {name: count for name, count in reply["usage"].items() if count is not None} == {
+        assert without_nulls(reply["usage"]) == {
             "prompt_tokens": len(ids),
             "completion_tokens": len(expected),
             "total_tokens": len(ids) + len(expected),
@@ -98,7 +99,7 @@ def test_a_stream_adds_up_to_the_whole_reply(server, more):
     body = {"prompt": PROMPT, "max_tokens": 30, "seed": 5, "logprobs": 1} | more
     reply = server.post(COMPLETIONS, **body)
     *events, last = server.events(COMPLETIONS, **body, stream_options={"include_usage": True})
-    assert (last["choices"], last["usage"]) == ([], reply["usage"])
+    assert (last["choices"], last["usage"]) == ([], without_nulls(reply["usage"]))
     for choice in reply["choices"]:
         parts = [part for event in events for part in event["choices"] if part["index"] == choice["index"]]
         assert "".join(part["text"] for part in parts) == choice["text"]

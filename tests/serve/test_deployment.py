@@ -1,25 +1,20 @@
-"""Starting the server: refusals, a running cluster and autoscaling."""
+"""Starting the server: what is refused, and how."""
 
-import importlib.util
 import io
+import json
 import os
 import re
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
-from http.client import HTTPConnection
 from importlib.util import find_spec
 
-import psutil
 import pytest
 
 from maskllm.errors import UserError
-from ray_jobs.cluster.connection import LOOPBACK_ENVIRONMENT
 from support.cli import run_cli
-from support.ray import ROOT, free_port, loopback_cluster, wait_until
-from support.s3 import s3_server
-from support.serving import ended, serving, wait_slowly
+from support.ray import ROOT, free_port
+from support.serving import LOOPBACK, POSITIONS, with_shadows
 
 
 @pytest.mark.parametrize(
@@ -53,12 +48,18 @@ def test_a_taken_port_is_refused(tiny_llama):
 
 
 @pytest.mark.parametrize(
-    ("args", "cause"), [({}, "`model`"), ({"model": "m", "max-contxt": "9"}, "Did you mean max_context")]
+    ("args", "cause"),
+    [
+        ({}, "`model`"),
+        ({"model": "m", "max-contxt": "9"}, "Did you mean max_context"),
+        ({"model": "m"}, "device=cuda"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecationWarning")  # Ray's own
-def test_the_import_path_checks_its_arguments(args, cause):
+def test_the_import_path_checks_its_arguments(args, cause, monkeypatch):
     from serve.deployment import build
 
+    monkeypatch.setattr("ray.is_initialized", lambda: False)  # as under `serve run`
     with pytest.raises(UserError, match=cause):
         build(args)
 
@@ -71,63 +72,48 @@ def test_chat_names_a_wrong_address(url, cause, monkeypatch):
     assert cause in err
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
-def test_a_failure_in_vllms_own_process_is_reported_with_its_cause(plain, tmp_path):
-    start = (
-        "import sys, torch; from maskllm.config.serve import DeploymentOptions\n"
-        "from serve.engines.vllm_engine import VllmEngine\n"
-        "print('ERROR [x.py:1] ImportError: an earlier message that is not the cause', flush=True)\n"
-        "given = dict(model=sys.argv[1], served_name='m', max_context=4096, vllm_args=sys.argv[2])\n"
-        "VllmEngine(DeploymentOptions(**given), torch.float32)"
-    )
-    command = [sys.executable, "-c", start, plain, '{"kv_cache_memory_bytes": 65536}']
+START_VLLM = """
+import json, sys, torch
+from maskllm.config.serve import DeploymentOptions
+from maskllm.errors import UserError
+from serve.engines.vllm_engine import VllmEngine
+print("ERROR [x.py:1] ImportError: an earlier message that is not the cause", flush=True)
+for options in map(json.loads, sys.argv[2:]):
+    try:
+        engine = VllmEngine(DeploymentOptions(model=sys.argv[1], served_name="m", **options), torch.float32)
+        print("Outcome:", engine.context, engine.llm.vllm_config.structured_outputs_config.backend)
+        engine.close()
+    except UserError as error:
+        print("Outcome:", error)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
+def test_vllm_reads_its_arguments_fits_the_context_or_says_why_it_failed(plain, tmp_path):
+    small = {"kv_cache_memory_bytes": "1M", "structured_outputs_config": {"backend": "xgrammar"}}
+    starts = [
+        ({"enforce_eagre": True}, None, "Did you mean enforce_eager"),
+        ({"seed": "one"}, None, "--seed: invalid int"),
+        ({"enforce_eager": "false"}, None, "does not take false"),
+        (small, POSITIONS, "vLLM did not start. ValueError: .*cache"),
+        (small, None, "^[1-3]?\\d{3} xgrammar$"),
+    ]
+    options = [json.dumps({"vllm_args": json.dumps(given), "max_context": size}) for given, size, _ in starts]
     with (tmp_path / "log").open("w") as log:  # a file, as in a Ray worker
-        subprocess.run(command, env=os.environ | LOOPBACK_ENVIRONMENT, cwd=ROOT, stdout=log, stderr=log)
-    (message,) = re.findall(r"UserError: (.+)", (tmp_path / "log").read_text())
-    assert message.startswith("vLLM did not start. ValueError: ") and "cache" in message
+        command = [sys.executable, "-c", START_VLLM, plain, *options]
+        subprocess.run(command, env=os.environ | LOOPBACK, cwd=ROOT, stdout=log, stderr=log)
+    outcomes = re.findall(r"^Outcome: (.+)", text := (tmp_path / "log").read_text(), re.MULTILINE)
+    assert len(outcomes) == len(starts), text
+    for outcome, (*_, expected) in zip(outcomes, starts, strict=True):
+        assert re.search(expected, outcome)
 
 
-def test_on_a_cluster_from_an_object_store_with_autoscaling(packed):
-    flags = ["--engine", "transformers", "--max-running", 2]
-    with s3_server() as store, loopback_cluster(jobs=False, env=store) as cluster:
-        upload = (
-            "import pathlib, sys; from maskllm.io.storage import Location\n"
-            "for file in pathlib.Path(sys.argv[1]).iterdir():\n"
-            "    (Location('s3://my-bucket/model') / file.name).write_bytes(file.read_bytes())"
-        )
-        subprocess.run([sys.executable, "-c", upload, packed], env=cluster.env, check=True)
-
-        def refusal(*flags):
-            command = [sys.executable, "-m", "ray_jobs", "serve", "--port", free_port(), *flags]
-            result = subprocess.run(
-                [*map(str, command)], env=cluster.env, cwd=ROOT, capture_output=True, text=True
-            )
-            assert result.returncode == 2, result.stderr
-            assert "Traceback" not in result.stderr
-            return result.stderr
-
-        assert "room for 2" in refusal("--model", packed, "--replicas", 3)
-        with serving("s3://my-bucket/model", *flags, "--max-replicas", 2, env=cluster.env) as server:
-            assert "already runs an application" in refusal("--model", packed)
-            with ExitStack() as clients:
-                for _ in range(4):  # uploads that never finish: load for the autoscaler, but no work
-                    client = HTTPConnection(server.url.removeprefix("http://"))
-                    clients.callback(client.close)
-                    client.request(
-                        "POST", "/v1/completions", "{", {**server.http.headers, "Content-Length": 9}
-                    )
-                wait_slowly(lambda: len(server.samples("requests_running")) == 2, "a second replica")
-            before = server.metric("requests_total", status="200", route="/v1/perplexity")
-            scores = {server.post("/v1/perplexity", text="A text")["perplexity"] for _ in range(10)}
-            assert len(scores) == 1
-            assert server.metric("requests_total", status="200", route="/v1/perplexity") == before + 10
-            replicas = [
-                child
-                for child in psutil.Process(cluster.nodes[1].pid).children(recursive=True)
-                if child.name().startswith("ray::ServeRepl")
-            ]
-            assert len(replicas) == 2
-            server.process.terminate()
-            assert server.process.wait(120) == 0
-        wait_until(lambda: ended(replicas), "the replicas to end", 30)
-        assert all(node.poll() is None for node in cluster.nodes)
+@pytest.mark.parametrize(("uploaded", "cause"), [(False, "--allow-no-key"), (True, "serve.py would be")])
+def test_as_a_module_the_command_runs_no_file_of_the_working_folder(tmp_path, uploaded, cause):
+    folder = with_shadows(tmp_path, "serve", *["maskllm"] * (not uploaded))
+    path = [str(folder)] * uploaded + [str(ROOT)]  # `ray job submit --working-dir` adds the first
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(path), "MASKLLM_API_KEY": ""}
+    command = [sys.executable, "-m", "ray_jobs", "serve", "--model", "./missing", "--host", "0.0.0.0"]
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    assert (result.returncode, cause in result.stderr, (folder / "ran").exists()) == (2, True, False)

@@ -72,6 +72,11 @@ def test_it_listens_on_loopback_and_logs_no_key_or_prompt(server):
     assert not any(secret in text for text in (*texts, server.log()) for secret in (KEY, SECRET))
 
 
+def test_no_process_ran_a_file_of_the_working_folder(server, working_folder):
+    assert server.processes("ray::ServeReplica")[0].cwd() == str(working_folder)
+    assert not (working_folder / "ran").exists()
+
+
 def test_a_killed_replica_or_engine_is_replaced(server, engine):
     expected = server.post(COMPLETIONS, prompt="A", temperature=0)["choices"]
     (replica,) = server.processes("ray::ServeReplica")

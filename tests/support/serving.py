@@ -147,11 +147,11 @@ def ended(processes):
 
 
 @contextmanager
-def launch(command, port, env=None):
+def launch(command, port, env=None, cwd=ROOT):
     """Run a server's command until it is healthy. Nothing that it started outlives the block."""
     env = {**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1", "MASKLLM_API_KEY": KEY, **(env or {})}
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        process = subprocess.Popen(list(map(str, command)), cwd=ROOT, env=env, stdout=log, stderr=log)
+        process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=env, stdout=log, stderr=log)
         server = Server(process, port, Path(log.name))
         try:
             wait_slowly(server.healthy, "the server")
@@ -170,10 +170,17 @@ def launch(command, port, env=None):
             process.wait()
 
 
-def serving(model, *flags, env=None):
+def serving(model, *flags, env=None, cwd=ROOT):
     port = free_port()
-    command = [sys.executable, "-m", "ray_jobs", "serve", "--model", model, "--served-name", NAME]
-    return launch([*command, "--port", port, *flags], port, env)
+    command = [Path(sys.executable).parent / "maskllm", "serve", "--model", model, "--served-name", NAME]
+    return launch([*command, "--port", port, *flags], port, env, cwd)
+
+
+def with_shadows(folder, *names):
+    """Give the folder files with the names of our packages, which leave a mark if they are ever run."""
+    for name in names:
+        (folder / f"{name}.py").write_text(f"open({str(folder / 'ran')!r}, 'a').write(__name__)\n")
+    return folder
 
 
 def stock_vllm(model, *flags):
