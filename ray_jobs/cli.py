@@ -21,6 +21,7 @@ from maskllm.io.files import is_disk_full
 from maskllm.io.progress import never_silent
 from maskllm.io.terminal import printable
 from ray_jobs.commands import COMMANDS, Result
+from ray_jobs.shadows import inherited_shadow
 
 
 class _Parser(argparse.ArgumentParser):
@@ -107,6 +108,8 @@ def log_to_stderr() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         name, config, as_json = parse(arguments)
+        if file := inherited_shadow():
+            raise UserError(f"{file} would be run in place of maskllm's own package. Rename it, or move it.")
         with contextlib.ExitStack() as streams:
             if name in ("run", "learn", "generate", "index", "select"):
                 streams.enter_context(never_silent())

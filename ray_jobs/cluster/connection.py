@@ -15,10 +15,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from maskllm.config.cluster import ClusterOptions
 from maskllm.errors import UserError
 from maskllm.io.scratch import Scratch
+from ray_jobs.shadows import in_own_folder
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +84,13 @@ def connect(options: ClusterOptions) -> Iterator[None]:
         yield
 
 
+def _job_config() -> Any:
+    """Ray puts the working folder first on its workers' path, except for a client's job."""
+    from ray.job_config import JobConfig
+
+    return JobConfig(_client_job=not in_own_folder())
+
+
 def _join(address: str, stack: ExitStack) -> None:
     if "://" in address:
         raise UserError(
@@ -95,7 +104,7 @@ def _join(address: str, stack: ExitStack) -> None:
         host, _, port = address.rpartition(":")
         if host:  # Ray itself would try for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=20).close()
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address=address, job_config=_job_config(), logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, OverflowError, ValueError, ray.exceptions.AuthenticationError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(
@@ -120,6 +129,7 @@ def _start(stack: ExitStack) -> None:
     with _environment(private_home(folder)):
         ray.init(
             address="local",
+            job_config=_job_config(),
             include_dashboard=False,
             object_store_memory=512 << 20,  # models and checkpoints never pass through it
             runtime_env={"env_vars": {"HOME": home}},
