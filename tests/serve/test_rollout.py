@@ -125,7 +125,7 @@ def test_a_server_on_a_cluster_scales_changes_its_model_and_rolls_back(
                 assert answers_with(first)
                 assert deploy(other) == "Deployed\n" and answers_with(second)
                 assert "does not exist" in deploy(tmp_path / "missing") and answers_with(second)
-                assert "Cannot load the config" in deploy(broken) and answers_with(second)
+                assert "Failed to update" in deploy(broken) and answers_with(second)
                 assert deploy(packed) == "Deployed\n" and answers_with(first)
         server.process.terminate()
         assert server.process.wait(120) == 0
