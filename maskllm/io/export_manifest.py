@@ -115,10 +115,6 @@ def verify_exported_file(file: Path) -> None:
         manifest.verify(Location(file.parent))
 
 
-def verify_packed(folder: Path) -> None:
-    verify_export(folder)
-
-
 def is_loaded(name: str) -> bool:
     return any(fnmatchcase(name, kind) and name.count("/") == kind.count("/") for kind in LOADED_FILES)
 

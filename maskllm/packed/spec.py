@@ -59,8 +59,3 @@ def read_entry(entry: Mapping[str, Any]) -> PackedSpec:
             "Upgrade maskllm, or export the model again."
         )
     return PackedSpec(WEIGHT_FORMATS[str(name)], modules, str(head) if head else None)
-
-
-def unwrapped(name: str) -> str:
-    """A module's name without the levels that differ between a text model and a wrapper around it."""
-    return ".".join(part for part in name.split(".") if part not in ("model", "language_model"))

@@ -15,11 +15,7 @@ from ray_jobs.commands import Result
 
 def main(config: Config) -> Result:
     done = dispatch(export, config if config.data else replace(config, device="cpu"))
-    if not (Location(done.out) / MANIFEST).exists():
-        raise UserError(
-            f"The export is in {done.out} on the worker alone: this node does not see it. Give an --out on "
-            "shared storage, or an s3:// or gs:// URL."
-        )
+    require_visible(Location(done.out) / MANIFEST)
     out = shlex.quote(done.out)
     advice = {
         "hf": "Stock transformers and vLLM load it. Zeros in a dense file save no space and no time"
@@ -37,3 +33,11 @@ def main(config: Config) -> Result:
         f"Wrote {done.out}: {done.format}, {done.layers} layers {done.pattern}, {done.bytes / 1e6:,.1f} MB."
     )
     return Result(asdict(done), f"{summary}\n{advice[done.format]}")
+
+
+def require_visible(written: Location) -> None:
+    if not written.exists():
+        raise UserError(
+            f"{written} is on the worker alone: this node does not see it. Give an --out on shared storage, "
+            "or an s3:// or gs:// URL."
+        )

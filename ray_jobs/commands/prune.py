@@ -3,20 +3,16 @@
 import shlex
 
 from maskllm.config import Config
-from maskllm.errors import UserError
 from maskllm.io.storage import Location
 from maskllm.pipeline.pruning import prune_to_folder
 from ray_jobs.cluster.dispatch import dispatch
 from ray_jobs.commands import Result
+from ray_jobs.commands.export import require_visible
 
 
 def main(config: Config) -> Result:
     data, weights = dispatch(prune_to_folder, config)
-    if not Location(data["mask"]).exists():
-        raise UserError(
-            f"The result is in {config.out} on the worker alone: this node does not see it. Give an --out on "
-            "shared storage, or an s3:// or gs:// URL."
-        )
+    require_visible(Location(data["mask"]))
     method = data["method"] + " with its weight update" * data["weights_changed"]
     lines = [
         f"Pruned {data['layers']} of {data['layers'] + len(data['dense_layers'])} layers ({data['pattern']}, "
