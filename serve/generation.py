@@ -67,10 +67,10 @@ class Call:
                     if ended or stop_filter.stopped or not left:
                         chunk.text += stop_filter.held
                         chunk.finish_reason = "stop" if ended or stop_filter.stopped else "length"
-                        named = ended and (
-                            token.id != vocabulary.tokenizer.eos_token_id or sampling.ignore_eos
+                        is_eos = token.id == vocabulary.tokenizer.eos_token_id and not sampling.ignore_eos
+                        chunk.stop_reason = stop_filter.stopped or (
+                            token.id if ended and not is_eos else None
                         )
-                        chunk.stop_reason = stop_filter.stopped or (token.id if named else None)
                         break
                 yield chunk
                 if chunk.finish_reason:

@@ -70,8 +70,10 @@ def _start_engine(options: DeploymentOptions, dtype: torch.dtype) -> Engine:
     from serve.engines.transformers_engine import TransformersEngine
 
     device, model = loading.pick_device(options), loading.load_model(options)
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.to(device, copy=True)  # a mapped file could be written over
+    torch.nn.Module.to(model, device)
+    if device.type == "cpu":  # the weights are mapped from files, which could be written over
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
     return TransformersEngine(model, options.max_running or USUAL_RUNNING, options.max_context)
 
 

@@ -60,10 +60,8 @@ def main(config: Config) -> Result:
             (handle,) = serve.run_many([target], wait_for_applications_running=False)
             if _wait_until_ready(stop):
                 data |= handle.describe.remote().result()
-                log.info(
-                    "Engine: %(engine)s, on %(device)s. Kernel: %(kernel)s. Weights: %(system_fingerprint)s.",
-                    data,
-                )
+                log.info("Engine: %(engine)s, on %(device)s. Kernel: %(kernel)s.", data)
+                log.info("Weights: %(system_fingerprint)s.", data)
                 log.info("Serving at %s%s", url, " (on the cluster's head)" * connection.is_given(config))
                 _watch(stop)
             log.info("Stopping. Waiting for the running requests to finish.")
@@ -167,9 +165,11 @@ def _wait_until_ready(stop: threading.Event) -> bool:
 
 def _watch(stop: threading.Event) -> None:
     """Say why a later replica refuses to start, which Ray tells only its own logs."""
+    from ray.exceptions import RayError
+
     told = set()
     while not stop.wait(_WATCH_SECONDS):
-        with suppress(KeyError):  # someone else has deleted the application
+        with suppress(KeyError, RayError):  # the application is gone, or Ray's controller is restarting
             if "UserError: " in (detail := _status()[1]) and (cause := _cause(detail)) not in told:
                 told.add(cause)
                 log.warning("A replica did not start. %s", cause)

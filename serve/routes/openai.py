@@ -122,11 +122,10 @@ async def reply(
     param = "prompt" if kind == "text_completion" else "messages"
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
     copies = [sampling.seeded(body.seed, copy) for copy in range(body.n)]
+    rooms = call.model.rooms(prompts, sampling.max_tokens, body.n, param)
     streams = [
         call.chunks(prompt, replace(copy, max_tokens=room), stops, body.include_stop_str_in_output)
-        for prompt, room in zip(
-            prompts, call.model.rooms(prompts, sampling.max_tokens, body.n, param), strict=True
-        )
+        for prompt, room in zip(prompts, rooms, strict=True)
         for copy in copies
     ]
     head = {

@@ -35,22 +35,25 @@ def test_an_adapters_name_covers_its_base(tiny_llama, packed, tmp_path):
     assert len(names) == 2
 
 
-def test_a_hub_model_goes_by_its_commit(tiny_llama, tmp_path, monkeypatch):
+def test_a_hub_model_goes_by_its_commit_and_keeps_to_it(tiny_llama, other, tmp_path, monkeypatch):
     commit, repository = "0123456789abcdef" + "f" * 24, tmp_path / "models--org--tiny"
     shutil.copytree(tiny_llama, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert name_of("org/tiny") == "0123456789abcdef"
+    assert name_of("org/tiny") == commit
+    shutil.copytree(other, repository / "snapshots" / ("1" * 40))
+    (repository / "refs/main").write_text("1" * 40)
+    assert name_of("org/tiny") == "1" * 40
+    assert prompt_logprobs(loaded("org/tiny", commit)) == prompt_logprobs(loaded(tiny_llama))
 
 
-def test_a_wrong_path_or_a_folder_without_weights_is_refused(tiny_llama, tmp_path):
+def test_a_wrong_path_is_refused_and_a_config_alone_is_left_to_the_engine(tiny_llama, tmp_path):
     with pytest.raises(UserError, match="does not exist"):
         name_of(tmp_path / "missing")
     shutil.copy(tiny_llama / "config.json", tmp_path)
-    with pytest.raises(UserError, match="has no weights"):
-        name_of(tmp_path)
+    assert name_of(tmp_path) == "none"
 
 
 def test_a_late_replica_follows_an_extended_run_and_takes_no_other_weights(packed, other, tmp_path):
