@@ -104,6 +104,10 @@ def learn(
         seq_len = loading.window_length(model.config, config.seq_len)
         learning.check_run(model.config, config, seq_len)
         splits = fit_splits(model, open_splits(config, tokenizer, seq_len))
+        if not (folder and learning.stored_identity(folder)) and all(
+            x.corpus.examples for x in splits.stretches["train"]
+        ):
+            config = learning.for_a_task(config)
         given = prior if isinstance(prior, Mask) else None
         config = replace(config, prior="" if isinstance(prior, Mask) else os.fspath(prior))
         start = learning.make_prior(model, splits, config, given).for_run(model, config)

@@ -10,7 +10,14 @@ from maskllm.errors import UserError
 
 WITHOUT_LOGITS = ("sr-ste", "fixed")  # recipes
 FORMER_RECIPES = ("lean", "quick")  # stored runs and their configs name them
-_FOR_WEIGHTS = ("recipe", "loss", "weight_learning_rate", "embedding_learning_rate")
+_FOR_WEIGHTS = (
+    "recipe",
+    "loss",
+    "hidden_weight",
+    "distill_temperature",
+    "weight_learning_rate",
+    "embedding_learning_rate",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,14 +26,23 @@ class RecipeOptions(Options):
 
     recipe: str = option(
         "auto",
-        "A named set of learning settings. auto picks graded. fixed keeps the mask and trains the weights.",
-        choices=("auto", "graded", "paper", "sr-ste", "fixed"),
+        "A named set of learning settings. auto picks task for chats and prompts, and otherwise graded. "
+        "fixed keeps the mask and trains the weights.",
+        choices=("auto", "graded", "task", "paper", "sr-ste", "fixed"),
         unlisted=FORMER_RECIPES,
     )
     loss: str | None = option(
         None,
         "distill matches the dense model's predictions; next-token predicts the text.",
         choices=("distill", "next-token"),
+    )
+    hidden_weight: float | None = option(
+        None,
+        "The weight of a loss on each block's output. Above 0, prompts are distilled too, not only answers.",
+        minimum=0,
+    )
+    distill_temperature: float | None = option(
+        None, "Softens both predictions before they are compared.", above=0
     )
     state: str | None = option(
         None,
@@ -123,6 +139,8 @@ class LearnOptions(
                         f"{spec.flag} is for a mask's logits, and the {self.recipe} recipe has none. Drop "
                         "it; the weights' rate is --weight-learning-rate."
                     )
+        if self.loss == "next-token" and (self.hidden_weight or self.distill_temperature not in (None, 1)):
+            raise UserError("--hidden-weight and --distill-temperature need a teacher. Use --loss distill.")
         for name in ("weight_learning_rate", "embedding_learning_rate"):
             if getattr(self, name) and not self.update_weights:
                 flag = options_of(RecipeOptions)[name].flag

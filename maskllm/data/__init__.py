@@ -4,7 +4,7 @@ from maskllm.data.samples.base import Batch, Samples, Splits
 from maskllm.data.samples.examples import Example, LearnedPrompts
 from maskllm.data.samples.splits import open_samples, open_splits
 from maskllm.data.samples.windows import token_samples
-from maskllm.data.survey import holds_only_prompts, window_needed
+from maskllm.data.survey import holds_only_prompts, windows_needed
 from maskllm.data.text.documents import Document
 from maskllm.data.text.reader import check_sources, read_documents, read_prompts
 from maskllm.data.text.sources import absolute
@@ -32,5 +32,5 @@ __all__ = [
     "read_prompts",
     "sources_fingerprint",
     "token_samples",
-    "window_needed",
+    "windows_needed",
 ]

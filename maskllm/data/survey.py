@@ -46,15 +46,17 @@ def holds_only_prompts(options: DataOptions) -> bool:
     return bool(options.data) and all(map(is_log, find_sources(options.data)))
 
 
-def window_needed(options: DataOptions, tokenizer: PreTrainedTokenizerBase, reply_tokens: int = 0) -> int:
-    """A window that holds 99 % of each source's examples whole, or 0 for plain text.
+def windows_needed(
+    options: DataOptions, tokenizer: PreTrainedTokenizerBase, reply_tokens: int = 0
+) -> list[int]:
+    """For each source, a window that holds 99 % of its examples whole, or 0 for plain text.
 
     With `reply_tokens` the records are prompts, and the window leaves so much room after each.
     """
-    groups = filter(None, (options.data, options.validation_data, options.test_data))
-    sources = [source for words in groups for source in find_sources(words)]
-    longest = max((_longest(source, options, tokenizer, reply_tokens > 0) for source in sources), default=0)
-    return -(-(longest + reply_tokens) // _STEP) * _STEP if longest else 0
+    lengths = (
+        _longest(source, options, tokenizer, reply_tokens > 0) for source in find_sources(options.data)
+    )
+    return [-(-(longest + reply_tokens) // _STEP) * _STEP if longest else 0 for longest in lengths]
 
 
 def _longest(source: Source, options: DataOptions, tokenizer: PreTrainedTokenizerBase, prompts: bool) -> int:

@@ -6,6 +6,7 @@ from maskllm.learning.parallel.engine import import_deepspeed
 from maskllm.learning.plan import check_run, checkpoint_bytes
 from maskllm.learning.precompile import warm_up
 from maskllm.learning.prior import Prior, make_prior, usable_loss
+from maskllm.learning.recipes import for_a_task
 from maskllm.learning.record.checkpoints import newest_checkpoint, stored_identity
 from maskllm.learning.record.events import Event, ProgressDisplay
 from maskllm.masks.load import apply_with_weights
@@ -19,6 +20,7 @@ __all__ = [
     "as_begun",
     "check_run",
     "checkpoint_bytes",
+    "for_a_task",
     "import_deepspeed",
     "learn",
     "make_prior",

@@ -13,7 +13,7 @@ from maskllm.config.run import RunOptions
 from maskllm.config.schema import options_of
 from maskllm.errors import UserError
 from maskllm.learning.plan import learned_pattern
-from maskllm.learning.recipes import Recipe, recipe_of
+from maskllm.learning.recipes import DEFAULTS, Recipe, recipe_of
 from maskllm.model.weight_format import weight_format
 
 Identity: TypeAlias = dict[str, Any]
@@ -128,6 +128,8 @@ def as_begun(options: L, stored: Identity) -> L:
             name: stored[name] for name in unset if options.update_weights or name != "weight_learning_rate"
         }
         return replace(options, **values, recipe=begun)
+    if begun in DEFAULTS and options.recipe == "auto" and not options.mask:
+        return replace(options, recipe=begun)
     if options.recipe in FORMER_RECIPES:
         raise UserError(
             f"--recipe {options.recipe} only resumes a run that began with it. Leave it out: the default "

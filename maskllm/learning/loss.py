@@ -1,5 +1,7 @@
 """The loss, computed from hidden states in chunks, so that the logits of a whole batch never exist."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,6 +22,7 @@ def _loss(
     targets: Tensor,
     weight: Tensor,
     loop_tokens: Tensor | None,
+    temperature: float = 1,
 ) -> Tensor:
     shares = (targets != IGNORED) * weight
     if teacher is None:
@@ -28,17 +31,20 @@ def _loss(
     if loop_tokens is not None:  # inside a loop the teacher would go on with it too
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
         logits = logits - STRIKE * (is_target & loop_tokens[:, None])
-    wanted, found = logits.log_softmax(-1), head(hidden).log_softmax(-1)
-    return torch.sum((wanted.exp() * (wanted - found)).sum(-1) * shares)
+    wanted, found = ((each / temperature).log_softmax(-1) for each in (logits, head(hidden)))
+    return torch.sum((wanted.exp() * (wanted - found)).sum(-1) * shares) * temperature
 
 
 class Loss:
     """Next-token loss, or with a teacher's hidden states the KL divergence from its predictions."""
 
-    def __init__(self, head: Head, teacher_head: Head, tensor_group: Group, compiled: bool) -> None:
+    def __init__(
+        self, head: Head, teacher_head: Head, tensor_group: Group, compiled: bool, temperature: float = 1
+    ) -> None:
         self.head, self.teacher_head, self.peers = head, teacher_head, tensor_group
         self._trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
-        self._training_loss = torch.compile(_loss, dynamic=False) if compiled else _loss
+        loss = torch.compile(_loss, dynamic=False) if compiled else _loss
+        self._training_loss = partial(loss, temperature=temperature)
 
     def __call__(
         self,

@@ -198,6 +198,8 @@ def _plans(shape: Shape, options: LearnOptions, seq_len: int, split: int, gpu: b
             exchange = 2 * min(BUCKET, shape.pruned) * (replicas > 1)
             memory = (weights + exchange) * dtype.itemsize + shape.pruned * state / options.workers
             memory += shape.activation_bytes(size * seq_len, recompute, split, compiled, dtype.itemsize)
+            if recipe.hidden_weight:  # each block's output of the teacher, and then that loss's gradient
+                memory += size * seq_len * shape.blocks * shape.hidden * dtype.itemsize
             if recipe.embedding_learning_rate:
                 memory += shape.embedding_bytes(options.workers, dtype.itemsize)
             memory += COMMUNICATOR_BYTES * communicators

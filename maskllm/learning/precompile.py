@@ -32,6 +32,9 @@ def warm_up(config: Any, options: LearnOptions, seq_len: int) -> None:
     layers = learnable(model, replace(options, keep_dense=(), prune_only=())).pruned
     samples = token_samples(np.zeros(plan.micro_batch * seq_len, np.int64), seq_len)
     batch = samples.batch(0, plan.micro_batch)
+    if plan.recipe.name == "task":  # its examples are packed, and under a CUDA graph they bring their mask
+        places = torch.arange(seq_len).expand_as(batch.labels)
+        batch = replace(batch, position_ids=places, last_visible=places if plan.cuda_graph else None)
     with ExitStack() as undo:
         trainer = Trainer(model, layers, options, replace(plan, cuda_graph=False), device, batch, undo)
         trainer.step(0, batch)

@@ -2,13 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from maskllm.config.learn import WITHOUT_LOGITS, LearnOptions, RecipeOptions
 from maskllm.config.prune import METHODS
 from maskllm.config.schema import options_of
 
+L = TypeVar("L", bound=LearnOptions)
+
 USUAL_STEPS = 500  # of a run that takes the graded recipe's rate as it stands
 SHORT_RUN = 100  # steps; a shorter run cannot undo the bad choices where saliency overrides the prior
+DEFAULTS = ("graded", "task")  # what `auto` picks from. Their rates follow the length of the run
 FULL_MOMENTUM = 0.9  # the paper's, which its state brings to a recipe that has none
 
 
@@ -18,6 +22,8 @@ class Recipe:
 
     name: str
     loss: str = "distill"
+    hidden_weight: float = 0
+    distill_temperature: float = 1
     state: str = "lean"
     learning_rate: float = 5e-4
     weight_learning_rate: float = 2.5e-3
@@ -39,17 +45,22 @@ class Recipe:
 
 
 # The default's settings do not depend on the size of the weights, so it suits any model.
+_GRADED = Recipe(
+    "graded",
+    learning_rate=3.3e-4,
+    weight_learning_rate=4e-3,
+    momentum=0.8,
+    scale=(400, 1500),
+    noise=0,
+    regularizer=0,
+    prior_strength=0.6,
+    saliency=1.2,
+)
 RECIPES = {
-    "graded": Recipe(
-        "graded",
-        learning_rate=3.3e-4,
-        weight_learning_rate=4e-3,
-        momentum=0.8,
-        scale=(400, 1500),
-        noise=0,
-        regularizer=0,
-        prior_strength=0.6,
-        saliency=1.2,
+    "graded": _GRADED,
+    # A task's answers are few and sure, so they teach little. Its prompts and the blocks' outputs teach more.
+    "task": replace(
+        _GRADED, name="task", hidden_weight=64, distill_temperature=2, weight_learning_rate=1.2e-3
     ),
     "paper": Recipe(
         "paper",
@@ -69,7 +80,9 @@ RECIPES = {
 def recipe_of(options: LearnOptions) -> Recipe:
     # A former recipe is only a name: `as_begun` takes its values from the run that it resumes.
     recipe = RECIPES.get("graded" if options.recipe == "auto" else options.recipe, Recipe(options.recipe))
-    if recipe.name == "graded":
+    if recipe.name == "task" and options.update_weights:
+        recipe = replace(recipe, learning_rate=1e-4)  # the weights do a part of the mask's work
+    if recipe.name in DEFAULTS:
         # Rounded, since a checkpoint compares it and machines differ in the last digit of a power.
         pace = (USUAL_STEPS / options.steps) ** 0.25
         rate = round(recipe.learning_rate * pace, 8)
@@ -87,7 +100,18 @@ def recipe_of(options: LearnOptions) -> Recipe:
     if (options.state or recipe.state) == "full":
         recipe = replace(recipe, momentum=recipe.momentum or FULL_MOMENTUM)
     changes = {key: getattr(options, key) for key in options_of(RecipeOptions) if key != "recipe"}
-    return replace(recipe, **{key: value for key, value in changes.items() if value not in (None, ())})
+    recipe = replace(recipe, **{key: value for key, value in changes.items() if value not in (None, ())})
+    return recipe if recipe.loss == "distill" else replace(recipe, hidden_weight=0, distill_temperature=1)
+
+
+def for_a_task(options: L) -> L:
+    """With the recipe that `auto` means where all of the text is chats, prompts or pairs."""
+    suits = options.recipe == "auto" and options.loss != "next-token"
+    return (
+        replace(options, recipe="task")
+        if suits and getattr(options, "objective", "") == "causal"
+        else options
+    )
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from maskllm.learning.parallel.flat_weights import FlatWeights, ModelWeight
@@ -16,8 +17,11 @@ ROUND_FROM = 0.3  # of the run. Before that the mask is too soft for its roundin
 class ForwardRounding:
     """Rounds the layers that an export packs. With a format that keeps every bit, it does nothing."""
 
-    def __init__(self, format: WeightFormat, flat: FlatWeights, packed: Collection[str]) -> None:
+    def __init__(
+        self, format: WeightFormat, flat: FlatWeights, packed: Collection[str], compiled: bool
+    ) -> None:
         self.format, self.flat = format, flat
+        self._quick_round = torch.compile(format.round, dynamic=True) if compiled else format.round
         self._classes: dict[nn.Module, Any] = {}  # of the layers whose inputs are rounded
         self.weights = [w for w in flat.weights if format.rounds and w.layer.name in packed]
         self._runs: list[tuple[int, int, int]] = []  # of the buffer: first group, end, and the width of a row
@@ -40,14 +44,14 @@ class ForwardRounding:
             first = self._runs.pop()[0] if self._runs and self._runs[-1][1:] == (start, width) else start
             self._runs.append((first, start + shard.groups, width))
 
-    def round_weights(self) -> None:
-        """Round the model's W * mask in place."""
-        flat = self.flat
+    def round_weights(self, as_exported: bool = True) -> None:
+        """Round the model's W * mask in place. Compiled code may break a tie otherwise than the export."""
+        flat, rounded = self.flat, self.format.round if as_exported else self._quick_round
         for start, end, width in self._runs:
             for rows in (
                 flat.masked[start:end].view(-1, width).split(max(flat.chunk * flat.pattern.group // width, 1))
             ):
-                rows.copy_(self.format.round(rows))
+                rows.copy_(rounded(rows))
         for weight, view in self._cut:
             whole = view.new_zeros(weight.shape)
             first = weight.shard.first_column * flat.pattern.group

@@ -40,7 +40,6 @@ def wrap_blocks(
         undo.callback(hook.remove)
 
 
-@torch.no_grad()
 def skip_mask_building(decoder: Any, blocks: list[nn.Module], example: Batch, undo: ExitStack) -> bool:
     """transformers waits for the GPU in each forward pass, to find that plain causal attention needs no mask.
 
@@ -49,7 +48,18 @@ def skip_mask_building(decoder: Any, blocks: list[nn.Module], example: Batch, un
     """
     if example.last_visible is not None:
         return True  # the batch brings its own mask
-    if example.position_ids is not None or decoder.config._attn_implementation != "sdpa":
+    if example.position_ids is not None or not attends_plainly(decoder, blocks, example):
+        return False
+    transformers.AttentionInterface.register(MASKLESS, sdpa_attention_forward)
+    undo.callback(decoder.set_attn_implementation, "sdpa")
+    decoder.set_attn_implementation(MASKLESS)
+    return bool(decoder.config._attn_implementation == MASKLESS)
+
+
+@torch.no_grad()
+def attends_plainly(decoder: Any, blocks: list[nn.Module], example: Batch) -> bool:
+    """Whether each token sees all before it in every block, with no sliding window or bias."""
+    if decoder.config._attn_implementation != "sdpa" or not decoder.is_backend_compatible():
         return False
     masks: list[object] = []
 
@@ -59,13 +69,8 @@ def skip_mask_building(decoder: Any, blocks: list[nn.Module], example: Batch, un
     with ExitStack() as hooks:
         for block in blocks:
             hooks.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
-        decoder(**example.inputs())
-    if any(mask is not None for mask in masks) or not decoder.is_backend_compatible():
-        return False
-    transformers.AttentionInterface.register(MASKLESS, sdpa_attention_forward)
-    undo.callback(decoder.set_attn_implementation, "sdpa")
-    decoder.set_attn_implementation(MASKLESS)
-    return bool(decoder.config._attn_implementation == MASKLESS)
+        decoder(input_ids=example.input_ids, use_cache=False)
+    return all(mask is None for mask in masks)
 
 
 def _forbid_waiting(forbidden: bool) -> None:

@@ -3,8 +3,9 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from maskllm.config.learn import LearnOptions
 from maskllm.data import IGNORED, Batch, Samples
 from maskllm.learning import speedups
+from maskllm.learning.hidden_loss import HiddenLoss
 from maskllm.learning.loss import Loss
 from maskllm.learning.optim.baselines import FixedMaskOptimizer, SrSteOptimizer
 from maskllm.learning.optim.embeddings import EmbeddingOptimizer, embedding_layers
@@ -28,6 +30,17 @@ from maskllm.model.weight_format import weight_format
 from maskllm.packed.choice import packable_layers
 
 log = logging.getLogger(__name__)
+
+
+class Validation(NamedTuple):
+    loss: float  # on the next token
+    rank: float  # the lowest wins: that loss, or for a task the answers' divergence from the teacher's
+
+
+def _every_token(batch: Batch) -> Batch:
+    """Prompts are scored too. An example's first token has nothing to be predicted from."""
+    places = torch.arange(batch.labels.shape[1]) if batch.position_ids is None else batch.position_ids
+    return replace(batch, labels=batch.input_ids.where(places > 0, IGNORED))
 
 
 class Trainer:
@@ -70,19 +83,26 @@ class Trainer:
             parameter.data = parameter.data.to(device, plan.dtype)
         model.to(device)
 
-        self.rounding = ForwardRounding(weight_format(options.format), self.flat, packed)
+        self.rounding = ForwardRounding(
+            weight_format(options.format), self.flat, packed, plan.compiled and device.type == "cuda"
+        )
         self.loss = self._prepare_teacher(Head(model))
         # Both stay on the device: reading one would wait for the GPU, and a CUDA graph must see them change.
         self.loss_sum, self._token_weight = torch.zeros((), device=device), torch.zeros((), device=device)
+        blocks, weight = decoder_blocks(model), self.recipe.hidden_weight
+        self._hidden_loss = HiddenLoss(blocks, weight, plan.compiled) if weight else None
+        # transformers waits for the GPU while it builds the mask of packed examples, and a CUDA graph cannot.
+        self._own_mask = example.position_ids is not None and plan.cuda_graph
+        self._own_mask = self._own_mask and speedups.attends_plainly(self.decoder, blocks, example.to(device))
         first = self._micro_batches(example)[0]
         self.loss.head.verify(model, first.input_ids[:1, :16])
         self.rounding.round_inputs_in(self.decoder, undo)
-        self._accumulate = self._speed_up(decoder_blocks(model), first, undo)
+        self._accumulate = self._speed_up(blocks, first, undo)
         self.loss_sum.zero_()
 
     def step(self, step: int, batch: Batch) -> None:
         """One optimizer step on the global batch."""
-        micro_batches = self._micro_batches(batch)
+        micro_batches = self._micro_batches(_every_token(batch) if self._hidden_loss else batch)
         rounds = [[micro] for micro in micro_batches] if self.plan.rounds > 1 else [micro_batches]
         for optimizer in self.optimizers:
             optimizer.begin(step, self.options.steps)
@@ -91,7 +111,7 @@ class Trainer:
         for index, round_ in enumerate(rounds):
             self.optimizer.draw(index)
             if step >= ROUND_FROM * self.options.steps:
-                self.rounding.round_weights()
+                self.rounding.round_weights(as_exported=False)
             self.flat.zero_grad()
             for micro in round_:
                 self._accumulate(micro)
@@ -103,26 +123,39 @@ class Trainer:
             self.embeddings.step()
 
     @torch.no_grad()
-    def validate(self, samples: Samples, choices: Tensor) -> float:
-        """The next-token loss of a hard mask, rounded as its export will be."""
+    def validate(self, samples: Samples, choices: Tensor) -> Validation:
+        """Score a hard mask, rounded as its export will be."""
         self.flat.write(self.optimizer.values, choices)
         self.rounding.round_weights()
         if self.embeddings:
             self.embeddings.write()
-        total = torch.zeros((), device=self.device)
+        totals = torch.zeros(2, device=self.device)
         for micro in self._micro_batches(samples.batch(0, min(len(samples), self.options.eval_windows))):
             hidden = self._hidden_with(self._student, micro)
-            total += self.loss(hidden, None, micro.labels, self._token_weight)[0]
-        return float(self.ranks.data.sum(total)) / self.ranks.data.size
+            totals[0] += self.loss(hidden, None, micro.labels, self._token_weight)[0]
+            if self._hidden_loss:
+                totals[1] += self.loss(hidden, self._taught(micro), micro.labels, self._token_weight)[0]
+        loss, divergence = (self.ranks.data.sum(totals) / self.ranks.data.size).tolist()
+        # On a task, perplexity rewards a model that is less sure than the dense one.
+        return Validation(loss, divergence if self._hidden_loss else loss)
 
     def _forward_backward(self, batch: Batch) -> None:
-        with self.rounding.exact_inputs():
-            teacher = self._hidden_with(self._teacher, batch) if self.recipe.loss == "distill" else None
-        hidden = (self.engine or self.decoder)(**batch.inputs()).last_hidden_state
+        matching: Any = nullcontext()
+        if self._hidden_loss:
+            matching = self._hidden_loss.added_to(
+                self.loss_sum, (batch.labels != IGNORED) * self._token_weight
+            )
+        with matching:
+            teacher = self._taught(batch) if self.recipe.loss == "distill" else None
+            hidden = (self.engine or self.decoder)(**batch.inputs()).last_hidden_state
         loss, gradient = self.loss(hidden, teacher, batch.labels, self._token_weight, batch.loop_tokens)
         self.loss_sum += loss
         # DeepSpeed starts from a scalar, and this one has the loss's gradient.
         (self.engine.backward if self.engine else torch.autograd.backward)((hidden * gradient).sum())
+
+    def _taught(self, batch: Batch) -> Any:
+        with self.rounding.exact_inputs():
+            return self._hidden_with(self._teacher, batch)
 
     @torch.no_grad()
     def _hidden_with(self, weights: dict[str, Tensor], batch: Batch) -> Any:
@@ -131,6 +164,8 @@ class Trainer:
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         """This worker's part of `batch`, on the device. A ragged end is filled with unscored rows."""
         data, size, windows = self.ranks.data, self.plan.micro_batch, len(batch.input_ids)
+        if self._own_mask and batch.last_visible is None:
+            batch = replace(batch, last_visible=torch.arange(batch.labels.shape[1]).expand_as(batch.labels))
         # Gradients are averaged over data-parallel workers, so the tokens' weights add up to their number.
         self._token_weight.fill_(data.size / max(int((batch.labels[:, 1:] != IGNORED).sum()), 1))
         rows = torch.arange(windows + -windows % (size * data.size)).view(-1, data.size, size)[:, data.rank]
@@ -165,7 +200,9 @@ class Trainer:
                 if name := names.get(id(weight.parameter)):
                     self._teacher[name], self._student[name] = frozen, current
         teacher_head = copy.deepcopy(head, originals)  # copies the modules, and none of these tensors
-        return Loss(head, teacher_head, self.ranks.tensor, self.plan.compiled)
+        return Loss(
+            head, teacher_head, self.ranks.tensor, self.plan.compiled, self.recipe.distill_temperature
+        )
 
     def _speed_up(self, blocks: list[Any], example: Batch, undo: ExitStack) -> Callable[[Batch], None]:
         """`_forward_backward`, compiled and recorded as a CUDA graph as far as the plan asks for it."""

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import sys
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from maskllm import data, learning
 from maskllm.config import Config
@@ -19,7 +21,7 @@ from maskllm.generation.parts import made_from
 from maskllm.inference.engines import engine_for
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
-from maskllm.learning.identity import GENERATED, JUDGING, SELECTED, UNLOOP, identity_of
+from maskllm.learning.identity import GENERATED, JUDGING, SELECTED, UNLOOP, Identity, identity_of
 from maskllm.learning.prior import expand_mask_option, layers_to_prune, usable_loss
 from maskllm.learning.recipes import recipe_of
 from maskllm.masks import Mask, load_mask
@@ -37,6 +39,7 @@ from maskllm.pipeline.text import answering_options, given_text
 
 log = logging.getLogger(__name__)
 
+TASK_WINDOW = 1024  # short examples are packed, and attention costs more in a longer window
 ROOM_FOR_A_REPLY = 512  # tokens, in the window of a run whose answers are yet to be written
 
 
@@ -56,18 +59,12 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         data.check_sources(given_text(given))
     unlooped_from = unlooping.first_step(given, begun)
     named = with_absolute_paths(expand_mask_option(given))
-    if named.test_examples is None:  # chats that the model makes up show nothing about a task
-        has_task = named.data or named.prompts or named.validation_data
-        named = replace(named, test_examples=examples_needed(named.margin) if has_task else 0)
     selection = settings_fingerprint(named)
     loaded, hf_config = Loaded(named), loading.load_config(named)
     loading.require_dense(hf_config)
-    seq_len = loading.window_length(hf_config, named.seq_len)
-    learning.check_run(hf_config, named, seq_len)
+    learning.check_run(hf_config, named, loading.window_length(hf_config, named.seq_len))
     tokenizer, here = loaded.tokenizer, executor.holds_model
-    if named.data and not named.seq_len and begun.get("seq_len") != seq_len:
-        needed = data.window_needed(named, tokenizer, ROOM_FOR_A_REPLY * answering)
-        seq_len = min(max(seq_len, needed), loading.max_positions(hf_config) or needed or seq_len)
+    named, seq_len = _fitted_to_the_text(named, hf_config, tokenizer, begun, answering)
     model = loaded.model if here else loading.empty_model(hf_config, named.trust_remote_code)
     if named.objective == "span":
         span_layout(named, tokenizer, seq_len)
@@ -75,9 +72,7 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         engine_for(named, gpu=False)
     sample = None
     if here and reads_text:
-        sample = data.open_splits(
-            given_text(named), tokenizer, seq_len, enough=seq_len
-        )  # refuses too little text
+        sample = data.open_splits(given_text(named), tokenizer, seq_len, enough=seq_len)  # or too little
         fit_splits(model, sample)
     prior = None if named.prior in METHODS else load_mask(named.prior, model)
     sparsity_budget.spare_weights(model, layers_to_prune(model, named, prior), named)
@@ -103,6 +98,24 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     if not folder.holds(identity, config.packing):
         config = replace(config, device=executor.device(named))
     return Run(name, given, config, recipe_of(config), identity, loaded)
+
+
+def _fitted_to_the_text(
+    config: Config, hf_config: Any, tokenizer: Any, begun: Identity, answering: bool
+) -> tuple[Config, int]:
+    """With the defaults that depend on whether the text is a task, and the window."""
+    if config.test_examples is None:  # chats that the model makes up show nothing about a task
+        is_real = config.data or config.prompts or config.validation_data
+        config = replace(config, test_examples=examples_needed(config.margin) if is_real else 0)
+    window = loading.window_length(hf_config, config.seq_len)
+    if not config.data or begun.get("seq_len") == window:
+        return config, window
+    needed = data.windows_needed(config, tokenizer, ROOM_FOR_A_REPLY * answering)
+    config = learning.for_a_task(config) if all(needed) else config
+    if config.seq_len:
+        return config, window
+    least = min(window, TASK_WINDOW) if config.recipe == "task" else window
+    return config, min(max(least, *needed), loading.max_positions(hf_config) or sys.maxsize)
 
 
 def _generated(config: Settled) -> str:

@@ -34,7 +34,7 @@ class Progress:
     step: int = 0  # steps done; the place in the data is this times the batch size
     seconds: float = 0
     best_step: int = 0
-    best_loss: float = math.inf
+    best_loss: float = math.inf  # as `Validation.rank`
     history: list[Event] = field(default_factory=list)
 
 
@@ -175,12 +175,12 @@ class Recorder:
     def _validate(self) -> float:
         progress = self.progress
         choices = self.optimizer.choices() if progress.step else self.best.choices
-        loss = self.trainer.validate(self.splits.validation, choices)
-        loss = self.ranks.host.exchange(loss)[0]  # one verdict, whatever the workers' rounding
+        found = self.trainer.validate(self.splits.validation, choices)
+        loss, rank = self.ranks.host.exchange(found)[0]  # one verdict, whatever the workers' rounding
         self._require_finite(loss)
         # Unlearning loops costs a little perplexity, so there the latest mask is the best.
-        if loss < progress.best_loss or self.splits.train.traits.looping:
-            progress.best_loss, progress.best_step = loss, progress.step
+        if rank < progress.best_loss or self.splits.train.traits.looping:
+            progress.best_loss, progress.best_step = rank, progress.step
             self.best.update(choices)
         return loss
 

@@ -1,6 +1,6 @@
 import pytest
 
-from maskllm.data import holds_only_prompts, open_splits, window_needed
+from maskllm.data import holds_only_prompts, open_splits, windows_needed
 from maskllm.errors import UserError
 from support.data import CHATML, jsonl, options, write_store
 from support.models import english, tiny_tokenizer
@@ -38,18 +38,18 @@ def test_a_log_of_requests_is_recognised(tmp_path, records, settings, is_log):
 
 def test_plain_text_is_no_log_and_needs_no_window(tmp_path, text_file, tokenizer):
     for data in map(options, (text_file, write_store(tmp_path / "store", options(text_file), tokenizer))):
-        assert not holds_only_prompts(data) and window_needed(data, tokenizer) == 0
+        assert not holds_only_prompts(data) and windows_needed(data, tokenizer) == [0]
 
 
 def test_the_window_holds_the_long_chats_at_the_end_of_a_log_but_not_one_huge_one(tmp_path, tokenizer):
     chats = [chat(n, size) for n, size in enumerate([20] * 140 + [30_000] + [6000] * 9)]
     length = len(tokenizer.apply_chat_template(chats[-1])["input_ids"])
     data = options(jsonl(tmp_path / "a.jsonl", chats))
-    window = window_needed(data, tokenizer)
+    (window,) = windows_needed(data, tokenizer)
     assert 2048 < length <= window < length + 256
-    assert window_needed(options(write_store(tmp_path / "store", data, tokenizer)), tokenizer) == window
+    assert windows_needed(options(write_store(tmp_path / "store", data, tokenizer)), tokenizer) == [window]
     log = options(jsonl(tmp_path / "b.jsonl", [turns[:1] for turns in chats]))
-    assert window_needed(log, tokenizer, reply_tokens=512) == window + 512
+    assert windows_needed(log, tokenizer, reply_tokens=512) == [window + 512]
 
     overflow = open_splits(data, tokenizer, window).overflow()
     overflow.require_few_lost()
