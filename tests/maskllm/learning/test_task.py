@@ -148,4 +148,6 @@ def test_a_run_takes_it_only_where_all_of_the_text_is_a_task(tiny_llama, pairs, 
         return maskllm.run(model=tiny_llama, out=tmp_path / name, reply_tokens=2, **options).recipe
 
     assert recipe("a", data=pairs) == recipe("a", data=pairs, steps=2) == "task"
-    assert recipe("b", data=[pairs, text_file]) == recipe("c", data=pairs, loss="next-token") == "graded"
+    assert (
+        recipe("b", data=[1, pairs, 1, text_file]) == recipe("c", data=pairs, loss="next-token") == "graded"
+    )
