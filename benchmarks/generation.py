@@ -17,9 +17,10 @@ from pathlib import Path
 from shapes import DEVICE, HARDWARE
 
 from maskllm.config import Config
-from maskllm.generation.part_writer import PartWriter, job_for
-from maskllm.generation.parts import RECORD
+from maskllm.generation.job import job_for
+from maskllm.generation.part_writer import PartWriter
 from maskllm.inference.engines import engines_per_gpu
+from maskllm.io.generated import RECORD
 from maskllm.io.tables import table
 
 
@@ -46,7 +47,7 @@ def main():
     author = PartWriter(task := job_for(options))
     import vllm  # after the author, which keeps it on this machine
 
-    tokenizer, engine = author.tokenizer, author.sample.engine
+    tokenizer, engine = author.tokenizer, author.engine.llm
     start = {"prompt_token_ids": [tokenizer.bos_token_id or tokenizer.eos_token_id]}
     settings = vllm.SamplingParams(temperature=1.0, max_tokens=task.limit)
     engine.generate([start] * 8, settings, use_tqdm=False)
