@@ -1,0 +1,115 @@
+"""Whether a run's accuracies are those of a plain transformers loop, and what a decision costs beside vLLM.
+
+python benchmarks/decision.py --run snips/packed-fp8-dynamic --dense snips/dense \\
+    --train train.jsonl --test test.jsonl
+
+The run is one of benchmarks/tasks.py. The timing is of whole processes, once vLLM's compiler cache is warm:
+`maskllm eval` on the packed export, and bare vLLM writing both models' replies with the settings that we give
+it. The timed prompts are those of --train behind a new first word, since `eval` refuses what was learned.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from labelled_tasks import GPU, load, matches, prompt_ids, read_chats, replies, write_chats
+from shapes import HARDWARE
+from transformers import AutoTokenizer
+
+from maskllm.config.engine import EngineOptions
+from maskllm.evaluation.for_eval import REPLY_TOKENS
+from maskllm.inference.replies import MOST_AT_ONCE
+from maskllm.inference.vllm_engine import _ENVIRONMENT, graph_settings
+from maskllm.inference.vllm_settings import vllm_arguments
+from maskllm.io.tables import table
+from maskllm.report import RunReport
+
+# It imports only what vLLM needs. The engines run in this process, as ours do, which starts them sooner.
+BARE = """
+import json, sys, time, vllm
+job, seconds = json.load(sys.stdin), 0
+for arguments in job["engines"]:
+    engine, start = vllm.LLM(**arguments), time.perf_counter()
+    settings = vllm.SamplingParams(temperature=0, max_tokens=job["reply_tokens"])
+    engine.generate([{"prompt_token_ids": ids} for ids in job["prompts"]], settings, use_tqdm=False)
+    seconds += time.perf_counter() - start
+    engine.llm_engine.engine_core.shutdown()
+print(seconds)
+"""
+
+
+def accuracies(args):
+    """A run judges each prompt of its test file once, and none that it learned from."""
+    seen = {str(chat[:-1]) for chat in read_chats(args.train)}
+    distinct = {str(chat[:-1]): chat for chat in reversed(read_chats(args.test))}
+    chats = [chat for ask, chat in distinct.items() if ask not in seen]
+    labels, decision = [chat[-1]["content"] for chat in chats], RunReport.load(args.run).decision
+    rows = []
+    for name, folder in (("dense", args.dense), ("sparse", args.run / "packed")):
+        plain, reported = 100 * fmean(matches(replies(*load(folder), chats), labels)), getattr(decision, name)
+        rows.append([name, reported, plain, reported - plain])
+    print(f"The run judged {decision.examples:,} examples, and the plain loop {len(chats):,}.")
+    print(table(["Accuracy", "The run's report", "Plain transformers", "Difference"], rows), flush=True)
+
+
+def bare_job(models, chats):
+    prompts = prompt_ids(AutoTokenizer.from_pretrained(models[0]), chats)
+    context = max(map(len, prompts)) + REPLY_TOKENS
+    engines = [vllm_arguments(EngineOptions(model=model), context, on_cpu=not GPU) for model in models]
+    for engine in engines if GPU else ():
+        engine |= {"max_num_seqs": MOST_AT_ONCE, "gpu_memory_utilization": 0.4}
+        engine["compilation_config"] = graph_settings(engine["model"], trust_remote_code=False)
+    return json.dumps({"engines": engines, "prompts": prompts, "reply_tokens": REPLY_TOKENS})
+
+
+def timed(*arguments, given=""):
+    """The seconds of a Python process, and what it prints."""
+    command, start = [sys.executable, *arguments], time.perf_counter()
+    done = subprocess.run(command, input=given, text=True, stdout=subprocess.PIPE, check=True)
+    return time.perf_counter() - start, json.loads(done.stdout)
+
+
+def speed(args):
+    distinct = {chat[-2]["content"]: chat[-1] for chat in read_chats(args.train)}
+    chats = [[{"role": "user", "content": f"Request: {ask}"}, answer] for ask, answer in distinct.items()]
+    chats, models = chats[: args.prompts], [args.dense, str(args.run / "packed")]
+    os.environ.update(_ENVIRONMENT)
+    job = bare_job(models, chats)
+    torch.cuda.empty_cache()
+    for _ in range(args.warm_ups):
+        timed("-c", BARE, given=job)
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--reference", models[0], "--model", models[1], "--engine", "vllm", "--private-out", folder]
+        flags += ["--prompts", write_chats(Path(folder, "prompts.jsonl"), chats), "--json"]
+        ours, result = timed("-m", "ray_jobs", "eval", *flags)
+    bare, writing = timed("-c", BARE, given=job)
+    decision = result["decision"]
+    print(f"\n{decision['examples']:,} prompts, decided as {decision['outcome']}. {HARDWARE}")
+    rows = [["Bare vLLM", bare, 1.0], ["Of that, writing replies", writing, writing / bare]]
+    print(table(["", "Seconds", "Of bare vLLM"], [*rows, ["maskllm eval", ours, ours / bare]]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--run", required=True, type=Path)
+    parser.add_argument("--dense", required=True)
+    parser.add_argument("--train", required=True)
+    parser.add_argument("--test", help="the run's test file; without it, accuracies are not compared")
+    parser.add_argument("--prompts", type=int, default=3000, help="how many to time; 0 skips the timing")
+    parser.add_argument("--warm-ups", type=int, default=1, help="0 if vLLM has compiled both models before")
+    args = parser.parse_args()
+    if args.test:
+        accuracies(args)
+    if args.prompts:
+        speed(args)
+
+
+if __name__ == "__main__":
+    main()
