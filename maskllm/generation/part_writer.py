@@ -71,7 +71,7 @@ class PartWriter:
     def _record(self, prompt: Prompt, reply: Reply) -> dict[str, Any] | None:
         before, ids, decode = list(prompt.ids), [*reply.ids, *reply.ending], self.tokenizer.decode
         if self.job.greedy:
-            end = self.tokenizer.eos_token_id or 0
+            end = reply.ending[-1] if reply.ending else self.tokenizer.eos_token_id or 0
             return {"prompt_ids": before, "reply_ids": as_learned(reply.ids, self.job.limit, end)}
         record: dict[str, Any]
         if not isinstance(prompt.content, str):

@@ -32,10 +32,8 @@ def load_prompts(options: PromptOptions, most: int | None = None) -> list[Prompt
 
 def with_ids(prompts: Sequence[Prompt], options: ModelOptions) -> list[Prompt]:
     """The prompts as this model is asked them. Each must leave room for a reply."""
-    tokenizer, positions = (
-        loading.load_tokenizer(options),
-        loading.max_positions(loading.load_config(options)),
-    )
+    tokenizer = loading.load_tokenizer(options)
+    positions = loading.max_positions(loading.load_config(options))
     chat, form, found = is_chat_model(options, tokenizer), ReplyReader(tokenizer, []).format, []
     for number, prompt in enumerate(prompts, 1):
         if prompt.record and (logged := _expecting(prompt, prompt.record, form)).calls != prompt.calls:

@@ -17,7 +17,8 @@ from maskllm.inference.turns import ANSWER, as_written
 
 PARSE_ERRORS = (ValueError, KeyError, TypeError, RecursionError)
 
-_THOUGHT, _ID, _SAMPLE = "Let me see.", "call0000", ToolCall("find_port", {"city": "Brest"})
+_THOUGHT, _ID, _CITY = "Let me see.", "call0000", "Brest"
+_SAMPLE = ToolCall("find_port", {"city": _CITY})
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
 _FUNCTION = {"name": _SAMPLE.name, "description": "Finds a port.", "parameters": _PARAMETERS}
 _NAME_THEN_JSON = re.compile(r'(.*?)find_port(.*?)\{\s*"city":\s*"Brest"\s*\}', re.DOTALL)
@@ -70,29 +71,26 @@ def format_of(tokenizer: Any, end: str) -> ReplyFormat:
     reasoning = ({opens: closes} if opens and closes else {}) | REASONING
     template = partial(_template, reasoning, wrapping)
 
-    call = {"type": "function", "function": _SAMPLE._asdict()}
-    for count in (2, 1):  # some templates refuse a second call
-        calls = [call | {"id": f"{_ID}{number}"} for number in range(count)]
-        text = written(tools=[call | {"function": _FUNCTION}], content="", tool_calls=calls)
-        if _SAMPLE.name in text or _SAMPLE.arguments["city"] in text:
-            break
-    else:
+    if not (whole := _sample_calls(tokenizer)):
         return ReplyFormat(template(USUAL_CALLS), reasoning)
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    has_own_end = text == as_written(
-        tokenizer, [call | {"function": _FUNCTION}], content="", tool_calls=calls
-    )
-    call_end = next((token for token in special if end and has_own_end and text.endswith(token)), "")
-    text = text.removesuffix(call_end)
+    call_end = next(filter(whole.endswith, special), "") if end and end not in whole else ""
+    text = (whole.partition(end)[0] if end else whole).removesuffix(call_end)
     text = re.sub("|".join(rf"^\s*{re.escape(a)}\s*{re.escape(b)}" for a, b in reasoning.items()), "", text)
-    mark = found[1] if (found := _FIRST_MARK.match(text)) else ""
+    mark, samples = found[1] if (found := _FIRST_MARK.match(text)) else "", (_SAMPLE,) * text.count(_CITY)
     for field in (*CALLS, *_call_like(text)):
         with suppress(*PARSE_ERRORS):
-            if calls_in(parse_response(text, template([field]), prefix="")) == (_SAMPLE,) * text.count(
-                "Brest"
-            ):
+            if samples and calls_in(parse_response(text, template([field]), prefix="")) == samples:
                 return ReplyFormat(template([field]), reasoning, mark, call_end)
     return ReplyFormat(template(USUAL_CALLS), reasoning, mark, call_end)
+
+
+def _sample_calls(tokenizer: Any) -> str:
+    """Two calls as the template writes them, or one if it refuses a second. Empty if it writes none."""
+    calls = [{"id": f"{_ID}{n}", "type": "function", "function": _SAMPLE._asdict()} for n in range(2)]
+    tools = [{"type": "function", "function": _FUNCTION}]
+    texts = (as_written(tokenizer, tools, content="", tool_calls=calls[:count]) for count in (2, 1))
+    return next((text for text in texts if _SAMPLE.name in text or _CITY in text), "")
 
 
 def _call_like(text: str) -> Iterator[Field]:
