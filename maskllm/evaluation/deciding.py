@@ -49,6 +49,11 @@ def decide(
         needed, advice = _advice(task, checks, judged, margin, needed)
         reasons.append(advice)
     reasons += doubts if outcome == UNDECIDED else ()
+    slices = slices_of(judged)
+    if outcome != FAIL and (kinds := dict.fromkeys(each.kind for each in slices if each.harmed)):
+        reasons.append(
+            f"The average hides a loss that is beyond chance: see the scores by {', '.join(kinds)}."
+        )
     if failed:
         reasons.append(f"{failed:,} of {len(pairs):,} prompts were not scored, since a request failed.")
     if judged and (left := len(answered) - len(judged)):
@@ -58,7 +63,7 @@ def decide(
         margin=margin,
         checks=checks,
         reasons=list(filter(None, reasons)),
-        slices=slices_of(judged),
+        slices=slices,
         failed_requests=failed + sum(pair.judge_failed for pair in judged),
     )
 

@@ -19,14 +19,13 @@ from maskllm.evaluation.grading import as_record
 from maskllm.evaluation.harness import Harness
 from maskllm.evaluation.judge import require_judge
 from maskllm.evaluation.learned import was_taught, were_learned
-from maskllm.evaluation.model_inputs import model_inputs
-from maskllm.evaluation.pairs import conversations_of, with_shared_labels
+from maskllm.evaluation.model_inputs import model_inputs, read_requests
+from maskllm.evaluation.pairs import conversations_of
 from maskllm.evaluation.passages import Passage, Task, passage_task
 from maskllm.evaluation.rounding import baseline_rounding, rounded
 from maskllm.evaluation.uncertainty import FEW_PROMPTS, small_test_warning
 from maskllm.inference.engines import engine_for, open_engine
 from maskllm.inference.http_engine import OverHttp, is_server
-from maskllm.inference.prompts import load_prompts
 from maskllm.inference.replies import Prompt, Reply
 from maskllm.inference.transformers_engine import InMemory
 from maskllm.model.layers import prunable_layers
@@ -77,7 +76,7 @@ class _Work:
         dense = ModelRow(Candidate(options.reference)) if options.reference else None
         self.comparison, self.all_rows = Comparison(options, dense), [*filter(None, [dense]), *self.rows]
         most = options.max_prompts or (None if dense else SAMPLE)
-        prompts = with_shared_labels(load_prompts(options, most)) if options.prompts else []
+        prompts = read_requests(options, most) if options.prompts else []
         if "exact_match" in options.limits() and all(prompt.answer is None for prompt in prompts):
             raise UserError("No record of --prompts holds an answer, so exact_match has nothing to compare.")
         names = [options.model, *(row.candidate.model for row in self.all_rows)]

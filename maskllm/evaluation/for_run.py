@@ -6,9 +6,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from maskllm.config import Config
 from maskllm.config.decision import DecisionOptions
 from maskllm.config.evaluate import REPLY_FIGURES
+from maskllm.config.settled import Settled
 from maskllm.data import Splits
 from maskllm.evaluation.candidates import Candidate, looks_dense
 from maskllm.evaluation.comparison import Comparison, ModelRow
@@ -41,7 +41,7 @@ def check_judging(options: DecisionOptions) -> None:
 class RunComparison:
     """Give it the dense model and then the sparse one. They may be one object, pruned in between."""
 
-    def __init__(self, config: Config, splits: Splits, tokenizer: Any) -> None:
+    def __init__(self, config: Settled, splits: Splits, tokenizer: Any) -> None:
         self.config, self.splits, self.tokenizer = config, splits, tokenizer
         self.task = samples_task({}, splits.test, config.eval_windows)
         self.dense, self.sparse = ModelRow(Candidate("dense"), "16 bits"), ModelRow(Candidate("learned"))
@@ -142,11 +142,12 @@ class RunComparison:
 
     def _choose_prompts(self, model: Any) -> None:
         config = self.config
-        own = config.test_data or config.validation_data or config.data
-        found = held_out(self.splits, "test", model, self.tokenizer, config, labels=bool(own))
+        files = config.test_data or config.validation_data or config.data or config.prompts
+        labels = bool(config.validation_data or (config.data and not config.answers_prompts))
+        found = held_out(self.splits, "test", model, self.tokenizer, config, labels)
         prompts, self.comparison.conversations, self._reply_tokens = found
-        if any(x.has_end for x in prompts) and (config.scorer or (config.prompts and not own)):
-            prompts = with_records(prompts, own or config.prompts, config, self.tokenizer)
+        if files and any(x.has_end for x in prompts) and (config.scorer or not labels):
+            prompts = with_records(prompts, files, config, self.tokenizer)
         self.comparison.prompts = prompts
 
     def _answer(self, model: Any, row: ModelRow) -> None:

@@ -8,9 +8,10 @@ from transformers import PreTrainedConfig
 
 from maskllm.config.evaluate import EvalOptions
 from maskllm.errors import UserError
+from maskllm.evaluation.pairs import with_shared_labels
 from maskllm.evaluation.passages import Task
 from maskllm.evaluation.tasks import open_task
-from maskllm.inference.prompts import with_ids
+from maskllm.inference.prompts import load_prompts, with_ids
 from maskllm.inference.replies import Prompt
 from maskllm.model.loading import load_config, load_tokenizer, max_positions, window_length
 
@@ -23,6 +24,12 @@ class ModelInputs(NamedTuple):
     prompts: Sequence[Prompt]
     task: Task | None
     foreign: bool = False  # its vocabulary is not that of the first model
+
+
+def read_requests(options: EvalOptions, most: int | None) -> list[Prompt]:
+    """The first `most` of --prompts, each with the name of its file."""
+    prompts = load_prompts(options, most)
+    return with_shared_labels([x._replace(source=x.record.file) if x.record else x for x in prompts])
 
 
 def model_inputs(

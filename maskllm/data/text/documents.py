@@ -29,6 +29,7 @@ class Document(NamedTuple):
     notes: tuple[str, ...] = ()  # what the user should hear about this record
     written: Any = None  # in generated text, the tokens that the model wrote
     raw: Any = None  # of a prompt, the record as it was read
+    file: str = ""  # of a prompt, the name of the file that held it
 
     @property
     def is_example(self) -> bool:

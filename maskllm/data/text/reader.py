@@ -63,7 +63,7 @@ def _read(
                 document, held, size = item._replace(text="".join(held), starts=True, ends=True), [], 0
                 found = found or not is_blank(document)
                 if keep_empty or not is_blank(document):
-                    yield document
+                    yield document._replace(file=part.name) if fields.prompts else document
                 if not item.ends:
                     break
     problems.report()

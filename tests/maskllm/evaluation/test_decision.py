@@ -164,13 +164,16 @@ def test_a_runs_scorer_gets_the_records_own_fields():
     assert (decision.metric, decision.dense, decision.examples) == ("score", 50, 20)
 
 
-def test_a_run_on_its_own_replies_takes_them_for_no_labels():
+@pytest.mark.parametrize("option", ["prompts", "data"])
+def test_a_run_on_its_own_replies_takes_them_for_no_labels(option):
     write("requests.jsonl", (chat(n)[:1] for n in range(1000)))
-    splits = {"prompts": "requests.jsonl", "engine": "transformers", "batch_size": 1}
-    decision = maskllm.run(**RUN, **splits, out="own", pattern="1:8").decision
+    splits = {option: "requests.jsonl", "engine": "transformers", "batch_size": 1}
+    decision = maskllm.run(**RUN, **splits, out=option, pattern="1:8").decision
     assert (decision.metric, decision.noise_floor) == ("same_answer", 100) and decision.outcome != "pass"
-    files = ("own/held-out.private.jsonl", "own/to-label.private.jsonl")
-    again = decide("own/model", "--reply-tokens", 48, "--private-out", "own-labels", "--prompts", files[0])[1]
+    files = (f"{option}/held-out.private.jsonl", f"{option}/to-label.private.jsonl")
+    again = decide(
+        f"{option}/model", "--reply-tokens", 48, "--private-out", "own-labels", "--prompts", files[0]
+    )[1]
     assert (again["decision"]["sparse"], again["decision"]["examples"]) == (
         decision.sparse,
         decision.examples,

@@ -43,7 +43,7 @@ def decide(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}/{{}}/v1".format
 
-        def decide(dense, sparse, label=None, *flags, judge=None, numbers=range(50), records=None):
+        def decide(dense, sparse, label=None, *flags, judge=None, numbers=range(50), records=None, more=()):
             server.scripts = {
                 "dense": lambda n: dense(int(n)),
                 "sparse": lambda n: sparse(int(n)),
@@ -62,7 +62,7 @@ def decide(tmp_path, monkeypatch):
                 url("judge") if judge else "",
             )
             code, out, err = run_cli(
-                "eval", *models, "--prompts", "log.jsonl", "--margin", 10, *flags, "--json"
+                "eval", *models, "--prompts", "log.jsonl", *more, "--margin", 10, *flags, "--json"
             )
             assert code < 2, err
             decision = json.loads(out)["decision"]
@@ -174,3 +174,13 @@ def test_slices_name_the_field_that_broke_and_no_rare_label(decide):
     found = decide(right, lambda n: right(n).replace("Oslo", "Rome" if n % 2 else "Oslo"), right)
     fields = {x["name"]: (x["sparse"], x["harmed"]) for x in found["slices"] if x["kind"] == "JSON field"}
     assert fields == {"city": (50, True), "intent": (100, False), "(others)": (100, False)}
+
+
+def test_a_source_that_broke_is_pointed_out_when_the_average_passes(decide):
+    Path("small.jsonl").write_text(
+        "".join(f'{{"prompt": "{n}", "answer": "{n}"}}\n' for n in range(500, 508))
+    )
+    found = decide(str, lambda n: str(n * (n < 500)), str, numbers=range(160), more=["small.jsonl"])
+    sources = {x["name"]: x["sparse"] for x in found["slices"] if x["kind"] == "source"}
+    assert (found["outcome"], sources) == ("pass", {"log.jsonl": 100, "small.jsonl": 0})
+    assert "see the scores by source" in found["reasons"]
