@@ -6,11 +6,19 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from maskllm.config.evaluate import EvalOptions
+from maskllm.data import Samples
 from maskllm.errors import UserError
 from maskllm.evaluation.model_inputs import logit_count, window_for
+from maskllm.evaluation.passages import samples_task
 from maskllm.evaluation.score import Score
 from maskllm.evaluation.tasks import open_task
 from maskllm.model.precision import fast_dtype
+
+
+def perplexity(model: Any, samples: Samples, windows: int | None = None) -> Score:
+    """Score the first `windows` of `samples`, or all of them, on the model's device."""
+    with fast_dtype(model):
+        return samples_task({}, samples, windows).score(model)
 
 
 def wikitext2(model: Any, tokenizer: PreTrainedTokenizerBase, path: str | Path, seq_len: int) -> Score:

@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from maskllm.data import IGNORED, Batch, Samples
-from maskllm.evaluation.score import Score, batch_tokens, sample_batches, score
+from maskllm.evaluation.score import Score, score
 from maskllm.evaluation.tokens import encode
 from maskllm.evaluation.windows import Window, sliding_windows
 from maskllm.model.attention import changing_lengths
 from maskllm.model.checks import fit_samples
+
+# Tokens in one forward pass. Their logits are most of the memory, and a CPU gains nothing from more.
+BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 
 
 class Passage(NamedTuple):
@@ -44,8 +47,9 @@ class Task:
         return task
 
     def score(self, model: Any, reference: Any = None) -> Score:
+        tokens = BATCH_TOKENS.get(model.device.type, BATCH_TOKENS["cuda"])
         with changing_lengths() if self.samples is None else nullcontext():  # samples have one length
-            return score(model, self.batches(batch_tokens(model)), self.windows, reference)
+            return score(model, self.batches(tokens), self.windows, reference)
 
     def rows(self) -> Iterator[Passage]:
         for batch in self.batches(1):
@@ -77,7 +81,12 @@ class Task:
 
 def samples_task(protocol: dict[str, Any], samples: Samples, most: int | None = None) -> Task:
     count = min(len(samples), most or len(samples))
-    task = Task(protocol, count, partial(sample_batches, samples, count), samples=samples)
+
+    def batches(tokens: int) -> Iterator[Batch]:
+        rows = max(1, tokens // samples.seq_len)
+        return (samples.batch(start, min(rows, count - start)) for start in range(0, count, rows))
+
+    task = Task(protocol, count, batches, samples=samples)
     return replace(task, running_text=not samples.packed and not samples.prompted)
 
 

@@ -1,6 +1,6 @@
 """The one loop that scores a model on batches of tokens."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,16 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from maskllm.data import IGNORED, Batch, Samples
+from maskllm.data import IGNORED, Batch
 from maskllm.errors import UserError
 from maskllm.evaluation.uncertainty import exp
 from maskllm.io.progress import progress_bar
 from maskllm.model.checks import require_known_tokens
 from maskllm.model.placement import blocks_run_ahead, goes_by_blocks
-from maskllm.model.precision import fast_dtype
 
-# Tokens in one forward pass. Their logits are most of the memory, and a CPU gains nothing from more.
-BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOGIT_ROWS = 512  # widened to float32 at a time
 
 
@@ -41,22 +38,6 @@ class Score:
     kl: float | None = None  # KL(reference || model), nats a token
     agreement: float | None = None  # share of the tokens where both models have the same first choice
     by_window: tuple[WindowSums, ...] = field(default=(), repr=False, compare=False)
-
-
-def perplexity(model: Any, samples: Samples, windows: int | None = None) -> Score:
-    """Score the first `windows` of `samples`, or all of them, on the model's device."""
-    count = min(len(samples), windows or len(samples))
-    with fast_dtype(model):
-        return score(model, sample_batches(samples, count, batch_tokens(model)), count)
-
-
-def batch_tokens(model: Any) -> int:
-    return BATCH_TOKENS.get(model.device.type, BATCH_TOKENS["cuda"])
-
-
-def sample_batches(samples: Samples, count: int, tokens: int) -> Iterator[Batch]:
-    rows = max(1, tokens // samples.seq_len)
-    return (samples.batch(start, min(rows, count - start)) for start in range(0, count, rows))
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 INCHES = (3.7, 2.5)  # so small that the letters can still be read at a phone's width
 MAX_POINTS = 300
@@ -19,12 +19,6 @@ _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "maskllm",
 }
-
-
-class LayerMap(NamedTuple):
-    blocks: list[int]
-    rows: dict[str, dict[int, float]]  # kind of layer -> block -> share of groups moved
-    largest: float
 
 
 def line_chart(history: Sequence[Mapping[str, Any]], key: str, unit: str, scale: float = 1) -> str | None:
@@ -76,12 +70,11 @@ def _svg(draw: Callable[[Any], None], across: str, up: str, height: float = INCH
     return svg[svg.index("<svg") :]
 
 
-def layer_map(moved: Mapping[str, float]) -> LayerMap:
+def layer_map(moved: Mapping[str, float]) -> dict[str, dict[int, float]]:
     """Arrange parameter names such as `model.layers.3.mlp.up_proj.weight` by kind and block."""
     rows: dict[str, dict[int, float]] = {}
     for name, share in moved.items():
         found = BLOCK_AND_KIND.fullmatch(name)
         block, kind = (int(found[1]), found[2]) if found else (0, name)
         rows.setdefault(kind, {})[block] = share
-    blocks = sorted({block for row in rows.values() for block in row})
-    return LayerMap(blocks, rows, max(moved.values(), default=0.0))
+    return rows

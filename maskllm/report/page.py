@@ -4,8 +4,6 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -66,23 +64,20 @@ def _render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(count="{:,}".format, short=_short, clock=tqdm.format_interval)
+    environment.tests.update(finite=math.isfinite)
     return environment.get_template(template).render(examples_page=EXAMPLES_PAGE, **values)
 
 
 def render_page(report: RunReport) -> str:
     training = [event for event in report.history if event["step"] > 0]  # step 0 only validates the prior
-    slices = report.decision.slices if report.decision else []
     return _render(
         "page.html",
         run=report,
         verdict=report.verdict,
-        slices={kind: list(own) for kind, own in groupby(slices, attrgetter("kind"))},
-        learning=_learning(report),
         plots=_plots(report),
         speeds=speeds,
         check_columns=CHECK_COLUMNS,
-        forecasts=_forecasts(report),
-        bars=_bars(report),
+        with_more_tokens=with_more_tokens,
         curves={
             "Training loss": charts.line_chart(training, "loss", "Nats a token"),
             "Validation loss": charts.line_chart(report.history, "validation_loss", "Nats a token"),
@@ -104,41 +99,6 @@ def _plots(report: RunReport) -> dict[str, str]:
             speed, f"Speed at batch {speeds.BATCHES[-1]}, times dense", "Perplexity"
         ),
     }
-
-
-def _forecasts(report: RunReport) -> dict[int, float]:
-    dense, learned = report.perplexity["dense"], report.perplexity["learned"]
-    if not (report.best_step and dense < learned < math.inf):
-        return {}
-    return {times: with_more_tokens(dense, learned, times) for times in (1, 4, 16)}
-
-
-def _learning(report: RunReport) -> str:
-    dense, prior, learned = (report.perplexity[key] for key in ("dense", "prior", "learned"))
-    subject = "The model with trained weights" if report.weights_trained else "The learned mask"
-    if report.best_step == 0:
-        return "Learning did not improve on the prior (the starting mask), so the prior was kept."
-    if not learned < prior:
-        return f"{subject} beat its prior on the validation split, but not on the test split."
-    if learned <= dense:
-        return (
-            f"{subject} beats its prior. Its perplexity is no higher than the dense model's, which never "
-            "learned from this text: that is no gain from sparsity."
-        )
-    verdict = (
-        f"{subject} lowers perplexity from the prior's {prior:,.2f} to {learned:,.2f}. "
-        f"That is {learned / dense - 1:.0%} above the dense model's."
-    )
-    if report.perplexity.get("sparsegpt_update", math.inf) < learned:
-        verdict += " SparseGPT, which also changes the kept weights, does better than this run."
-    return verdict
-
-
-def _bars(report: RunReport) -> list[tuple[str, float, float]]:
-    """(label, perplexity, length of its bar in percent)."""
-    rows = report.quality()
-    longest = max((value for _, value in rows if math.isfinite(value)), default=1.0)
-    return [(label, value, 100 * value / longest if math.isfinite(value) else 100) for label, value in rows]
 
 
 def _short(number: float, unit: str = "") -> str:
