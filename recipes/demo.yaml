@@ -1,4 +1,4 @@
-# `make demo`: the whole workflow in minutes, on two CPU cores. Its model is not fit for use.
+# The workflow on plain text, in minutes on two CPU cores. Its model is not fit for use.
 model: HuggingFaceTB/SmolLM2-135M
 dtype: float32 # most CPUs only imitate bfloat16
 seq_len: 256
