@@ -89,8 +89,8 @@ class Trainer:
         self.loss = self._prepare_teacher(Head(model))
         # Both stay on the device: reading one would wait for the GPU, and a CUDA graph must see them change.
         self.loss_sum, self._token_weight = torch.zeros((), device=device), torch.zeros((), device=device)
-        blocks, weight = decoder_blocks(model), self.recipe.hidden_weight
-        self._hidden_loss = HiddenLoss(blocks, weight, plan.compiled) if weight else None
+        blocks, hidden_weight = decoder_blocks(model), self.recipe.hidden_weight
+        self._hidden_loss = HiddenLoss(blocks, hidden_weight, plan.compiled) if hidden_weight else None
         # transformers waits for the GPU while it builds the mask of packed examples, and a CUDA graph cannot.
         self._own_mask = example.position_ids is not None and plan.cuda_graph
         self._own_mask = self._own_mask and speedups.attends_plainly(self.decoder, blocks, example.to(device))
