@@ -147,7 +147,8 @@ class OnRay:
         request = self._request()
         log.info("Using %s.", request)
         job = partial(_learn_on_rank, inputs, self._needs)
-        outcome: Training = supervisor.supervise(job, request, self._options, observe, self._workers)
+        started, self._workers = self._workers, None  # they end with this job
+        outcome: Training = supervisor.supervise(job, request, self._options, observe, started)
         return outcome
 
     def close(self) -> None:

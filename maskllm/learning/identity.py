@@ -27,7 +27,7 @@ JUDGING = "judging"  # the key of how the results are judged, which learning doe
 _FREE = {
     *("workers", "tensor_parallel", "micro_batch", "recompute", "compile", "device", "dtype"),
     *("validate_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
-    *("trust_remote_code", "method", "fp8_head", "out", "engine"),
+    *("trust_remote_code", "method", "fp8_head", "out", "engine", "max_hours"),
     *options_of(JobOptions),
     *options_of(DecisionOptions),
 }

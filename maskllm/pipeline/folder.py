@@ -71,6 +71,7 @@ class State:
     baseline: Baseline | None = None
     training: Training | None = None
     generated: list[int] = field(default_factory=list)  # tokens asked for: at first, then by each extension
+    seconds: float = 0  # that the rounds of --max-hours have taken
     finished: Identity = field(
         default_factory=dict
     )  # of the results in place, which an extension leaves there

@@ -4,10 +4,12 @@ import logging
 from dataclasses import replace
 
 from safetensors.torch import load_file
+from torch import Tensor
 
 from maskllm.config.file import command_line
 from maskllm.config.prune import METHODS
 from maskllm.config.run import RunOptions
+from maskllm.data import Splits
 from maskllm.evaluation import perplexity
 from maskllm.evaluation.for_run import RunComparison
 from maskllm.evaluation.learned import record_learned
@@ -17,13 +19,13 @@ from maskllm.exports.write import card_for
 from maskllm.learning import Prior, apply_with_weights, make_prior
 from maskllm.learning.prior import layers_to_prune, one_shot_prior, usable_loss
 from maskllm.learning.recipes import recipe_of
-from maskllm.masks import difference, load_mask
+from maskllm.masks import Mask, difference, load_mask
 from maskllm.masks.load import changed_weights
 from maskllm.model import loading
 from maskllm.model.placement import placed
 from maskllm.model.weight_format import WEIGHT_FORMATS, weight_format
 from maskllm.pipeline.folder import Baseline, Training
-from maskllm.pipeline.inputs import RunInputs
+from maskllm.pipeline.inputs import Run, RunInputs
 from maskllm.pipeline.results import Results
 from maskllm.report import RunReport, save_report
 
@@ -73,12 +75,7 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
     config, given, folder, model = run.config, run.given, run.folder.staged, run.loaded.model
     prior = load_mask(str(run.folder.prior))
     selection = layers_to_prune(model, config, prior)
-    mask = replace(load_mask(str(source.mask)), model=given.model)
-    if source.weights.exists():
-        weights = load_file(source.weights.fetch())
-    else:  # a finished run that is judged again has them in its model
-        weights = changed_weights(str(source.root), mask, model)
-    comparison = _compare(inputs, Prior(mask, weights))
+    comparison, mask, weights = compare(run, inputs.splits, source)
     decision = comparison.decide(taught=config.loss != "distill")
     dense, learned = (row.figures.values["perplexity"] for row in (comparison.dense, comparison.sparse))
     notes = [*comparison.warnings(), *baseline.notes, *training.notes]
@@ -115,15 +112,20 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
     return report
 
 
-def _compare(inputs: RunInputs, learned: Prior) -> RunComparison:
-    """Score the dense model, its quantised forms and the sparse one, and let two of them write replies."""
-    config, model, mask = inputs.run.config, inputs.run.loaded.computing_model(), learned.mask
-    comparison = RunComparison(config, inputs.splits, inputs.run.loaded.tokenizer)
+def compare(run: Run, splits: Splits, source: Results) -> tuple[RunComparison, Mask, dict[str, Tensor]]:
+    """Score the dense model, its quantised forms and the learned one, and let two of them write replies."""
+    config, model = run.config, run.loaded.computing_model()
+    mask = replace(load_mask(str(source.mask)), model=run.given.model)
+    if source.weights.exists():
+        weights = load_file(source.weights.fetch())
+    else:  # a finished run that is judged again has them in its model
+        weights = changed_weights(str(source.root), mask, run.loaded.model)
+    comparison = RunComparison(config, splits, run.loaded.tokenizer)
     packed = packed_layers(model, mask)
     # Weights that were learned for one rounding are not meant for another.
     format = weight_format(config.format)
     with placed(model, loading.pick_device(config)):
         comparison.add_dense(model)
-        apply_with_weights(model, mask, learned.weights)
+        apply_with_weights(model, mask, weights)
         comparison.add_sparse(model, packed, [format] if format.rounds else list(WEIGHT_FORMATS.values()))
-    return comparison
+    return comparison, mask, weights

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from contextlib import closing
 from dataclasses import asdict, replace
 from importlib import import_module
@@ -13,7 +14,7 @@ from maskllm.io import lease
 from maskllm.io.export_manifest import verify_export
 from maskllm.learning import Event, ProgressDisplay
 from maskllm.learning.identity import UNLOOP
-from maskllm.pipeline import gathering, scoring, spec
+from maskllm.pipeline import gathering, rounds, scoring, spec
 from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.folder import State, Training
 from maskllm.pipeline.inputs import Run, RunInputs
@@ -35,33 +36,33 @@ def run(name: str, given: Config, executor: Executor) -> RunReport:
     else:
         with lease.writing(folder.root) as writer, closing(executor):
             folder.end_publishing()
-            if not folder.holds(run.identity, packing):
-                _complete(run, writer, executor)
+            while not folder.holds(run.identity, packing) and (steps := _complete(run, writer, executor)):
+                log.info("Going on to %s steps.", f"{steps:,}")
+                run = spec.resolve(name, replace(given, steps=steps), executor)
     return RunReport.load(folder.report.fetch().parent)
 
 
-def _complete(run: Run, writer: str, executor: Executor) -> None:
+def _complete(run: Run, writer: str, executor: Executor) -> int:
+    """Put the results in place and return 0, or else return the steps of a further round."""
     folder, config = run.folder, run.config
     state = None if folder.holds(run.identity) else folder.state_for(run.identity)
     executor.start(config, needs_of(run, writer, learned=not state or bool(state.training)))
-    if state:
-        _stage_results(run, state, executor)
+    if state and (steps := _stage_results(run, state, executor)):
+        return steps
     if config.packing:
         paths = {"model": str((folder.staged if state else folder).model), "out": str(folder.staged.packed)}
         executor.call(run, export, config.section(ExportOptions, **paths))
     folder.publish(config.packing, whole=bool(state))
+    return 0
 
 
-def _stage_results(run: Run, state: State, executor: Executor) -> None:
-    folder, config = run.folder, run.config
+def _stage_results(run: Run, state: State, executor: Executor) -> int:
+    folder, config, started = run.folder, run.config, time.monotonic()
     with open_metrics(folder.root, config.wandb_project, state.id, state.settings) as metrics:
-        state = folder.begin(
-            state, run.given, 0 if config.unloop else tokens_to_generate(config, config.seq_len)
-        )
-        log.info(
-            "[1/4] %s the text.",
-            "Generating and tokenising" if config.share or config.answers_prompts else "Tokenising",
-        )
+        to_generate = 0 if config.unloop else tokens_to_generate(config, config.seq_len)
+        state = folder.begin(state, run.given, to_generate)
+        verb = "Generating and tokenising" if config.share or config.answers_prompts else "Tokenising"
+        log.info("[1/4] %s the text.", verb)
         stores = gathering.gather(run, state.generated, executor)
         text = replace(stores, replies="").open(config, run.loaded.tokenizer)
         steps = run.identity[UNLOOP] or config.steps  # the rest read the sparse model's replies
@@ -74,14 +75,25 @@ def _stage_results(run: Run, state: State, executor: Executor) -> None:
             baseline = executor.call(run, scoring.make_baseline, inputs)
             state = folder.save(replace(state, baseline=baseline))
 
-        if not folder.learned(state):
+        learning = 0.0
+        if not (training := state.training) or not folder.learned(state):
             log.info("[3/4] Learning the mask.")
-            state = folder.save(replace(state, training=_learn(inputs, executor, metrics)))
+            begun, training = time.monotonic(), _learn(inputs, executor, metrics)
+            learning = min(time.monotonic() - begun, training.seconds)
+            state = folder.save(replace(state, training=training))
 
+    if folder.staged.is_whole():
+        return 0
+    if config.max_hours and not executor.call(run, rounds.is_good_enough, inputs, folder.learned(state)):
+        taken = time.monotonic() - started
+        state = folder.save(replace(state, seconds=max(state.seconds + taken, training.seconds)))
+        if steps := rounds.next_steps(config, training, state.seconds, taken - learning):
+            return steps
+        notes.append(rounds.advice(config, training))
     log.info("[4/4] Scoring and exporting the learned mask.")
-    if not folder.staged.is_whole():
-        baseline = replace(baseline, notes=[*baseline.notes, *notes])
-        executor.call(run, scoring.finish, inputs, baseline, state.training, folder.learned(state))
+    baseline = replace(baseline, notes=[*baseline.notes, *notes])
+    executor.call(run, scoring.finish, inputs, baseline, training, folder.learned(state))
+    return 0
 
 
 def _learn(inputs: RunInputs, executor: Executor, metrics: MetricsWriter) -> Training:

@@ -52,6 +52,8 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     if given.format == "npz":  # from a config file that `export` reads too, perhaps
         log.warning("A run writes no .npz. Use `maskllm export --format npz` afterwards.")
         given = replace(given, format="hf")
+    if given.max_hours and (stored := folder.load()) and folder.begun_as(0):  # its rounds have added steps
+        given = replace(given, steps=max(given.steps, stored.settings["steps"]))
     given = learning.as_begun(given, begun := folder.begun_as(given.steps))
     answering = data.holds_only_prompts(given)
     # A run that has begun has its tokens, and a log of prompts is read as it is answered.
@@ -125,11 +127,11 @@ def _generated(config: Settled) -> str:
 
 def _judging(config: Config) -> str:
     """What the decision went by. Another way of judging repeats the last stage, and no other."""
-    if (options := config.section(DecisionOptions)) == DecisionOptions():
+    if (options := config.section(DecisionOptions)) == DecisionOptions() and not config.max_hours:
         return ""
     file, _, function = options.scorer.rpartition(":")
     code = Path(file).read_bytes().hex() if os.path.isfile(file) else file
-    return digest(vars(options) | {"scorer": [code, function]})
+    return digest(vars(options) | {"scorer": [code, function]}, config.max_hours)
 
 
 def _usable_loss(loaded: Loaded, prior: Mask | None, config: Config) -> str:

@@ -1,0 +1,60 @@
+"""`--max-hours`: extending a run, round by round, until its validation split says that it is good enough.
+
+The mask hardens only at the end of a round, so only whole rounds are judged. The test split is left alone.
+"""
+
+import logging
+import math
+from dataclasses import replace
+
+from maskllm.config.settled import Settled
+from maskllm.pipeline import scoring
+from maskllm.pipeline.folder import Training
+from maskllm.pipeline.inputs import RunInputs
+from maskllm.pipeline.results import Results
+from maskllm.report.decision import PASS, Decision
+
+log = logging.getLogger(__name__)
+
+LEAST_GROWTH = 1.25  # a shorter extension is over before the mask is hard again
+
+
+def is_good_enough(inputs: RunInputs, source: Results) -> bool:
+    splits = inputs.splits
+    parts = {"train": splits.stretches["train"], "test": splits.stretches["validation"]}
+    comparison = scoring.compare(
+        inputs.run, replace(splits, test=splits.validation, stretches=parts), source
+    )[0]
+    decision = comparison.decide(taught=False)
+    log.info("On the validation split: %s", decision.reasons[0])
+    return would_pass(decision, len(splits.examples("test")))
+
+
+def would_pass(decision: Decision, tests: int) -> bool:
+    """Whether the same differences would pass on the test split, whose intervals are narrower."""
+    if decision.outcome == PASS or decision.metric in ("perplexity", "same_answer"):
+        return decision.outcome == PASS  # answers that differ stay in doubt, however many are tested
+    narrowing = min(1, math.sqrt(decision.examples / max(tests, 1)))
+    bounds = ((check.difference or 0, check.low or 0) for check in decision.checks)
+    return all(middle - narrowing * (middle - low) > -decision.margin for middle, low in bounds)
+
+
+def next_steps(config: Settled, training: Training, spent: float, overhead: float) -> int:
+    """Twice the steps, or as many as the hours allow; 0 if that is too few.
+
+    `overhead` is a round's seconds besides learning. The next round needs them, and so does the decision.
+    """
+    left = 3600 * (config.max_hours or 0) - spent - 2 * overhead
+    steps = min(2 * config.steps, int(config.steps * (1 + left / max(training.seconds, 1e-9))))
+    return steps if steps >= LEAST_GROWTH * config.steps else 0
+
+
+def advice(config: Settled, training: Training) -> str:
+    """For a run whose hours are spent."""
+    if training.best_step == config.steps:
+        remedy = "The last step was still the best, so more --max-hours would most likely help"
+    elif not config.update_weights:
+        remedy = "More steps no longer helped. Try a new run with --update-weights, or with more --data"
+    else:
+        remedy = "More steps no longer helped. Try more --data, or leave layers dense with --sparsity 0.4"
+    return f"The hours were spent before the validation split met the margin. {remedy}."

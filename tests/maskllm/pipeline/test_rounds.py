@@ -1,0 +1,68 @@
+"""--max-hours."""
+
+import itertools
+import json
+from types import SimpleNamespace
+
+import pytest
+
+import maskllm
+from maskllm.evaluation.paired import paired_check
+from maskllm.learning.trainer import Trainer
+from maskllm.pipeline import rounds, scoring
+from maskllm.report.decision import Decision
+from support.models import english
+
+
+@pytest.fixture
+def options(tiny_llama, tmp_path):
+    words = english().split()
+    records = ({"prompt": " ".join(words[n : n + 4]), "completion": words[n + 4]} for n in range(0, 600, 5))
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, records)))
+    paths = {"model": tiny_llama, "data": tmp_path / "pairs.jsonl", "out": tmp_path / "run"}
+    return paths | {"steps": 2, "seq_len": 64, "prior": "magnitude", "eval_windows": 2, "reply_tokens": 2}
+
+
+def test_rounds_double_until_validation_passes_and_the_test_split_is_judged_once(options, monkeypatch):
+    judged, compare, step, calls = [], scoring.compare, Trainer.step, itertools.count()
+
+    def watched(run, splits, source):
+        judged.append((run.config.steps, {tuple(each.prompt) for each in splits.examples("test")}))
+        return compare(run, splits, source)
+
+    def dying(*arguments):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        step(*arguments)
+
+    monkeypatch.setattr(scoring, "compare", watched)
+    monkeypatch.setattr(rounds, "would_pass", lambda *_: judged[-1][0] == 8)
+    monkeypatch.setattr(Trainer, "step", dying)
+    with pytest.raises(KeyboardInterrupt):
+        maskllm.run(**options, max_hours=1)
+    assert not (options["out"] / "model").exists()
+    report = maskllm.run(**options, max_hours=1)
+    assert report.steps == 8 and maskllm.run(**options, max_hours=1) == report
+    *validations, (_, tested) = judged
+    assert [steps for steps, _ in validations] == [2, 4, 8]
+    assert all(prompts and not prompts & tested for _, prompts in validations)
+
+
+def test_a_run_whose_hours_are_spent_decides_and_says_what_would_help(options):
+    report = maskllm.run(**options, max_hours=1e-6)
+    assert report.steps == 2 and report.decision.outcome != "pass"
+    assert any("The hours were spent" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(("spent", "steps"), [(1000, 2000), (2900, 1500), (3200, 0), (4000, 0)])
+def test_a_round_takes_the_steps_that_the_hours_leave(spent, steps):
+    config, training = SimpleNamespace(steps=1000, max_hours=1), SimpleNamespace(seconds=1000)
+    assert rounds.next_steps(config, training, spent, overhead=100) == steps
+
+
+@pytest.mark.parametrize(("lost", "won"), [(10, 10), (12, 10), (20, 10), (40, 40), (0, 0)])
+def test_validation_passes_where_four_times_as_many_such_examples_would(lost, won):
+    scores = [(1, 0)] * lost + [(0, 1)] * won + [(1, 1)] * (800 - lost - won)
+    check, larger = (paired_check("exact_match", scores * n, 800 * n, 1) for n in (1, 4))
+    decision = Decision(**vars(check), margin=1, checks=[check])
+    assert rounds.would_pass(decision, 3200) == (larger.outcome == "pass")
