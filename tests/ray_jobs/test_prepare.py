@@ -1,4 +1,5 @@
 import gzip
+import os
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ from maskllm.config import Config
 from maskllm.data import describe_store, open_samples, open_splits
 from maskllm.data import prepare as stage
 from maskllm.data.tokens import writer
+from maskllm.errors import UserError
 from maskllm.errors import UserError
 from maskllm.model.loading import load_tokenizer
 from ray_jobs.cluster import connection
@@ -50,6 +52,23 @@ def test_any_number_of_workers_gives_the_same_bytes(ray, tmp_path, tiny_llama, m
         result = run_json("prepare", "--model", tiny_llama, *flags)
         assert contents(tmp_path / str(workers)) == expected
     assert result["documents"] == 15 * len(PARAGRAPHS) + 1
+
+
+def test_a_worker_of_a_pool_that_keeps_dying_or_that_fails_is_reported(cluster, tmp_path):
+    from ray_jobs import pool  # Ray reads its settings on import, so only once it has them
+    from ray_jobs.cluster.resources import Request
+
+    def dies(_):
+        (tmp_path / str(os.getpid())).touch()
+        os._exit(1)
+
+    def fails(_):
+        raise MemoryError("no room")
+
+    for work, cause in ((dies, "killed 3 times"), (fails, "MemoryError: no room")):
+        with pytest.raises(UserError, match=cause):
+            list(pool.in_order(lambda work=work: work, range(1), Request(1, 1, gpu=False), 30))
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_the_command_names_a_broken_record_skips_it_if_asked_and_reuses_the_store(
