@@ -99,6 +99,17 @@ def tiny_llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def trained_llama(tmp_path_factory, tokenizer):
+    """It knows `text_file`, so pruning harms it, and learning from the dense model can mend that."""
+    from support.learning import trained_model
+
+    folder = tmp_path_factory.mktemp("trained-llama")
+    trained_model(400).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def s3_environment():
     from support.s3 import s3_server
 

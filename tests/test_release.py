@@ -104,11 +104,11 @@ class Newcomer:
 
 
 @pytest.fixture(scope="module")
-def first_run(repository, tiny_llama, text_file, tmp_path_factory):
+def first_run(repository, trained_llama, text_file, tmp_path_factory):
     """A newcomer who has installed a wheel, and typed the page up to its last two lines."""
     folder = tmp_path_factory.mktemp("newcomer")
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository)
-    user = Newcomer(folder, str(next(folder.glob("*.whl"))), MODEL=tiny_llama, TEXT=text_file)
+    user = Newcomer(folder, str(next(folder.glob("*.whl"))), MODEL=trained_llama, TEXT=text_file)
     user.check_install(repository)
     steps = [line for line in section("A first run")[:-2] if not re.match("MODEL=|TEXT=", line)]
     return user, "".join(map(user.type, steps))

@@ -27,8 +27,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def flags(tiny_llama, text_file):
-    return ["--model", tiny_llama, "--data", text_file, *TINY, "--workers", "2", "--checkpoint-every", "2"]
+def flags(trained_llama, text_file):
+    return ["--model", trained_llama, "--data", text_file, *TINY, "--workers", "2", "--checkpoint-every", "2"]
 
 
 def checkpoints(out):
@@ -65,8 +65,8 @@ def undisturbed(flags, tmp_path_factory):
         )
 
 
-def test_the_model_is_sparse_and_its_kept_weights_are_the_originals(undisturbed, tiny_llama):
-    dense = AutoModelForCausalLM.from_pretrained(tiny_llama).state_dict()
+def test_the_model_is_sparse_and_its_kept_weights_are_the_originals(undisturbed, trained_llama):
+    dense = AutoModelForCausalLM.from_pretrained(trained_llama).state_dict()
     sparse = AutoModelForCausalLM.from_pretrained(undisturbed.out / "model").state_dict()
     mask = load_mask(undisturbed.out)
     assert len(mask.names) == 14
@@ -115,7 +115,7 @@ def test_a_second_call_writes_nothing_whichever_way_it_is_given(undisturbed, mon
     assert {path: path.stat().st_mtime_ns for path in out.rglob("*")} == before
 
 
-def test_a_changed_model_text_or_recipe_is_refused_by_name(undisturbed, tiny_llama, text_file, tmp_path):
+def test_a_changed_model_text_or_recipe_is_refused_by_name(undisturbed, trained_llama, text_file, tmp_path):
     (tmp_path / "other.txt").write_text(text_file.read_text().replace("Python", "Nohtyp"))
     changes = {
         "the model.": ["--model", save_tiny_model(tmp_path / "model", seed=1)],

@@ -32,8 +32,8 @@ def cluster(s3, tmp_path_factory):
 
 
 @pytest.fixture
-def flags(tiny_llama, text_file):
-    return ["--model", str(tiny_llama), "--data", str(text_file), *TINY]
+def flags(trained_llama, text_file):
+    return ["--model", str(trained_llama), "--data", str(text_file), *TINY]
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs /proc")
@@ -152,7 +152,7 @@ def readme_line():
     return shlex.split(next(line for line in lines if line.startswith("ray job submit")), comments=True)
 
 
-def test_the_readme_job_outlives_two_nodes_and_leaves_a_model_in_s3(cluster, flags, tiny_llama, tmp_path):
+def test_the_readme_job_outlives_two_nodes_and_leaves_a_model_in_s3(cluster, flags, trained_llama, tmp_path):
     line = readme_line()
     out = Location(line[line.index("--out") + 1])
     for name in (
@@ -198,7 +198,7 @@ def test_the_readme_job_outlives_two_nodes_and_leaves_a_model_in_s3(cluster, fla
     }
     result = json.loads(next(line for line in log.splitlines() if line.startswith('{"perplexity"')))
     assert result["weights_changed"] and result["perplexity"]["learned"] < result["perplexity"]["prior"]
-    dense = AutoModelForCausalLM.from_pretrained(tiny_llama).state_dict()
+    dense = AutoModelForCausalLM.from_pretrained(trained_llama).state_dict()
     sparse, mask = (
         AutoModelForCausalLM.from_pretrained((out / "model").fetch()).state_dict(),
         load_mask(str(out)),

@@ -30,13 +30,13 @@ $there $start --address=192.0.2.1:6379 --node-ip-address=192.0.2.2 >&2
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="needs root and iproute2")
-def test_workers_on_two_hosts_finish_a_run(tiny_llama, text_file, tmp_path):
+def test_workers_on_two_hosts_finish_a_run(trained_llama, text_file, tmp_path):
     env = {name: value for name, value in os.environ.items() if "IFNAME" not in name} | private_home(tmp_path)
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_worker_niceness": "0"}
     env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
     # In a namespace of processes too, so that all of Ray ends with the script.
     apart = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"]
-    flags = ["--model", tiny_llama, "--data", text_file, "--out", tmp_path / "run", *TINY, "--steps", 20]
+    flags = ["--model", trained_llama, "--data", text_file, "--out", tmp_path / "run", *TINY, "--steps", 20]
     flags += ["--workers", 2, "--max-restarts", 0]  # a node has room for one
     with started([*apart, "sh", "-ec", HOSTS, sys.executable, "learn", *flags], env=env) as run:
         assert "data parallel 2" in run.wait().stderr

@@ -73,9 +73,9 @@ def too_large(text_file, tmp_path_factory):
 
 @pytest.mark.parametrize("split", [1, 2])
 def test_a_run_that_loses_a_rank_resumes_and_agrees_with_one_process(
-    cluster, tiny_llama, text_file, tmp_path, split
+    cluster, trained_llama, text_file, tmp_path, split
 ):
-    flags = ["--model", tiny_llama, "--data", text_file, *TINY, "--device", "cuda", "--dtype", "float32"]
+    flags = ["--model", trained_llama, "--data", text_file, *TINY, "--device", "cuda", "--dtype", "float32"]
     flags += ["--workers", 2, "--tensor-parallel", split, "--checkpoint-every", 2, "--no-compile", "--json"]
     two, one = tmp_path / "two", tmp_path / "one"
     with maskllm("run", *flags, "--out", two, env=cluster.env) as run:

@@ -17,7 +17,7 @@ from support.ray import ROOT, STARTUP, kill_tree, started_by, wait_until
 STEPS = 120
 # The default recipe and loss. Only the last mask is validated.
 TINY = [
-    *("--seq-len", "32", "--batch-size", "4", "--calibration-samples", "8", "--eval-windows", "8"),
+    *("--seq-len", "32", "--batch-size", "4", "--calibration-samples", "8", "--eval-windows", "16"),
     *("--steps", str(STEPS), "--validate-every", str(STEPS), "--device", "cpu"),
 ]
 
