@@ -9,7 +9,6 @@ from maskllm.data import describe_store, open_samples, open_splits
 from maskllm.data import prepare as stage
 from maskllm.data.tokens import writer
 from maskllm.errors import UserError
-from maskllm.errors import UserError
 from maskllm.model.loading import load_tokenizer
 from ray_jobs.cluster import connection
 from support.cli import run_cli, run_json
