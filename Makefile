@@ -9,20 +9,19 @@ PYTEST = pytest -p tests.support.parallel -n auto --dist loadgroup --no-loadscop
 
 help:
 	@echo "make install   install maskllm into $(VENV)"
-	@echo "make demo      learn a 2:4 mask for a small model, into runs/demo"
+	@echo "make demo      make a small model 2:4 sparse on a toy task, into runs/toy"
 	@echo "make check     before a commit: check style, and run the quick tests"
 	@echo "make test      run all the tests (ARGS='-k report' goes to pytest)"
 	@echo "make lint      check style and types"
 
 install: $(VENV)/.installed
 
-demo: $(VENV)/.installed runs/demo.txt
-	$(IN_VENV) maskllm run --config recipes/demo.yaml --data runs/demo.txt --out runs/demo
+demo: $(VENV)/.installed runs/toy-task
+	$(IN_VENV) maskllm run --config recipes/toy.yaml --out runs/toy
 	@echo
-	@echo "The demo went from text to a 2:4 model, and compared the learned mask with the one-shot mask"
-	@echo "that it started from, on held-out text. Open runs/demo/report.html."
-	@echo "Its model is not fit for use: so short a run fits only its own text (Python's language reference)."
-	@echo "A real run needs a GPU and millions of tokens of varied text: see docs/getting-started.md."
+	@echo "The demo tuned a small model to route support requests, made it 2:4 sparse, and compared both"
+	@echo "on requests that the run never saw. Open runs/toy/report.html."
+	@echo "The task is a toy. A real one needs a GPU and your own log: see docs/getting-started.md."
 	@echo "To use the maskllm command in this shell: . $(VENV)/bin/activate"
 
 check: style
@@ -37,6 +36,9 @@ lint: style
 style: $(VENV)/.installed-dev
 	$(IN_VENV) ruff check .
 	$(IN_VENV) ruff format --check .
+
+runs/toy-task: | $(VENV)/.installed
+	DS_ACCELERATOR=cpu $(VENV)/bin/python scripts/demo_task.py $@
 
 runs/demo.txt: | $(VENV)/.installed
 	$(VENV)/bin/python scripts/demo_text.py $@
