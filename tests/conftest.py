@@ -129,5 +129,5 @@ def s3(s3_environment):
         bucket = Location(f"s3://{BUCKET}")
         for child in bucket.children():
             child.delete()
-        assert not bucket.children()
+        assert not bucket.size()
         yield bucket

@@ -78,7 +78,7 @@ def test_the_model_is_sparse_and_its_kept_weights_are_the_originals(undisturbed,
 def test_it_ends_with_the_table_and_the_next_command(undisturbed):
     scores = json.loads((undisturbed.out / "report.json").read_text())["perplexity"]
     assert scores["learned"] < scores["prior"]
-    rows = [line for line in undisturbed.stdout.splitlines() if line.startswith("|")][2:]
+    rows = undisturbed.stdout.partition("\n\n")[0].splitlines()[2:]
     assert [row.split("|")[2].strip() for row in rows] == [
         f"{scores[key]:,.2f}" for key in ("dense", "prior", "sparsegpt_update", "learned")
     ]
@@ -249,9 +249,10 @@ def test_a_run_begun_on_data_parallel_workers_ends_on_tensor_parallel(battered, 
         assert "data parallel 1 x tensor parallel 2" in run.wait().stderr
         assert f"Resuming at step {begun} " in run.stderr
 
-    # Other samples would move a step's loss by about 1e-2.
+    # Sums in another order drift, from 1e-6 at first to 1e-3. Other samples would move a step by 2e-2.
     ours, theirs = (dict(losses((run / "metrics.jsonl").read_bytes())) for run in (out, undisturbed.out))
-    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert max(abs(ours[step] - theirs[step]) for step in range(1, begun + 11)) < 1e-4
+    assert ours == pytest.approx(theirs, abs=4e-3)
     mask, expected = load_mask(out), load_mask(undisturbed.out)
     same = torch.cat([(mask[name] == expected[name]).view(-1, 4).all(1) for name in mask.names])
     assert same.float().mean() > 0.99

@@ -44,7 +44,8 @@ def run_job(folder, name, stop_at=None, start_scale=None, model="model", objecti
         if learned:
             learned.mask.save(folder / f"{name}.safetensors")
             torch.save(learned.weights, folder / f"{name}.pt")
-            (folder / f"{name}.json").write_text(json.dumps([learned.prior_loss, learned.best_loss]))
+            losses = [learned.history[0].validation_loss, learned.best_loss]
+            (folder / f"{name}.json").write_text(json.dumps(losses))
 
 
 def work(rank, folder, workers, jobs):
