@@ -28,6 +28,7 @@ TRAINED = {
     "fp8": {"recipe": "fixed", "update_weights": True, "format": "packed-fp8-dynamic"},
 }
 PROMPTED = {name: JOBS["fp32"] | {"objective": name, "model": "sentinels"} for name in ("prefix", "span")}
+TASK = {"task": {"hidden_weight": 5, "distill_temperature": 2, "state": "lean-fp32"}}
 GEMMA4 = {name: JOBS["fp32"] | {"model": name} for name in ("gemma4_text", "gemma4_unified")}
 EXTRA_JOBS = {
     "DP2": [
@@ -43,7 +44,7 @@ EXTRA_JOBS = {
         {"name": "compiled", **JOBS["fp32"], "compile": True, "recompute": 2},
         {"name": "compiled-prefix", **PROMPTED["prefix"], "compile": True},
     ],
-    "TP2xDP2": [{"name": name, **job} for name, job in (TRAINED | PROMPTED).items()],
+    "TP2xDP2": [{"name": name, **job} for name, job in (TRAINED | PROMPTED | TASK).items()],
 }
 
 
@@ -60,7 +61,7 @@ def folder(tmp_path_factory):
     tiny_architecture("gemma4_text", attention_k_eq_v=True, **heads).save_pretrained(folder / "gemma4_text")
     tiny_architecture("gemma4_unified").save_pretrained(folder / "gemma4_unified")
     (folder / "text.txt").write_text(english()[:20_000])
-    for name, job in (JOBS | TRAINED | PROMPTED | GEMMA4).items():
+    for name, job in (JOBS | TRAINED | PROMPTED | TASK | GEMMA4).items():
         layout_worker.run_job(folder, f"alone-{name}", **job)
     groups = []
     for layout, (workers, split) in LAYOUTS.items():
@@ -104,7 +105,7 @@ def test_lean_patterns_agree_with_one_worker(folder, run):
     assert max(difference(*masks).values()) < 0.01
 
 
-@pytest.mark.parametrize("run", [*PROMPTED, "compiled-prefix"])
+@pytest.mark.parametrize("run", [*PROMPTED, *TASK, "compiled-prefix"])
 def test_the_other_objectives_agree_with_one_worker(folder, run):
     found, expected = (final(folder, x, "logits") for x in (run, f"alone-{run.removeprefix('compiled-')}"))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
