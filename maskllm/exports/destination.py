@@ -1,21 +1,21 @@
 """What an export may replace: an earlier one, as long as nothing in it is the user's own work."""
 
 from maskllm.errors import UserError
-from maskllm.io.export_manifest import MANIFEST, ExportManifest, files_under
-from maskllm.io.replacing import contents, is_working_file, require_ours
+from maskllm.io.export_manifest import MANIFEST, ExportManifest
+from maskllm.io.files import is_working_file
 from maskllm.io.storage import Location
 
 
 def earlier_export(out: Location) -> list[str]:
     """The files of the export in `out`, if any. A folder with anything added or edited is refused."""
-    require_ours(out, MANIFEST)
-    if not (held := contents(out)):
+    out.require_output(MANIFEST)
+    if not (held := out.contents()):
         return []
     manifest = ExportManifest.find(out)
     ours = {MANIFEST, *(manifest.files if manifest else ())}
     # A version 1 manifest lists a folder, and not the files in it.
     added = [x.name for x in held if not any(f"{name}/".startswith(f"{x.name}/") for name in ours)]
-    names = [] if added else [name for name in files_under(out) if not is_working_file(name.split("/")[0])]
+    names = [] if added else [name for name in out.all_files() if not is_working_file(name.split("/")[0])]
     added += [name for name in names if not ours & {name, name.split("/")[0]}]
     if added or not manifest:
         raise _would_lose(out, f"also something else ({', '.join(added[:3])})")

@@ -11,7 +11,6 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from maskllm.io.export_manifest import LOADED_FILES, MANIFEST, SETTINGS_FILES, is_loaded
 from maskllm.io.files import read_json
-from maskllm.io.replacing import contents
 from maskllm.io.storage import Location
 from maskllm.model.stored_weights import WEIGHT_FILES, weight_files
 
@@ -48,7 +47,7 @@ def copy_other_files(source: Path, tokenizer: Any, folder: Path) -> list[str]:
     used |= {MANIFEST, "README.md", ".gitattributes", *WEIGHT_FILES[1::2]}
     left = [
         child.name + "/" * child.is_folder()
-        for child in contents(Location(source))
+        for child in Location(source).contents()
         if child.name not in used and not folder.resolve().is_relative_to((source / child.name).resolve())
     ]
     more = f" and {len(left) - _MOST_NAMED:,} more" * (len(left) > _MOST_NAMED)

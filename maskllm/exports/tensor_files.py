@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
-from maskllm.io.files import atomic_file, read_json, write_json
+from maskllm.exports.private_settings import write_settings
+from maskllm.io.files import atomic_file, read_json
 from maskllm.io.progress import progress_bar
 from maskllm.model.layers import bare_name
 from maskllm.model.stored_weights import INDEX, StoredTensor, is_plain, require_finite
@@ -52,7 +53,7 @@ class TensorWriter:
         if indexed:
             index = read_json(source / INDEX) if (source / INDEX).is_file() else {}
             metadata = index.get("metadata", {}) | {"total_size": size}
-            write_json(
+            write_settings(
                 folder / INDEX, index | {"metadata": metadata, "weight_map": dict(sorted(places.items()))}
             )
 

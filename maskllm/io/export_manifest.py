@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
@@ -33,7 +32,6 @@ LOADED_FILES = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 _FIX = "Copy it again, or export again."
-_CHUNK, _REQUEST = 1 << 20, 16 << 20  # bytes read at once: what the CPU's cache holds, or from a store
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class ExportManifest:
 
     def save(self, folder: Path) -> None:
         """Record what `folder` holds now."""
-        found = files_under(Location(folder))
+        found = Location(folder).all_files()
         listed = replace(
             self,
             files=dict.fromkeys(found) | checksums({k: found[k] for k in filter(_is_weights, found)}, True),
@@ -119,17 +117,6 @@ def is_loaded(name: str) -> bool:
     return any(fnmatchcase(name, kind) and name.count("/") == kind.count("/") for kind in LOADED_FILES)
 
 
-def files_under(folder: Location) -> dict[str, Location]:
-    """By their names from `folder` down."""
-    found: dict[str, Location] = {}
-    for child in folder.children():
-        if child.is_folder():
-            found |= {f"{child.name}/{name}": file for name, file in files_under(child).items()}
-        else:
-            found[child.name] = child
-    return found
-
-
 def _is_weights(name: str) -> bool:
     return name.endswith(WEIGHT_SUFFIXES)
 
@@ -163,8 +150,4 @@ def checksums(files: dict[str, Location], sha256: bool = False) -> dict[str, str
 
 @cache
 def _checksum(file: Location, stamp: Stamp, sha256: bool) -> str:
-    digest: Any = hashlib.sha256() if sha256 else xxhash.xxh3_128()
-    with file.open() as stream:
-        while chunk := stream.read(_CHUNK if file.is_local else _REQUEST):
-            digest.update(chunk)
-    return str(digest.hexdigest())
+    return file.checksum(hashlib.sha256 if sha256 else xxhash.xxh3_128)

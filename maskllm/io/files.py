@@ -13,6 +13,7 @@ from typing import Any
 from maskllm.errors import UserError
 
 LEASE = ".writer.json"  # in a folder that is being written
+NEXT = ".maskllm-next"  # in such a folder, the result that is to replace what it holds
 _PARTIAL = ".partial"
 
 
@@ -40,6 +41,10 @@ def naming_a_full_disk(place: object) -> Iterator[None]:
 def is_partial(name: str) -> bool:
     """Whether a name is one of our temporary ones, which a killed process may leave behind."""
     return name.startswith(".") and name.endswith(_PARTIAL)
+
+
+def is_working_file(name: str) -> bool:
+    return name in (LEASE, NEXT) or is_partial(name)
 
 
 def _beside(path: Path) -> Path:
@@ -81,11 +86,6 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
-
-
-def write_json(path: Path, content: object) -> None:
-    with atomic_file(path) as temporary:
-        temporary.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -23,7 +23,6 @@ from maskllm.io.storage import Location
 
 log = logging.getLogger(__name__)
 
-FILE_NAME = LEASE
 BEAT_SECONDS = 5.0
 SILENT_BEATS = 9  # a writer that misses so many in a row is taken for dead
 _SETTLE_SECONDS = 0.5  # of two runs that claim a free folder together, the earlier must see the later's file
@@ -31,7 +30,7 @@ _SETTLE_SECONDS = 0.5  # of two runs that claim a free folder together, the earl
 
 def holder(folder: Location) -> dict[str, Any] | None:
     """What the folder's writer last wrote about itself."""
-    file = folder / FILE_NAME
+    file = folder / LEASE
     try:
         record = json.loads(file.read_bytes()) if file.exists() else None
     except (FileNotFoundError, ValueError):
@@ -46,7 +45,7 @@ def writing(folder: Location) -> Iterator[str]:
     try:
         with naming_a_full_disk(folder), exclusive(folder) as writer:
             for child in folder.children():
-                if is_partial(child.name) and FILE_NAME not in child.name:
+                if is_partial(child.name) and LEASE not in child.name:
                     child.delete()
             yield writer
     finally:
@@ -80,7 +79,7 @@ def exclusive(folder: Location) -> Iterator[str]:
             beating.join()
         with suppress(OSError):  # a file that stays only delays the next run
             if not _rival(folder, me):
-                (folder / FILE_NAME).delete()
+                (folder / LEASE).delete()
 
 
 @contextmanager
@@ -144,7 +143,7 @@ def _beat(folder: Location, me: dict[str, Any], done: threading.Event) -> None:
 
 
 def _write(folder: Location, me: dict[str, Any]) -> None:
-    (folder / FILE_NAME).write_bytes(json.dumps({**me, "beat": time.time()}).encode())
+    (folder / LEASE).write_bytes(json.dumps({**me, "beat": time.time()}).encode())
 
 
 def _rival(folder: Location, me: dict[str, Any]) -> dict[str, Any] | None:

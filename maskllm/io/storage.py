@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -18,7 +19,7 @@ from maskllm.io.digest import digest
 from maskllm.io.scratch import Scratch
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
-_CHUNK = 16 << 20
+_CHUNK, _CACHED = 16 << 20, 1 << 20  # bytes read at once: from a store, or what the CPU's cache holds
 _LARGEST_COPY = 5 << 30  # bytes that S3 copies in one request
 
 
@@ -106,6 +107,21 @@ class Location:
         names = os.listdir(self._path) if self.is_local else [info.base_name for info in self._list(False)]
         return [self / name for name in sorted(names)]
 
+    def contents(self) -> list[Location]:
+        """Its children, but for what a writer leaves while it works and for a store's empty folders."""
+        found = [child for child in self.children() if not files.is_working_file(child.name)]
+        return [child for child in found if self.is_local or child._objects()]
+
+    def all_files(self) -> dict[str, Location]:
+        """By their names from this folder down."""
+        found: dict[str, Location] = {}
+        for child in self.children():
+            if child.is_folder():
+                found |= {f"{child.name}/{name}": file for name, file in child.all_files().items()}
+            else:
+                found[child.name] = child
+        return found
+
     def require_output(self, *markers: str) -> None:
         """Refuse an output folder unless it is missing, empty, or holds a marker: a file that we write."""
         paths = [Path(self._path), *Path(self._path).parents]
@@ -114,12 +130,9 @@ class Location:
             raise UserError(f"{nearest} is a file, not a folder. Choose another --out.")
         if self.is_local and not os.access(nearest._path, os.W_OK | os.X_OK):
             raise UserError(f"{nearest} cannot be written to. Choose another --out.")
-        names = [x.name for x in self.children() if not files.is_partial(x.name) and x.name != files.LEASE]
-        # An object store keeps a marker for each empty folder, and those do not count.
-        if names and not set(names) & set(markers) and (self.is_local or self._objects()):
-            raise UserError(
-                f"{self} already holds something else ({', '.join(names[:3])}). Choose a new or empty --out."
-            )
+        if not any((self / marker).exists() for marker in markers) and (held := self.contents()):
+            names = ", ".join(child.name for child in held[:3])
+            raise UserError(f"{self} already holds something else ({names}). Choose a new or empty --out.")
 
     def open(self) -> BinaryIO:
         """A binary stream that can seek."""
@@ -130,6 +143,13 @@ class Location:
     def read_bytes(self) -> bytes:
         with self.open() as stream:
             return stream.read()
+
+    def checksum(self, kind: Callable[[], Any] = hashlib.sha256) -> str:
+        found = kind()
+        with self.open() as stream:
+            while chunk := stream.read(_CACHED if self.is_local else _CHUNK):
+                found.update(chunk)
+        return str(found.hexdigest())
 
     def write_bytes(self, data: bytes) -> None:
         with self.writing_file() as path:

@@ -13,7 +13,6 @@ from maskllm.config.data import TextOptions
 from maskllm.data import check_sources, sources_fingerprint
 from maskllm.data.prepare import Preparation
 from maskllm.data.samples.splits import open_sources
-from maskllm.data.text.own_folders import checksum
 from maskllm.data.tokens.corpus import Stretch
 from maskllm.errors import UserError
 from maskllm.io import lease
@@ -119,4 +118,4 @@ def _fill(
 def _build(embedding: Embedding, record: IndexRecord, file: Location) -> str:
     with file.writing_file() as path:
         search.build(embedding, record.index_type, len(record.probe), record.train_chunks, path)
-        return checksum(Location(path))
+        return Location(path).checksum()

@@ -12,7 +12,7 @@ from maskllm.data import check_sources, open_splits
 from maskllm.errors import UserError
 from maskllm.exports.destination import earlier_export, require_apart
 from maskllm.exports.write import card_for, export_model
-from maskllm.io.replacing import replacing, require_ours
+from maskllm.io.replacing import replacing
 from maskllm.io.storage import Location
 from maskllm.masks import MASK_FILE, load_mask
 from maskllm.model import loading
@@ -82,7 +82,7 @@ def _windows_needed(model: Any, config: Config) -> int:
 
 def _earlier_result(out: Location) -> list[str]:
     """Only an earlier `prune` may be replaced. A learned mask has the same name, and cost far more."""
-    require_ours(out, MASK_FILE)
+    out.require_output(MASK_FILE)
     learned = (out / MASK_FILE).exists() and load_mask(str(out / MASK_FILE)).method not in METHODS
     if learned or (out / "checkpoints").exists():
         raise UserError(f"{out} holds a learned mask or its checkpoints. Choose a new or empty --out.")

@@ -15,13 +15,7 @@ from maskllm.config.retrieval import IndexOptions, SearchOptions
 from maskllm.data import check_sources, sources_fingerprint
 from maskllm.data.prepare import Preparation
 from maskllm.data.samples.splits import open_sources, split_sources
-from maskllm.data.text.own_folders import (
-    SELECTED_TEXT,
-    SELECTION,
-    SELECTION_VERSION,
-    checksum,
-    is_as_selected,
-)
+from maskllm.data.text.own_folders import SELECTED_TEXT, SELECTION, SELECTION_VERSION, is_as_selected
 from maskllm.data.tokens.corpus import Ids
 from maskllm.errors import UserError
 from maskllm.io.digest import digest
@@ -126,7 +120,7 @@ def _choose(config: Config, record: IndexRecord, queries: Embedding, held_out: C
             for passage, tokens in choice.passages(chosen, corpus):
                 lines.write(json.dumps(passage, ensure_ascii=False) + "\n")
                 sizes.append(tokens)
-        facts = {"index": str(folder.root), "like": config.like, "sha256": checksum(Location(text))}
+        facts = {"index": str(folder.root), "like": config.like, "sha256": Location(text).checksum()}
     selected = Selected(len(table), len(sizes), sum(sizes))
     write(out / SELECTION, SELECTION_VERSION, facts | selected._asdict())
     return selected

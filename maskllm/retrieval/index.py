@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from maskllm.config.common import ModelOptions
-from maskllm.data.text.own_folders import checksum
 from maskllm.errors import UserError
 from maskllm.io.record import reading, write
 from maskllm.io.storage import Location
@@ -75,7 +74,7 @@ class IndexFolder:
         """The FAISS file. FAISS trusts what it reads, so it is given nothing that was changed."""
         if not self.vectors.exists():
             raise self._damaged(f"{VECTORS} is missing")
-        if checksum(Location(path := self.vectors.fetch())) != record.sha256:
+        if Location(path := self.vectors.fetch()).checksum() != record.sha256:
             raise self._damaged(f"the checksum of {VECTORS} is wrong")
         return path
 

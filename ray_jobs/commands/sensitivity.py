@@ -10,7 +10,7 @@ from maskllm import oneshot
 from maskllm.config import Config
 from maskllm.data import open_splits
 from maskllm.errors import UserError
-from maskllm.io.replacing import replacing, require_ours
+from maskllm.io.replacing import replacing
 from maskllm.io.storage import Location
 from maskllm.io.tables import table
 from maskllm.model import loading
@@ -57,7 +57,7 @@ def main(config: Config) -> Result:
 
 
 def _earlier_result(out: Location) -> list[str]:
-    require_ours(out, sensitivity.TABLE_FILE)
+    out.require_output(sensitivity.TABLE_FILE)
     return []
 
 

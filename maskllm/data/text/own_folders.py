@@ -1,10 +1,7 @@
 """Folders of text that we wrote. A hidden record lists their files, so that a damaged copy is noticed."""
 
-import hashlib
-import io
 import re
 from collections.abc import Iterable
-from typing import cast
 
 from maskllm.errors import UserError
 from maskllm.io import generated, record
@@ -16,11 +13,6 @@ SELECTED_TEXT = "text.jsonl"
 _FILE_NAME = re.compile(r"part-\d{5,}\.jsonl|text\.jsonl")
 
 
-def checksum(file: Location) -> str:
-    with file.open() as stream:
-        return hashlib.file_digest(cast(io.RawIOBase, stream), "sha256").hexdigest()
-
-
 def is_as_selected(folder: Location) -> bool:
     """Whether the folder's text is the one that its record describes, if it has both."""
     file = folder / SELECTED_TEXT
@@ -29,7 +21,7 @@ def is_as_selected(folder: Location) -> bool:
     with record.reading(folder / SELECTION, SELECTION_VERSION, "Restore it.") as (fields, version):
         if version == 1:  # which has no checksum
             return not fields or bool(file.read_bytes().count(b"\n") == fields["documents"])
-        return not fields or bool(checksum(file) == fields["sha256"])
+        return not fields or bool(file.checksum() == fields["sha256"])
 
 
 def require_whole_copies(paths: Iterable[str]) -> None:

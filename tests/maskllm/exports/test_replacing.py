@@ -10,7 +10,7 @@ import maskllm
 from maskllm import UserError
 from maskllm.exports import write
 from maskllm.io import lease
-from maskllm.io.export_manifest import files_under, verify_export
+from maskllm.io.export_manifest import verify_export
 from maskllm.io.replacing import replacing
 from maskllm.io.storage import Location
 from support.cli import run_cli, run_json
@@ -39,7 +39,7 @@ def command(request, tiny_llama, tmp_path, out):
 
 
 def held(folder):
-    return {name: file.read_bytes() for name, file in files_under(folder).items()}
+    return {name: file.read_bytes() for name, file in folder.all_files().items()}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_an_earlier_result_outlives_a_failure_a_rival_and_the_users_edits(comman
 
 
 def put(out, **files):
-    with replacing(out, lambda out: [name for name in files_under(out) if name[0] != "."]) as folder:
+    with replacing(out, lambda out: [name for name in out.all_files() if name[0] != "."]) as folder:
         for name, text in files.items():
             (folder / name).write_text(text)
 

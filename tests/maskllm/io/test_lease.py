@@ -63,7 +63,7 @@ def test_a_silent_writer_is_replaced_and_ends_itself_on_waking(tmp_path):
 
 
 def test_a_writer_on_a_machine_that_is_gone_is_replaced(tmp_path):
-    (tmp_path / lease.FILE_NAME).write_text(json.dumps({"id": "x", "pid": 1, "pid_space": "elsewhere"}))
+    (tmp_path / lease.LEASE).write_text(json.dumps({"id": "x", "pid": 1, "pid_space": "elsewhere"}))
     with lease.exclusive(Location(tmp_path)) as writer:
         assert lease.holder(Location(tmp_path))["id"] == writer
 
