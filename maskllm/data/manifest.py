@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from maskllm.errors import UserError
 from maskllm.io import record
 from maskllm.io.storage import Location, is_url
@@ -78,6 +80,22 @@ class Manifest:
     @property
     def tokens(self) -> int:
         return sum(shard.tokens for shard in self.shards)
+
+    @property
+    def token_type(self) -> np.dtype[Any]:
+        return np.dtype(DTYPES[self.dtype])
+
+    def shard_fault(self, folder: Location) -> str | None:
+        for index, shard in enumerate(self.shards):
+            file, size = (
+                folder / shard_name(index),
+                8 * shard.documents + self.token_type.itemsize * shard.tokens,
+            )
+            if not file.exists():
+                return f"{file.name} is missing"
+            if file.size() != size or not size:
+                return f"{file.name} has {file.size():,} bytes, not {size:,}"
+        return None
 
     def save(self, location: Location) -> None:
         _write(location, "maskllm-tokens", asdict(self))

@@ -70,6 +70,11 @@ def read_head(location: Location) -> bytes:
     return head
 
 
+def refuse_lfs_pointer(name: str, head: bytes) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        raise UserError(f"{name} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
+
+
 def detect_encoding(head: bytes, given: str) -> str:
     """A byte-order mark beats `given`. Nothing is guessed."""
     found = json.detect_encoding(head)

@@ -25,7 +25,6 @@ FORMATS = {
 }
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1e]")
-LFS_POINTER = b"version https://git-lfs"
 HASHED = 1 << 30  # bytes; a larger file is known by its size and date
 _HOPELESS = 1000  # broken records at the start of a file, after which --skip-bad gives up
 
@@ -84,8 +83,7 @@ class File:
         unit = "line"
         try:
             head = streams.read_head(self.location)
-            if head.startswith(LFS_POINTER):
-                raise UserError(f"{self.name} is a Git LFS pointer, and not the data. Run `git lfs pull`.")
+            streams.refuse_lfs_pointer(self.name, head)
             if is_columnar(head) or (head and format_of(self.name) == "columnar"):
                 unit = "row"
                 with self.location.open() as file:

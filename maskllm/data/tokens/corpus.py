@@ -1,6 +1,7 @@
 """Tokenised documents end to end, wherever they are kept."""
 
 from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +19,25 @@ class Column(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, span: slice, /) -> NDArray[Any]: ...
+
+
+class Chain:
+    """Arrays end to end, each fetched only when a slice reaches it. `starts` ends with their total length."""
+
+    def __init__(self, starts: Sequence[int] | Ids, array: Callable[[int], NDArray[Any]]) -> None:
+        self._starts, self._array = starts, array
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, span: slice, /) -> NDArray[Any]:
+        start, stop, _ = span.indices(len(self))
+        found = []
+        while start < stop:
+            index = bisect_right(self._starts, start) - 1
+            found.append(self._array(index)[start - self._starts[index] : stop - self._starts[index]])
+            start += len(found[-1])
+        return np.concatenate(found) if found else np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)

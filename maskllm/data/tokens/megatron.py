@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maskllm.data.text.text_file import LFS_POINTER
-from maskllm.data.tokens.corpus import Corpus
+from maskllm.data.text.streams import refuse_lfs_pointer
+from maskllm.data.tokens.corpus import Chain, Corpus
 from maskllm.errors import UserError
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
@@ -30,8 +30,13 @@ def open_megatron(prefix: str, vocabulary: int | None = None) -> Corpus:
             f"{prefix} has {len(prompts.ends):,} inputs and {len(targets.ends):,} targets. "
             "They must match entry for entry, so preprocess both from one file."
         )
-    pairs = _Pairs(prompts, targets)
-    return Corpus(prefix, digest(prompts.fingerprint, targets.fingerprint), pairs, pairs.ends, examples=True)
+
+    def pair(entry: int) -> NDArray[Any]:
+        prompt, target = (x.tokens[x.start_of(entry) : x.start_of(entry + 1)] for x in (prompts, targets))
+        return np.concatenate([~prompt, target])  # the prompt is not scored
+
+    ends, fingerprint = prompts.ends[:] + targets.ends[:], digest(prompts.fingerprint, targets.fingerprint)
+    return Corpus(prefix, fingerprint, Chain(np.r_[0, ends], pair), ends, examples=True)
 
 
 def _damaged(prefix: str, reason: str) -> UserError:
@@ -41,14 +46,14 @@ def _damaged(prefix: str, reason: str) -> UserError:
 def _fetch(name: str) -> Path:
     if not Location(name).exists() or Location(name).is_folder():
         raise UserError(f"{name} is missing. A Megatron data set needs both its .bin and its .idx file.")
-    return Location(name).fetch()
+    with (path := Location(name).fetch()).open("rb") as file:
+        refuse_lfs_pointer(name, file.read(100))
+    return path
 
 
 def _header(prefix: str, index: Path) -> tuple[np.dtype[Any], int, int]:
     with index.open("rb") as file:
         start = file.read(_HEADER.size)
-    if start.startswith(LFS_POINTER):
-        raise UserError(f"{prefix}.idx is a Git LFS pointer, and not the data. Run `git lfs pull`.")
     if start.startswith(b"TNTIDX"):
         raise UserError(
             f"{prefix}.idx has Megatron's old layout. Preprocess it again with --dataset-impl mmap."
@@ -86,8 +91,6 @@ def _open(prefix: str, vocabulary: int | None) -> Corpus:
     if firsts[0] != 0 or firsts[-1] != sequences or any((part[1:] < part[:-1]).any() for part in blocks):
         raise _damaged(prefix, "its documents are not in order")
     if binary.stat().st_size != total * dtype.itemsize or not total:
-        if binary.stat().st_size < 1024 and binary.read_bytes().startswith(LFS_POINTER):
-            raise UserError(f"{prefix}.bin is a Git LFS pointer, and not the data. Run `git lfs pull`.")
         raise UserError(
             f"{prefix}.bin has {binary.stat().st_size:,} bytes, and its index lists "
             f"{total * dtype.itemsize:,}. One of them is truncated or of another data set, so restore both."
@@ -141,27 +144,3 @@ class _Ends:
     def __getitem__(self, span: slice, /) -> NDArray[Any]:
         last = np.arange(*span.indices(len(self))) if self._stops is None else self._stops[span] - 1
         return np.where(last < 0, 0, self._offsets[last] // self._width + self._lengths[last])
-
-
-class _Pairs:
-    """Each prompt, marked as not scored, and then its target."""
-
-    def __init__(self, prompts: Corpus, targets: Corpus) -> None:
-        self._prompts, self._targets = prompts, targets
-        self.ends = prompts.ends[:] + targets.ends[:]
-
-    def __len__(self) -> int:
-        return int(self.ends[-1])
-
-    def __getitem__(self, span: slice, /) -> NDArray[Any]:
-        start, stop, _ = span.indices(len(self))
-        first, last = np.searchsorted(self.ends, [start, stop - 1], side="right")
-        found = [np.empty(0, np.int64)]
-        for entry in range(first, last + 1):
-            prompt, target = (
-                side.tokens[side.start_of(entry) : side.start_of(entry + 1)]
-                for side in (self._prompts, self._targets)
-            )
-            found += [~prompt, target]
-        origin = int(self.ends[first - 1]) if first else 0
-        return np.concatenate(found)[start - origin : stop - origin]

@@ -1,8 +1,5 @@
 """Reading a token store. Its shards are mapped into memory, and each is verified when it is first used."""
 
-import hashlib
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -12,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskllm.data import manifest
-from maskllm.data.tokens.corpus import Corpus
+from maskllm.data.tokens.corpus import Chain, Corpus
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
 
@@ -25,15 +22,10 @@ class Store:
         self._name, self._keep_alive = name, keep_alive
         self._folder = folder or Location(name).fetch()
         self.manifest = manifest.load(Location(self._folder / manifest.STORE))
-        self._dtype = np.dtype(manifest.DTYPES[self.manifest.dtype])
         self._verified: set[int] = set()
         self._arrays = lru_cache(_MAPPED)(self._map)
-        for index, shard in enumerate(self.manifest.shards):
-            path, size = self._path(index), 8 * shard.documents + self._dtype.itemsize * shard.tokens
-            if not path.is_file():
-                raise manifest.damaged(name, f"{path.name} is missing")
-            if path.stat().st_size != size or not size:
-                raise manifest.damaged(name, f"{path.name} has {path.stat().st_size:,} bytes, not {size:,}")
+        if fault := self.manifest.shard_fault(Location(self._folder)):
+            raise manifest.damaged(name, fault)
         if not self.manifest.documents:
             raise manifest.damaged(name, "it lists no documents")
 
@@ -43,8 +35,10 @@ class Store:
         return Corpus(
             self._name,
             digest([shard.sha256 for shard in shards], tokenizer.fingerprint),
-            _Chain([shard.tokens for shard in shards], lambda index: self._arrays(index)[1]),
-            _Chain([shard.documents for shard in shards], lambda index: self._arrays(index)[0]),
+            Chain([0, *accumulate(shard.tokens for shard in shards)], lambda index: self._arrays(index)[1]),
+            Chain(
+                [0, *accumulate(shard.documents for shard in shards)], lambda index: self._arrays(index)[0]
+            ),
             self.manifest.examples,
             tokenizer.bos_id,
             tokenizer.joiner,
@@ -55,9 +49,8 @@ class Store:
 
     def verify(self, index: int) -> None:
         if index not in self._verified:
-            with self._path(index).open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != self.manifest.shards[index].sha256:
-                    raise manifest.damaged(self._name, f"the checksum of {self._path(index).name} is wrong")
+            if Location(path := self._path(index)).checksum() != self.manifest.shards[index].sha256:
+                raise manifest.damaged(self._name, f"the checksum of {path.name} is wrong")
             self._verified.add(index)
 
     def _path(self, index: int) -> Path:
@@ -67,23 +60,4 @@ class Store:
         self.verify(index)
         content = np.asarray(np.memmap(self._path(index), np.uint8, "r"))
         cut = 8 * self.manifest.shards[index].documents
-        return content[:cut].view("<i8"), content[cut:].view(self._dtype)
-
-
-class _Chain:
-    """Arrays end to end, each fetched only when a slice reaches it."""
-
-    def __init__(self, sizes: Sequence[int], array: Callable[[int], NDArray[Any]]) -> None:
-        self._starts, self._array = [0, *accumulate(sizes)], array
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, span: slice, /) -> NDArray[Any]:
-        start, stop, _ = span.indices(len(self))
-        found = []
-        while start < stop:
-            index = bisect_right(self._starts, start) - 1
-            found.append(self._array(index)[start - self._starts[index] : stop - self._starts[index]])
-            start += len(found[-1])
-        return np.concatenate(found) if found else np.empty(0, np.int64)
+        return content[:cut].view("<i8"), content[cut:].view(self.manifest.token_type)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import math
 import shutil
 import tempfile
 from collections.abc import Generator
 from contextlib import closing
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -63,10 +63,8 @@ class StoreWriter:
         record = out / (STORE if self.finished else UNFINISHED)
         earlier = manifest.load(record) if record.exists() else None
         if earlier and self.finished:  # today's rules may read its text in another way, or not at all
-            examples, chat = (
-                earlier.examples,
-                earlier.tokenizer.has_template and bool(tokenizer.chat_template),
-            )
+            examples = earlier.examples
+            chat = earlier.tokenizer.has_template and bool(tokenizer.chat_template)
         else:
             first = first_document(source, options)
             first = first if tokenizer.chat_template else first.without_chat()
@@ -83,7 +81,7 @@ class StoreWriter:
             difference = self._difference(earlier)
             if difference and self.finished:
                 raise UserError(f"{out} holds tokens made {difference}. Choose another --out, or delete it.")
-            if not difference and self._is_whole(earlier):
+            if not difference and not earlier.shard_fault(out):
                 self.manifest = earlier
             elif self.finished:
                 raise manifest.damaged(out, "a shard is missing or truncated")
@@ -112,13 +110,12 @@ class StoreWriter:
         problems = Problems(self._options.skip_bad, origin.skipped)
         starts = [0, *accumulate(part.size for part in self._source.parts)]
         shape = "Tokenising {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        held = _HeldShard(manifest.DTYPES[self.manifest.dtype])
+        held = _HeldShard(self.manifest.token_type)
         bar: tqdm[None] = progress_bar(total=1.0, bar_format=shape)
         with closing(chunks), closing(held), bar:
             for chunk in chunks:
-                room = None if origin.max_tokens is None else origin.max_tokens - total
-                full = room is not None and len(chunk.tokens) >= room
-                tokens, ends = _cut(chunk, room) if room is not None and full else (chunk.tokens, chunk.ends)
+                full = total + len(chunk.tokens) >= self._limit
+                tokens, ends = _cut(chunk, int(self._limit) - total) if full else (chunk.tokens, chunk.ends)
                 held.add(tokens, ends + total)
                 total += len(tokens)
                 origin.parts, origin.items = chunk.part + 1, chunk.items
@@ -159,9 +156,7 @@ class StoreWriter:
         self._first_unchecked = origin.parts - 1  # the last one may be read further
         if not shards:  # marks the folder as ours, and disowns the shards of an earlier attempt
             blank = Origin(origin.data, origin.settings, origin.max_tokens)
-            Manifest(self.manifest.examples, self.manifest.dtype, self.manifest.tokenizer, blank).save(
-                self._out / UNFINISHED
-            )
+            replace(self.manifest, origin=blank).save(self._out / UNFINISHED)
         if held.tokens or held.documents:
             with (self._out / manifest.shard_name(len(shards))).writing_file() as path:
                 shards.append(held.move_to(path))
@@ -194,13 +189,6 @@ class StoreWriter:
             return f"from other text ({was.data}, as it was then)"
         return None
 
-    def _is_whole(self, earlier: Manifest) -> bool:
-        width = np.dtype(manifest.DTYPES[earlier.dtype]).itemsize
-        files = [
-            (self._out / manifest.shard_name(index), shard) for index, shard in enumerate(earlier.shards)
-        ]
-        return all(file.exists() and file.size() == 8 * s.documents + width * s.tokens for file, s in files)
-
     def _require_disk(self) -> None:
         """Refuse only what cannot fit: hardly any file holds less than a token for every 10 bytes."""
         if not self._out.is_local:
@@ -208,7 +196,7 @@ class StoreWriter:
         tokens = min(
             sum(part.size for part in self._source.parts if isinstance(part, File)) // 10, self._limit
         )
-        needed = (tokens - self.manifest.tokens) * np.dtype(manifest.DTYPES[self.manifest.dtype]).itemsize
+        needed = (tokens - self.manifest.tokens) * self.manifest.token_type.itemsize
         folder = Path(str(self._out))
         free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
         if needed > free:
@@ -232,7 +220,7 @@ def _cut(chunk: Chunk, room: int) -> tuple[NDArray[Any], NDArray[Any]]:
 class _HeldShard:
     """The shard that is being filled, on local disk."""
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: np.dtype[Any]) -> None:
         self._dtype = dtype
         self._ends, self._tokens = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         self.documents = self.tokens = 0
@@ -244,14 +232,13 @@ class _HeldShard:
         self.tokens += len(tokens)
 
     def move_to(self, path: Path) -> StoredShard:
-        with path.open("w+b") as file:
+        with path.open("wb") as file:
             for held in (self._ends, self._tokens):
                 held.seek(0)
                 shutil.copyfileobj(held, file)
                 held.seek(0)
                 held.truncate()
-            file.seek(0)
-            shard = StoredShard(self.documents, self.tokens, hashlib.file_digest(file, "sha256").hexdigest())
+        shard = StoredShard(self.documents, self.tokens, Location(path).checksum())
         self.documents = self.tokens = 0
         return shard
 
