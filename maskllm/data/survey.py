@@ -13,7 +13,7 @@ import numpy as np
 from maskllm.config.data import DataOptions
 from maskllm.data.text.documents import Broken, Document
 from maskllm.data.text.fields import Fields
-from maskllm.data.text.reader import fields_of, is_blank
+from maskllm.data.text.reader import is_blank
 from maskllm.data.text.sources import Source, find_sources
 from maskllm.data.tokens.encoder import Encoder
 from maskllm.data.tokens.from_sources import open_corpus
@@ -37,11 +37,10 @@ def holds_only_prompts(options: DataOptions) -> bool:
         return isinstance(record.raw, dict) and record.prompt is not None and not record.text.strip()
 
     def is_log(source: Source) -> bool:
-        as_data = next(_documents(source, options, fields_of(options), _GLANCE), None)
+        as_data = next(_documents(source, options, _GLANCE, prompts=False), None)
         if as_data and not as_data.is_example:
             return False  # running text, which could be read as prompts too
-        fields = Fields(options.text_field, options.prompt_field, prompts=True)
-        return set(map(is_unanswered, _documents(source, options, fields, _GLANCE))) == {True}
+        return set(map(is_unanswered, _documents(source, options, _GLANCE, prompts=True))) == {True}
 
     return bool(options.data) and all(map(is_log, find_sources(options.data)))
 
@@ -64,9 +63,8 @@ def _longest(source: Source, options: DataOptions, tokenizer: PreTrainedTokenize
         corpus = open_corpus(source, options, tokenizer, None)
         lengths = np.diff(corpus.ends[:_SURVEY], prepend=0) * corpus.examples
         return int(np.quantile(lengths, 1 - _OUTLIERS, method="inverted_cdf"))
-    fields, count = Fields(options.text_field, options.prompt_field, prompts), 0
     largest: list[tuple[int, int, Document]] = []
-    records = _documents(source, options, fields, _SURVEY)
+    records, count = _documents(source, options, _SURVEY, prompts), 0
     for count, found in enumerate(progress_bar(records, desc="Measuring", unit=" records"), 1):
         record = found if tokenizer.chat_template else found.without_chat()
         if not record.is_example:
@@ -85,10 +83,10 @@ def _longest(source: Source, options: DataOptions, tokenizer: PreTrainedTokenize
     return longest
 
 
-def _documents(source: Source, options: DataOptions, fields: Fields, most: int) -> Iterator[Document]:
+def _documents(source: Source, options: DataOptions, most: int, prompts: bool) -> Iterator[Document]:
     """The sound ones among a source's first records. Faults are left to whoever reads it in earnest."""
     for part in source.parts:
-        with closing(part.read(fields, options.encoding)) as items:
+        with closing(part.read(Fields(options, prompts), options.encoding)) as items:
             for item in islice(items, most):
                 most -= 1
                 if isinstance(item, Document) and not is_blank(item):

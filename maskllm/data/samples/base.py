@@ -168,7 +168,9 @@ class Splits:
         return LearnedPrompts.of(own for split in splits for own in self.stretches.get(split, ()))
 
 
-class _Derived(Samples):
+class Derived(Samples):
+    """Samples that are made of others. Unless `_locate` says otherwise, of one part in its own order."""
+
     def __init__(self, parts: Sequence[Samples], *settings: object) -> None:
         self.parts = parts
         self.seq_len = parts[0].seq_len
@@ -180,9 +182,9 @@ class _Derived(Samples):
     def __len__(self) -> int:
         return sum(map(len, self.parts))
 
-    @abstractmethod
     def _locate(self, position: int) -> tuple[Samples, int]:
         """The part that holds a window, and the window's position there."""
+        return self.parts[0], position
 
     def row(self, position: int) -> Row:
         part, place = self._locate(position)
@@ -193,7 +195,7 @@ class _Derived(Samples):
         return part.source(place)
 
 
-class Shuffled(_Derived):
+class Shuffled(Derived):
     """Every sample once an epoch, in a new order each epoch, for ever."""
 
     endless = True
@@ -209,7 +211,7 @@ class Shuffled(_Derived):
         return Shuffled(self.parts[0].map_sources(change), self._seed)
 
 
-class Joined(_Derived):
+class Joined(Derived):
     """One source after the other."""
 
     def __init__(self, parts: Sequence[Samples]) -> None:
@@ -224,7 +226,7 @@ class Joined(_Derived):
         return type(self)([part.map_sources(change) for part in self.parts])
 
 
-class Blend(_Derived):
+class Blend(Derived):
     """Sources in proportion to their weights. When a finite source runs out, the others go on without it.
 
     Unless `whole`, they end with it, as in runs that were begun under the first rules.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from maskllm.config.data import ObjectiveOptions
-from maskllm.data.samples.base import Row, Samples
+from maskllm.data.samples.base import Derived, Row, Samples
 from maskllm.data.samples.windows import Windows
 from maskllm.data.tokens.corpus import IGNORED, Corpus, Ids
 from maskllm.errors import UserError
@@ -23,14 +23,11 @@ _SENTINEL = re.compile(r"\W+(?:extra_id|sentinel|mask)\W?_?(\d+)\W+", re.IGNOREC
 _SHORTEST_WINDOW = 6  # a kept token, a hidden one, its sentinel twice, and two separators
 
 
-class _Prompted(Samples):
+class _Prompted(Derived):
     def __init__(self, plain: Samples, seed: int, *settings: object) -> None:
-        self._plain, self._seed = plain, seed
-        self.seq_len, self.name, self.traits = plain.seq_len, plain.name, plain.traits._replace(prompted=True)
+        super().__init__([plain])
+        self._seed, self.traits = seed, plain.traits._replace(prompted=True)
         self.fingerprint = digest(plain.fingerprint, seed, *settings)
-
-    def __len__(self) -> int:
-        return len(self._plain)
 
     def _draws(self, position: int, count: int) -> Ids:
         """Random numbers that depend on no library's generator, and on no row that was read before."""
@@ -46,7 +43,7 @@ class Prefixed(_Prompted):
         self._cut = cut
 
     def row(self, position: int) -> Row:
-        row = self._plain.row(position)
+        row = super().row(position)
         if not self._cut:
             return row
         sizes = np.diff(np.flatnonzero(row.position_ids == 0), append=self.seq_len)
@@ -109,7 +106,7 @@ class Corrupted(_Prompted):
 
     def row(self, position: int) -> Row:
         text, hidden, sentinels, separator = self._layout
-        marked, draws = self._plain.row(position).input_ids, self._draws(position, text)
+        marked, draws = super().row(position).input_ids, self._draws(position, text)
         sizes = np.c_[_sizes(draws[hidden:], len(sentinels)), _sizes(draws[:hidden], len(sentinels))]
         # Kept text and hidden spans take turns. Examples, whose prompts are stored as ~id, are text here.
         pieces = np.split(np.maximum(marked, ~marked), sizes.cumsum()[:-1])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from maskllm.data.samples.base import Row, Samples
+from maskllm.data.samples.base import Derived, Row, Samples
 from maskllm.data.tokens.corpus import IGNORED
 from maskllm.errors import UserError
 from maskllm.io.digest import digest
@@ -20,39 +20,32 @@ def require_token_below(token: int, vocabulary: int) -> None:
         )
 
 
-class KnownTokens(Samples):
+class KnownTokens(Derived):
     """The same samples. The first rows are checked at once, and every other one when it is read."""
 
     def __init__(self, samples: Samples, vocabulary: int) -> None:
-        self._samples, self._vocabulary = samples, vocabulary
-        self.seq_len, self.fingerprint = samples.seq_len, samples.fingerprint
-        self.traits, self.endless = samples.traits, samples.endless
+        super().__init__([samples])
+        self._vocabulary, self.fingerprint, self.endless = vocabulary, samples.fingerprint, samples.endless
         for position in range(min(len(samples), ROWS_CHECKED_AT_ONCE)):
             self.row(position)
 
-    def __len__(self) -> int:
-        return len(self._samples)
-
     def row(self, position: int) -> Row:
-        row = self._samples.row(position)
+        row = super().row(position)
         require_token_below(int(row.input_ids.max()), self._vocabulary)
         return row
 
-    def source(self, position: int) -> str:
-        return self._samples.source(position)
-
     def map_sources(self, change: Callable[[Samples], Samples]) -> Samples:
-        return KnownTokens(self._samples.map_sources(change), self._vocabulary)
+        return KnownTokens(self.parts[0].map_sources(change), self._vocabulary)
 
 
-class OneExamplePerRow(Samples):
+class OneExamplePerRow(Derived):
     """Each segment of the packed rows at the start of a row of its own.
 
     The rest of the row repeats the example, unscored. Padding there would skew calibration.
     """
 
     def __init__(self, samples: Samples) -> None:
-        self._samples, self.seq_len = samples, samples.seq_len
+        super().__init__([samples])
         self.traits = samples.traits._replace(joiner="one example a row", packed=False)
         self.fingerprint = digest(samples.fingerprint, "one example a row")
         counts = [len(_scored_segments(samples.row(position))) for position in range(len(samples))]
@@ -62,18 +55,15 @@ class OneExamplePerRow(Samples):
         return int(self._firsts[-1])
 
     def row(self, position: int) -> Row:
-        index = self._packed_row(position)
-        packed = self._samples.row(index)
+        samples, index = self._locate(position)
+        packed = samples.row(index)
         segment = _scored_segments(packed)[position - self._firsts[index]]
         labels = np.full(self.seq_len, IGNORED)
         labels[: segment.stop - segment.start] = packed.labels[segment]
         return Row(np.resize(packed.input_ids[segment], self.seq_len), labels, np.arange(self.seq_len))
 
-    def source(self, position: int) -> str:
-        return self._samples.source(self._packed_row(position))
-
-    def _packed_row(self, position: int) -> int:
-        return int(np.searchsorted(self._firsts, position, side="right")) - 1
+    def _locate(self, position: int) -> tuple[Samples, int]:
+        return self.parts[0], int(np.searchsorted(self._firsts, position, side="right")) - 1
 
 
 def _scored_segments(row: Row) -> list[slice]:

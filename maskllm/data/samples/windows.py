@@ -53,14 +53,11 @@ class Windows(Samples):
 
 
 def token_samples(
-    ids: Sequence[int] | NDArray[Any] | torch.Tensor,
-    seq_len: int,
-    seed: int | None = None,
-    bos_id: int | None = None,
+    ids: Sequence[int] | NDArray[Any] | torch.Tensor, seq_len: int, seed: int | None = None
 ) -> Samples:
-    """Windows over tokens in memory: in order, or if seeded shuffled and endless. `bos_id` is not scored."""
+    """Windows over tokens in memory: in order, or if seeded shuffled and endless."""
     tokens = np.asarray(ids, dtype=np.int64).reshape(-1)
-    fingerprint = digest(hashlib.sha256(tokens.tobytes()).hexdigest(), bos_id)
-    corpus = Corpus("the tokens given", fingerprint, tokens, np.array([len(tokens)]), bos_id=bos_id)
+    fingerprint = digest(hashlib.sha256(tokens.tobytes()).hexdigest(), None)
+    corpus = Corpus("the tokens given", fingerprint, tokens, np.array([len(tokens)]))
     windows = Windows(corpus, range(len(tokens)), seq_len)
     return windows if seed is None else Shuffled(windows, seed)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from maskllm.config.data import TextOptions
 from maskllm.data.text.chats import is_turn
 from maskllm.data.text.documents import Broken, plain_name
 from maskllm.errors import UserError
@@ -44,8 +45,8 @@ class Layouts:
     a run reads --data and --prompts with the same options.
     """
 
-    def __init__(self, text_field: str = "", prompt_field: str = "", prompts: bool = False) -> None:
-        self._text, self._prompt, self.prompts = text_field, prompt_field, prompts
+    def __init__(self, options: TextOptions, prompts: bool = False) -> None:
+        self._text, self._prompt, self.prompts = options.text_field, options.prompt_field, prompts
         self.layouts = lru_cache(maxsize=64)(self._layouts)
 
     def _layouts(self, names: tuple[str, ...]) -> list[RecordFields]:

@@ -24,24 +24,16 @@ def read_documents(
     record that has both a chat and a text gives its text.
     """
     usable = _LONGEST_TOKEN * (options.max_tokens + 100) if options.max_tokens else math.inf
-    return _read(options, fields_of(options), keep_empty, min(longest or math.inf, usable), chats)
+    return _read(options, Fields(options), keep_empty, min(longest or math.inf, usable), chats)
 
 
 def read_prompts(options: TextOptions) -> Iterator[Document]:
     """Like `read_documents`, but a record needs no answer, and each line of a text file is a prompt."""
-    return _read(options, Fields(options.text_field, options.prompt_field, prompts=True))
-
-
-def fields_of(options: TextOptions) -> Fields:
-    return Fields(options.text_field, options.prompt_field)
+    return _read(options, Fields(options, prompts=True), keep_empty=False, longest=math.inf, chats=True)
 
 
 def _read(
-    options: TextOptions,
-    fields: Fields,
-    keep_empty: bool = False,
-    longest: float = math.inf,
-    chats: bool = True,
+    options: TextOptions, fields: Fields, keep_empty: bool, longest: float, chats: bool
 ) -> Iterator[Document]:
     problems, found = Problems(options.skip_bad), False
     sources = find_sources(options.data)
@@ -86,7 +78,7 @@ def first_document(source: Source, options: TextOptions) -> Document:
     """It shows that the source can be read, and whether it holds running text or examples."""
     problems, first_problem = Problems(skip_bad=False), None
     for part in source.parts:
-        with closing(part.read(fields_of(options), options.encoding)) as items:
+        with closing(part.read(Fields(options), options.encoding)) as items:
             for item in items:
                 if isinstance(item, Document):
                     if not is_blank(item):

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from maskllm.config.data import TextOptions
 from maskllm.data.text.documents import Broken, Document, Problem
+from maskllm.data.text.fields import Fields
 from maskllm.data.text.plain_text import PIECE, pieces
-from maskllm.data.text.reader import fields_of, is_blank
+from maskllm.data.text.reader import is_blank
 from maskllm.data.text.sources import Part
 from maskllm.data.tokens.encoder import Encoder
 
@@ -34,7 +35,7 @@ class Chunk:
 
 
 def _items(part: Part, options: TextOptions, examples: bool, chats: bool) -> Iterator[Document | Problem]:
-    for found in part.read(fields_of(options), options.encoding):
+    for found in part.read(Fields(options), options.encoding):
         if isinstance(found, Problem):
             yield found
             continue

@@ -104,9 +104,7 @@ def is_store(path: str | Path) -> bool:
 
 
 def describe_store(path: str | Path) -> dict[str, Any]:
-    """Verify the tokens at a path, and say what they are."""
-    if not is_store(path):
-        raise UserError(f"{path} is no token store or Megatron data set. Make one with `maskllm prepare`.")
+    """Verify the tokens at a path that `is_store`, and say what they are."""
     sources = find_sources([str(path)])
     if len(sources) == 1:
         return _describe(sources[0])
