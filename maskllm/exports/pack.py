@@ -1,13 +1,12 @@
 """Turn a masked transformers model into a packed one."""
 
-from collections import defaultdict
 from typing import Any
 
 from maskllm.errors import UserError
 from maskllm.exports.error_feedback import Calibration, round_with_feedback
 from maskllm.kernels.sparse_linear.packing import COLUMNS_PER_BYTE, pack, pack_dense
 from maskllm.masks import Mask
-from maskllm.model.layers import Layer, abbreviate
+from maskllm.model.layers import Layer, by_reason
 from maskllm.model.weight_format import FP8, PACKED, WeightFormat
 from maskllm.packed.choice import packable_layers, reasons_to_stay_dense
 from maskllm.packed.layer import SparseLinear, packable
@@ -39,7 +38,8 @@ def pack_model(
     reasons = reasons_to_stay_dense(
         model, layers, {x.name: too_far for x in layers if not format.holds(x.weight)}
     )
-    notices = _notices(reasons)
+    groups = by_reason({name.removesuffix(".weight"): reason for name, reason in reasons.items()})
+    notices = [f"Stored dense, with zeros, because {reason}: {names}." for reason, names in groups.items()]
     if len(reasons) == len(layers):
         raise UserError(f"No layer of this model can be packed. {' '.join(notices)} Use --format hf.")
     layers = [layer for layer in layers if layer.name not in reasons]
@@ -77,13 +77,3 @@ def _pack_head(model: Any) -> str | None:
     rounded.load(pack_dense(head.weight))
     model.set_submodule(name, rounded)
     return name
-
-
-def _notices(reasons: dict[str, str]) -> list[str]:
-    by_reason = defaultdict(list)
-    for name, reason in reasons.items():
-        by_reason[reason].append(name.removesuffix(".weight"))
-    return [
-        f"Stored dense, with zeros, because {reason}: {abbreviate(names)}."
-        for reason, names in by_reason.items()
-    ]

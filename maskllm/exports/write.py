@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from maskllm.config.export import FORMATS, PACKED_FORMATS, FormatOptions
+from maskllm.config.export import PACKED_FORMATS, FormatOptions
 from maskllm.errors import UserError
 from maskllm.exports.destination import earlier_export
 from maskllm.exports.error_feedback import Calibration
@@ -43,8 +43,6 @@ def export_model(
 
     `model` is changed in place: it is masked, and packed if the format is, so that no second copy is made.
     """
-    if format not in FORMATS:
-        raise UserError(f"There is no export format {format!r}. Use one of {', '.join(FORMATS)}.")
     earlier_export(Location(out))
     FormatOptions(format=format, fp8_head=fp8_head)
     _prepare(model, mask, format)

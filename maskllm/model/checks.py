@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,9 +22,10 @@ from maskllm.model.layers import StopForward, decoder_blocks, text_decoder
 log = logging.getLogger(__name__)
 
 HALF = 8  # tokens in each half of a test row
+FIRST, SECOND = slice(HALF), slice(HALF, None)
 ROUNDING = 0.02  # the most that rounding changes 16-bit outputs by, relative to their size
 
-Forward = Callable[..., Tensor]
+Forward = Callable[[Tensor], Tensor]
 
 
 def fit_samples(model: Any, samples: Samples) -> Samples:
@@ -89,13 +91,13 @@ def _rows(model: Any, changed: slice) -> Tensor:
 
 
 def _logits(model: Any) -> Forward:
-    return lambda ids, **more: model(input_ids=ids, use_cache=False, **more).logits.float()
+    return lambda ids: model(input_ids=ids, use_cache=False).logits.float()
 
 
 def _require_causal(model: Any) -> None:
-    name, first, second = type(model).__name__, slice(HALF), slice(HALF, None)
+    name = type(model).__name__
     try:
-        logits = _logits(model)(_rows(model, second))
+        logits = _logits(model)(_rows(model, SECOND))
     except (torch.OutOfMemoryError, UserError):
         raise
     except Exception as error:  # a model that needs images or sound fails in its own way
@@ -107,7 +109,7 @@ def _require_causal(model: Any) -> None:
         raise UserError(
             f"{name} does not predict one token for each token of text. Give a causal language model."
         )
-    if _depends(model, _logits(model), logits, watched=first, changed=second):
+    if _depends(model, _logits(model), logits, watched=FIRST, changed=SECOND):
         raise UserError(
             f"{name} lets each token see the tokens after it, so it cannot be scored on predicting them. "
             "Give a causal language model."
@@ -123,25 +125,14 @@ def _require_free_attention(model: Any, seq_len: int) -> None:
                 f"{name} attends over only {window:,} tokens in some layers, and --objective needs a whole "
                 f"window. Use --seq-len {window} or less."
             )
-    first, second = slice(HALF), slice(HALF, None)
-    places = torch.arange(2 * HALF, device=model.get_input_embeddings().weight.device).repeat(2, 1)
-
-    def obeys(forward: Callable[..., Any]) -> bool:
-        def masked(positions: Tensor, reach: Tensor) -> Forward:
-            return lambda ids: forward(**Batch(ids, ids, positions, reach).inputs())[0].float()
-
-        def sees(run: Forward, watched: slice, changed: slice) -> bool:
-            return _depends(model, run, run(_rows(model, changed)), watched, changed)
-
-        return (
-            sees(masked(places, torch.full_like(places, 2 * HALF - 1)), first, second)
-            and not sees(masked(places, places), first, second)
-            and not sees(masked(places % HALF, places), second, first)
-        )
-
+    places = torch.arange(2 * HALF).repeat(2, 1)
     # A model that takes no such mask fails in its own way.
     with suppress(TypeError, ValueError, IndexError, RuntimeError, AssertionError):
-        if obeys(model) and obeys(text_decoder(model)):
+        if (
+            all(_sees(model, FIRST, SECOND, places, torch.full_like(places, 2 * HALF - 1)))
+            and not any(_sees(model, FIRST, SECOND, places, places))
+            and not any(_sees(model, SECOND, FIRST, places % HALF, places))
+        ):
             return
     raise UserError(
         f"{name} cannot let a prompt attend both ways: that needs `sdpa` attention in every layer, which "
@@ -151,25 +142,23 @@ def _require_free_attention(model: Any, seq_len: int) -> None:
 
 def _leaks(model: Any) -> bool:
     """Whether the second example of a packed row gives other outputs than it does alone."""
-    first, second = slice(HALF), slice(HALF, None)
-    ids = _rows(model, first)
-    positions = torch.arange(HALF, device=ids.device).repeat(2, 2)
-
-    def leaks(run: Forward) -> bool:
-        def packed(rows: Tensor) -> Tensor:
-            return run(rows, position_ids=positions)
-
-        outputs = packed(ids)
-        return _depends(model, packed, outputs, watched=second, changed=first)
-
     try:
-        # Scoring runs the whole model and learning only its decoder, and a wrapper may build its own mask.
-        decoder = text_decoder(model)
-        return leaks(_logits(model)) or leaks(
-            lambda x, **more: decoder(input_ids=x, use_cache=False, **more)[0]
-        )
+        return any(_sees(model, SECOND, FIRST, torch.arange(HALF).repeat(2, 2)))
     except (TypeError, ValueError, IndexError):  # it takes no position_ids, or not in this shape
         return True
+
+
+def _sees(
+    model: Any, watched: slice, changed: slice, positions: Tensor, last_visible: Tensor | None = None
+) -> Iterator[bool]:
+    """Scoring runs the whole model and learning only its decoder, and a wrapper may build its own mask."""
+
+    def outputs(part: nn.Module, ids: Tensor) -> Any:
+        found = part(**Batch(ids, ids, positions, last_visible).to(ids.device).inputs())
+        return getattr(found, "logits", found[0]).float()  # a router's loss may come before the logits
+
+    for run in (partial(outputs, model), partial(outputs, text_decoder(model))):
+        yield _depends(model, run, run(_rows(model, changed)), watched, changed)
 
 
 def _depends(model: Any, run: Forward, outputs: Tensor, watched: slice, changed: slice) -> bool:

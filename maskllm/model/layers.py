@@ -61,10 +61,7 @@ class Selection:
 
     def notes(self) -> list[str]:
         """One sentence for each reason to stay dense, naming the layers."""
-        names = defaultdict(list)
-        for name, reason in self.dense.items():
-            names[reason].append(name)
-        return [f"Left dense ({reason}): {abbreviate(group)}." for reason, group in names.items()]
+        return [f"Left dense ({reason}): {names}." for reason, names in by_reason(self.dense).items()]
 
 
 def text_decoder(model: Any) -> Any:
@@ -125,6 +122,13 @@ def select_layers(
         reasons = "; ".join(dict.fromkeys(dense.values()))
         raise UserError(f"No layer is left to prune ({reasons}). Keep fewer dense, or use another pattern.")
     return Selection(pruned, dense)
+
+
+def by_reason(reasons: dict[str, str]) -> dict[str, str]:
+    """From each layer's reason to each reason's layers, abbreviated."""
+    return {
+        why: abbreviate([x for x in reasons if reasons[x] == why]) for why in dict.fromkeys(reasons.values())
+    }
 
 
 def abbreviate(names: Sequence[str]) -> str:

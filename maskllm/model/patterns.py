@@ -49,9 +49,7 @@ class Pattern:
 
     def top(self, scores: Tensor) -> Tensor:
         """Keep the highest scores of each group along the last axis. The earlier place wins a tie."""
-        groups = scores.unflatten(-1, (-1, self.group))
-        best = groups.argsort(dim=-1, descending=True, stable=True)[..., : self.kept]
-        return torch.zeros_like(groups, dtype=torch.bool).scatter_(-1, best, True).flatten(-2)
+        return top_share(scores.unflatten(-1, (-1, self.group)), 1 - self.kept / self.group).flatten(-2)
 
     def holds(self, nonzero: Tensor) -> bool:
         """Whether no group along the last axis has more than `kept` entries set. Fewer are fine."""

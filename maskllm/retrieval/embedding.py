@@ -21,10 +21,16 @@ from maskllm.retrieval.embedder import Embedder, Vectors
 
 BLOCK = 1024  # chunks
 
+Blocks: TypeAlias = Generator[Vectors, None, None]
+
 
 def spread(places: Ids, count: int, total: int) -> Ids:
     """Where these of `count` evenly spread items are, among `total`."""
     return places * total // count
+
+
+def _in_place(embedding: "Embedding", blocks: Sequence[int]) -> Blocks:
+    yield from map(embedding.worker(), blocks)
 
 
 @dataclass(frozen=True)
@@ -49,15 +55,15 @@ class Embedding:
 
         return vectors
 
-    def run(self, compute: "Compute | None" = None) -> None:
+    def run(self, compute: Callable[["Embedding", Sequence[int]], Blocks] = _in_place) -> None:
+        """`compute` gives the blocks with these numbers, in order."""
         if not (blocks := self.missing()):
             return
-        made = compute(self, blocks) if compute else _in_place(self, blocks)
         done = max(0, self.count - len(blocks) * BLOCK)
         bar: Any = progress_bar(
             total=self.count, initial=done, desc="Embedding", unit=" chunks", unit_scale=True
         )
-        with bar, closing(made):
+        with bar, closing(compute(self, blocks)) as made:
             for block, vectors in zip(blocks, made, strict=True):
                 with self._file(block).writing_file() as path, path.open("wb") as file:
                     np.save(file, vectors)
@@ -83,11 +89,3 @@ def delete_blocks(folder: Location) -> None:
             file.delete()
     if not folder.children():
         folder.delete()
-
-
-Blocks: TypeAlias = Generator[Vectors, None, None]
-Compute: TypeAlias = Callable[[Embedding, Sequence[int]], Blocks]  # gives these blocks in order
-
-
-def _in_place(embedding: Embedding, blocks: Sequence[int]) -> Blocks:
-    yield from map(embedding.worker(), blocks)
