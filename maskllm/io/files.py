@@ -14,7 +14,7 @@ from maskllm.errors import UserError
 
 LEASE = ".writer.json"  # in a folder that is being written
 NEXT = ".maskllm-next"  # in such a folder, the result that is to replace what it holds
-_PARTIAL = ".partial"
+PARTIAL = ".partial"
 
 
 class DiskFull(UserError, OSError):
@@ -40,7 +40,7 @@ def naming_a_full_disk(place: object) -> Iterator[None]:
 
 def is_partial(name: str) -> bool:
     """Whether a name is one of our temporary ones, which a killed process may leave behind."""
-    return name.startswith(".") and name.endswith(_PARTIAL)
+    return name.startswith(".") and name.endswith(PARTIAL)
 
 
 def is_working_file(name: str) -> bool:
@@ -49,7 +49,7 @@ def is_working_file(name: str) -> bool:
 
 def _beside(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}{_PARTIAL}")
+    return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}{PARTIAL}")
 
 
 @contextmanager

@@ -226,9 +226,15 @@ class Location:
             folder = Path(scratch, self.name)
             folder.mkdir()
             yield folder
-            self.delete()
+            # An earlier folder stays until the new one lies whole beside it.
+            beside = Location(f"{str(self).removesuffix(self.name)}.{self.name}{files.PARTIAL}")
+            beside.delete()
+            target = beside if self.exists() else self
             for path in sorted(filter(Path.is_file, folder.rglob("*")), key=_json_last):
-                (self / path.relative_to(folder).as_posix())._upload(Location(path))
+                (target / path.relative_to(folder).as_posix())._upload(Location(path))
+        if target == beside:
+            self.delete()
+            beside.move(self)
 
     @property
     def _store(self) -> Any:

@@ -82,6 +82,28 @@ def test_a_failed_write_leaves_what_was_there(root):
     assert [(child.name, child.read_bytes()) for child in root.children()] == [("file", b"old")]
 
 
+def test_a_folder_in_a_store_outlives_a_failed_upload(s3, monkeypatch):
+    root, upload = s3 / secrets.token_hex(4), Location._upload
+
+    def write(*names):
+        with (root / "model").writing_folder() as folder:
+            for name in names:
+                (folder / name).write_text(name)
+
+    def fail_at_c(self, file):
+        if self.name == "c":
+            raise ConnectionError
+        upload(self, file)
+
+    write("a")
+    with monkeypatch.context() as broken, pytest.raises(ConnectionError):
+        broken.setattr(Location, "_upload", fail_at_c)
+        write("b", "c")
+    assert list((root / "model").all_files()) == ["a"]
+    write("d")
+    assert list(root.all_files()) == ["model/d"]
+
+
 def test_the_cache_drops_copies_of_deleted_objects(s3, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for name in ("gone", "kept", "new"):
