@@ -97,6 +97,11 @@ def test_the_longest_window_is_found_whatever_the_config_calls_it():
             fit_samples(model, token_samples([5] * 256, 256))
 
 
+def test_a_routers_loss_is_not_taken_for_the_logits(pairs, tokenizer):
+    model = tiny_model("mixtral", output_router_logits=True)  # as a fine-tune's config often has it
+    assert fit_samples(model, open_samples(DataOptions(data=[pairs]), tokenizer, 64)).packed
+
+
 def test_a_model_that_sees_later_tokens_is_refused():
     with pytest.raises(UserError, match="see the tokens after it"):
         fit_samples(tiny_architecture("bert", is_decoder=False), token_samples([5] * 8, 8))
