@@ -163,7 +163,8 @@ class Location:
             else:
                 Path(self._path).unlink(missing_ok=True)
         elif self.is_folder():
-            self._store.delete_dir(self._path)
+            with suppress(FileNotFoundError):  # some stores go on showing a folder that is gone
+                self._store.delete_dir(self._path)
         elif self.exists():
             self._store.delete_file(self._path)
 
@@ -229,7 +230,7 @@ class Location:
             # An earlier folder stays until the new one lies whole beside it.
             beside = Location(f"{str(self).removesuffix(self.name)}.{self.name}{files.PARTIAL}")
             beside.delete()
-            target = beside if self.exists() else self
+            target = beside if self.size() else self
             for path in sorted(filter(Path.is_file, folder.rglob("*")), key=_json_last):
                 (target / path.relative_to(folder).as_posix())._upload(Location(path))
         if target == beside:

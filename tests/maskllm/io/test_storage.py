@@ -82,6 +82,12 @@ def test_a_failed_write_leaves_what_was_there(root):
     assert [(child.name, child.read_bytes()) for child in root.children()] == [("file", b"old")]
 
 
+def test_a_folder_that_a_store_still_shows_can_be_deleted_again(s3, monkeypatch):
+    monkeypatch.setattr(Location, "is_folder", lambda _: True)  # as SeaweedFS says for a while
+    (gone := s3 / "never" / "written").delete()
+    assert not gone.exists()
+
+
 def test_a_folder_in_a_store_outlives_a_failed_upload(s3, monkeypatch):
     root, upload = s3 / secrets.token_hex(4), Location._upload
 
