@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
@@ -10,11 +9,10 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 
 from maskllm.data.text.chats import REASONINGS
 from maskllm.inference.replies import Prompt, Reply
-from maskllm.inference.response_template import PARSE_ERRORS, ReplyFormat, calls_in, format_of, usual_format
+from maskllm.inference.response_template import PARSE_ERRORS, USUAL_FORMAT, ReplyFormat, calls_in, format_of
 from maskllm.inference.turns import stop_tokens, turn_end
 
 _PREFILLED = 16  # of a prompt's last tokens; they can open the model's reasoning for it
-_usual = cache(usual_format)
 
 
 class ReplyReader:
@@ -52,7 +50,7 @@ def read_text(
     text: str, stopped: bool = True, tools: list[Any] | None = None, form: ReplyFormat | None = None
 ) -> Reply:
     """A reply that comes without its tokens: from a server, or from a log."""
-    reply = _parsed(Reply([], text, stopped), form or _usual(), "", tools)
+    reply = _parsed(Reply([], text, stopped), form or USUAL_FORMAT, "", tools)
     return reply._replace(text=reply.text.strip()) if reply.calls or reply.reasoning else reply
 
 

@@ -50,11 +50,6 @@ def calls_in(message: dict[str, Any]) -> tuple[ToolCall, ...]:
     return calls
 
 
-def usual_format() -> ReplyFormat:
-    """For text whose model is not known."""
-    return ReplyFormat(_template(REASONING, WRAPPING, USUAL_CALLS), REASONING)
-
-
 def format_of(tokenizer: Any, end: str) -> ReplyFormat:
     """`end` is what ends the model's turn."""
 
@@ -116,3 +111,6 @@ def _template(reasoning: dict[str, str], wrapping: Sequence[str], calls: Sequenc
     }
     fields |= {f"tool_calls_{number}": field for number, field in enumerate(calls)}
     return load_response_template({"start_anchor_pattern": "^", "fields": fields})
+
+
+USUAL_FORMAT = ReplyFormat(_template(REASONING, WRAPPING, USUAL_CALLS), REASONING)  # for an unknown model

@@ -3,7 +3,6 @@
 import gc
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -37,19 +36,15 @@ class OnVllm:
     def __init__(self, options: EngineOptions, context: int, cache_bytes: int = 0, fp8: bool = False) -> None:
         """An engine that shares its GPU is given `cache_bytes`: it cannot measure while the others start."""
         self._tokenizer, self._settings = loading.load_tokenizer(options), end_settings(options)
-        with ExitStack() as stack:
-            stack.callback(_put_back, dict(os.environ), torch.get_num_threads())
-            os.environ.update(_ENVIRONMENT | dict(os.environ))
-            try:
-                self.llm = _start(options, context, cache_bytes, fp8)
-            except UserError:
-                raise
-            except Exception as error:  # vLLM raises many types, bare assertions among them
-                cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
-                raise UserError(
-                    f"vLLM did not start. {cause}. Fix that, or use --engine transformers."
-                ) from error
-            self._undo = stack.pop_all()
+        self._before = set(os.environ), torch.get_num_threads()
+        os.environ.update(_ENVIRONMENT | dict(os.environ))
+        try:
+            self.llm = _start(options, context, cache_bytes, fp8)
+        except UserError:
+            raise
+        except Exception as error:  # vLLM raises many types, bare assertions among them
+            cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+            raise UserError(f"vLLM did not start. {cause}. Fix it, or use --engine transformers.") from error
 
     def __call__(self, prompts: Sequence[Prompt], limit: int, how: Decoding = GREEDY) -> list[Reply]:
         import vllm
@@ -69,9 +64,13 @@ class OnVllm:
         return [read(prompt, each.outputs[0].token_ids) for prompt, each in zip(prompts, done, strict=True)]
 
     def close(self) -> None:
-        with self._undo:
-            self.llm.llm_engine.engine_core.shutdown()
-            self.llm = None  # its compiled code holds the weights until it is collected
+        self.llm.llm_engine.engine_core.shutdown()
+        self.llm, (variables, threads) = None, self._before
+        gc.collect()  # its compiled code holds the weights until then
+        torch.cuda.empty_cache()
+        torch.set_num_threads(threads)
+        for name in os.environ.keys() - variables:  # they would keep this process from learning across nodes
+            del os.environ[name]
 
 
 def _start(options: EngineOptions, context: int, cache_bytes: int, fp8: bool) -> Any:
@@ -107,15 +106,6 @@ def _bar(items: Any = None, **settings: Any) -> Any:
     return progress_bar(
         items, total=settings.get("total"), desc="Generating", unit="reply", disable=bool(items)
     )
-
-
-def _put_back(environment: dict[str, str], threads: int) -> None:
-    """The process may go on to learn across machines, which vLLM's settings would prevent."""
-    for name in os.environ.keys() - environment.keys():
-        del os.environ[name]
-    torch.set_num_threads(threads)
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _seed_worker(seed: int, worker: object) -> None:

@@ -1,7 +1,7 @@
 """Running a model on a device for a while. One that is too large goes there a block at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -81,9 +81,7 @@ class _Visiting:
         self._block, self._forward, self._device, self._is_there = block, block.forward, device, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_there:
-            return self._forward(*args, **kwargs)
-        with self.on_device():
+        with nullcontext() if self._is_there else self.on_device():
             return self._forward(*args, **kwargs)
 
     @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -60,11 +61,8 @@ class Encoder:
         self._doubled = bos if before or bos == eos else None
         self.bos_id: int | None = bos if before or bos != eos else None
 
-        probe = self._encode([_PROBE])[0]
-        self._fingerprint = hashlib.sha256(
-            ascii((vocabulary, probe, self._opening, eos)).encode()
-        ).hexdigest()[:16]
-        self._own_template = hashlib.sha256(ascii(tokenizer.chat_template).encode()).hexdigest()[:8]
+        self._fingerprint = _hashed((vocabulary, self._encode([_PROBE])[0], self._opening, eos))[:16]
+        self._own_template = _hashed(tokenizer.chat_template)[:8]
         self._template = self._own_template if chat else ""
 
     def written(self, document: Document, prompt: list[int], reply: list[int]) -> dict[str, Any]:
@@ -87,20 +85,9 @@ class Encoder:
 
     def record(self, examples: bool) -> TokenizerRecord:
         fingerprint = "+".join(filter(None, [self._fingerprint, self._template]))
-        bos = "once per document" if self._opening else "never"
-        if self._template:
-            return TokenizerRecord(
-                self.name, fingerprint, self.bos_id, "separate segments", "as the chat template"
-            )
-        joiner = (
-            "separate segments"
-            if examples
-            else "EOS"
-            if self._closing
-            else "BOS"
-            if self._opening
-            else "none"
-        )
+        between = "EOS" if self._closing else "BOS" if self._opening else "none"
+        joiner = "separate segments" if examples or self._template else between
+        bos = "as the chat template" if self._template else "once per document" if self._opening else "never"
         return TokenizerRecord(self.name, fingerprint, self.bos_id, joiner, bos)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
@@ -164,9 +151,7 @@ class Encoder:
         decode = (self._backend or self._tokenizer).decode
         if before + after == joined or decode(before + after) == decode(joined):
             return before, after
-        shared = next(
-            (n for n, (a, b) in enumerate(zip(before, joined, strict=False)) if a != b), len(before)
-        )
+        shared = len(commonprefix([before, joined]))  # noqa: RUF071 (not paths)
         return joined[:shared], joined[shared:]
 
     def labelled(self, document: Document) -> tuple[list[int], list[int]]:
@@ -180,6 +165,10 @@ class Encoder:
         marked = list(map(int, ids))
         labels = [IGNORED if token < 0 or token == self.bos_id else token for token in marked]
         return [max(token, ~token) for token in marked], labels
+
+
+def _hashed(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
 def _functions(turn: dict[str, Any]) -> list[Any]:
