@@ -25,17 +25,16 @@ def is_server(name: str) -> bool:
 class OverHttp:
     name = "http"
 
-    def __init__(self, url: str, model: str = "") -> None:
-        """A server with several models is told which by `model`, or as URL#MODEL."""
+    def __init__(self, url: str, model: str = "", key_variable: str = API_KEY_VARIABLE) -> None:
+        """A server with several models is told which by `model`, or as URL#MODEL. It is sent only one key."""
         import openai
 
         url, _, named = url.partition("#")
         if not (url := url.rstrip("/")).endswith("/v1"):
             raise UserError(f"The address of a server ends in /v1, and {url} does not. Add it.")
-        own = None if urlsplit(url).hostname == "api.openai.com" else os.environ.get(API_KEY_VARIABLE)
-        self._client: Any = openai.OpenAI(
-            base_url=url, api_key=own or os.environ.get("OPENAI_API_KEY") or "none"
-        )
+        if urlsplit(url).hostname == "api.openai.com":
+            key_variable = "OPENAI_API_KEY"
+        self._client: Any = openai.OpenAI(base_url=url, api_key=os.environ.get(key_variable) or "none")
         self._errors = (openai.OpenAIError, AttributeError, IndexError, *PARSE_ERRORS)
         self.model, self._chats = model or named, True
         try:
@@ -43,7 +42,7 @@ class OverHttp:
         except self._errors as error:
             raise UserError(
                 f"{url} does not list its models: {_cause(error)}. Check the address, and the key in "
-                f"{API_KEY_VARIABLE} or OPENAI_API_KEY."
+                f"{key_variable}."
             ) from error
         if not self.model:
             if len(served) != 1:

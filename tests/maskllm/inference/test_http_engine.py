@@ -84,11 +84,11 @@ def test_each_prompt_gets_a_reply_or_the_cause_of_its_failure(server, monkeypatc
 
 
 def test_a_chat_is_sent_whole_to_the_model_that_is_named(server, monkeypatch):
-    monkeypatch.delenv("MASKLLM_API_KEY", raising=False)
-    monkeypatch.setenv("OPENAI_API_KEY", "wrong")
-    with pytest.raises(UserError, match=r"401.*OPENAI_API_KEY"):
-        OverHttp(server.url)
-    monkeypatch.setenv("OPENAI_API_KEY", "sesame")
+    for held, wanted in (("OPENAI_API_KEY", "MASKLLM_API_KEY"), ("MASKLLM_API_KEY", "OPENAI_API_KEY")):
+        monkeypatch.setenv(held, "sesame")
+        monkeypatch.delenv(wanted, raising=False)
+        with pytest.raises(UserError, match=f"401.*{wanted}"):  # the key for another server is not sent
+            OverHttp(server.url, key_variable=wanted)
     server.models.append("two")
     with pytest.raises(UserError, match=r"serves 2 models \(one, two\)"):
         OverHttp(server.url)
