@@ -100,13 +100,12 @@ def learn(
     """Learn a mask, apply it to `model` in place, and return it. With `checkpoints`, it can resume."""
     with configured((LearnOptions, DataOptions), data, texts, options, (*_IN_MEMORY, "method")) as config:
         model, folder = plain_model(model), Location(checkpoints) if checkpoints else None
-        config = learning.as_begun(config, learning.stored_identity(folder)) if folder else config
+        begun = learning.stored_identity(folder) if folder else {}
+        config = learning.as_begun(config, begun)
         seq_len = loading.window_length(model.config, config.seq_len)
         learning.check_run(model.config, config, seq_len)
         splits = fit_splits(model, open_splits(config, tokenizer, seq_len))
-        if not (folder and learning.stored_identity(folder)) and all(
-            x.corpus.examples for x in splits.stretches["train"]
-        ):
+        if not begun and all(x.corpus.examples for x in splits.stretches["train"]):
             config = learning.for_a_task(config)
         given = prior if isinstance(prior, Mask) else None
         config = replace(config, prior="" if isinstance(prior, Mask) else os.fspath(prior))

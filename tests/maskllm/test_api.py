@@ -79,6 +79,11 @@ def test_a_data_set_is_read_as_its_texts_are(tokenizer):
     [
         ({"seq_len": 512}, "seq_len=512 is beyond the model's 256 positions. Use 256 or less."),
         ({"steps": 0}, "steps must be at least 1, not 0."),
+        (
+            {"recipe": "quick"},
+            "recipe quick only resumes a run that began with it. Leave it out: the default learns a better "
+            "mask.",
+        ),
         ({"recipe": "sr-ste"}, "The sr-ste recipe trains the weights. Add update_weights=True."),
     ],
 )
