@@ -17,24 +17,35 @@ def command(tmp_path):
     return ("plan", "--model", tmp_path)
 
 
-def test_at_the_payback_both_ways_have_cost_the_same(command):
+@pytest.fixture
+def round_speeds(monkeypatch):
+    """A million tokens take 200 s dense, 100 s in FP8 and 80 s in the best packed format. int4 is no peer."""
+    rates = {"dense": 5000, "fp8": 10_000, "int4": 50_000, "packed": 11_000, "packed-int4": 12_500}
+    monkeypatch.setattr(speeds, "TOKENS_PER_SECOND", {name: (1, rate) for name, rate in rates.items()})
+    monkeypatch.setattr(speeds, "BYTES_A_SECOND", 640 << 30)
+
+
+def test_a_gpu_hour_is_repaid_by_180_million_tokens_if_each_million_saves_20_seconds(command, round_speeds):
     found = run_json(*command, "--gpu-price", 2.5)
     assert found["cost"] == pytest.approx(2.5 * found["h100_hours"])
-
-    def serving(format):
-        return 2.5 * found["payback_tokens"] / speeds.TOKENS_PER_SECOND[format][-1] / 3600
-
-    assert found["cost"] + serving(found["payback_format"]) == pytest.approx(serving("fp8"), rel=1e-3)
+    assert found["payback_format"] == "packed-int4"
+    assert found["payback_tokens"] / found["h100_hours"] == pytest.approx(180e6, rel=1e-3)
+    assert payback.payback(1, 750_000_000).tokens == pytest.approx(1800e6)  # a tenth of the model
     assert found["disk"] > found["host_memory"] > 2 * 16e9
     out = run_cli(*command, "--gpu-price", 2.5)[1]
     assert all(words in out for words in ("Time on H100", "Repaid against dense FP8", "Disk", "Host memory"))
+    assert "packed-int4 is 1.25 times as fast" in out
 
 
-def test_generating_takes_the_benchmark_s_time_for_each_token_and_reads_its_cache(command):
+def test_generating_takes_the_benchmark_s_time_for_each_token_and_reads_its_cache(command, round_speeds):
+    # 512 tokens of Llama-3-8B's cache are 64 MiB, read in 98 s a million times. With the 200 s of the
+    # weights, an hour writes 12.1 million tokens. Up to a tenth more than the run's are held out.
     found = run_json(*command, "--steps", 20_000)
-    cache = 512 * 128 * 1024  # Llama-3-8B keeps 128 KiB a token
-    seconds = 1 / speeds.TOKENS_PER_SECOND["dense"][-1] + cache / speeds.BYTES_A_SECOND
-    assert found["tokens"] < found["generation_hours"] * 3600 / seconds < 1.1 * found["tokens"]
+    assert found["tokens"] < found["generation_hours"] * 12.1e6 < 1.1 * found["tokens"]
+
+
+def test_a_tiny_model_generates_no_faster_than_the_engine_can():
+    assert payback.generation_hours(360_000_000, weights=1000, cache_bytes=0) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
