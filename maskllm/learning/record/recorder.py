@@ -33,7 +33,7 @@ REPORT_SECONDS = 5
 class Progress:
     step: int = 0  # steps done; the place in the data is this times the batch size
     seconds: float = 0
-    best_step: int = 0
+    best_step: int = 0  # 0: nothing has beaten the prior
     best_loss: float = math.inf  # as `Validation.rank`
     history: list[Event] = field(default_factory=list)
 

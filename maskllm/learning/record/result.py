@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from maskllm.learning.record.events import Event
-from maskllm.learning.record.recorder import Recorder
+from maskllm.learning.record.recorder import Progress, Recorder
 from maskllm.masks import Mask
 
 log = logging.getLogger(__name__)
@@ -14,23 +13,18 @@ log = logging.getLogger(__name__)
 HARDENED = 0.9
 
 
-@dataclass(frozen=True)
-class Learned:
+@dataclass(kw_only=True)
+class Learned(Progress):
     mask: Mask
     weights: dict[str, Tensor]  # by name, every tensor that was trained or rounded; `mask` is still to apply
     recipe: str
-    history: list[Event]
-    prior_loss: float  # on validation, as is the next
-    best_loss: float
-    best_step: int  # 0: nothing beat the prior
     tokens: int
-    seconds: float
     notes: list[str]
 
 
 def result_of(recorder: Recorder) -> Learned | None:
     """Every worker calls this, and the first gets the result."""
-    progress, options, build = recorder.progress, recorder.options, recorder.gathered_best()
+    options, build = recorder.options, recorder.gathered_best()
     recorder.finish_writing()
     if recorder.ranks.host.rank > 0:
         return None
@@ -38,15 +32,11 @@ def result_of(recorder: Recorder) -> Learned | None:
     for note in notes:
         log.warning(note)
     return Learned(
+        **vars(recorder.progress),
         mask=best.mask,
         weights=dict(best.weights),
         recipe=recorder.trainer.recipe.name,
-        history=progress.history,
-        prior_loss=progress.history[0].validation_loss or 0.0,
-        best_loss=progress.best_loss,
-        best_step=progress.best_step,
         tokens=options.steps * options.batch_size * recorder.splits.train.seq_len,
-        seconds=progress.seconds,
         notes=notes,
     )
 

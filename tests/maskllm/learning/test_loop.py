@@ -47,7 +47,7 @@ def test_learning_improves_a_poor_prior_and_leaves_the_model_alone(model, splits
     learned = learn(model, splits, prior, LearnOptions(steps=50, dtype=dtype), observe=events.append)
 
     assert learned.recipe == "graded"
-    assert learned.best_loss < learned.prior_loss - 0.3
+    assert learned.best_loss < learned.history[0].validation_loss - 0.3
     assert masked_loss(model, learned, splits) == pytest.approx(learned.best_loss, abs=0.02)
     moved = difference(prior.mask, learned.mask)
     assert min(moved.values()) > 0

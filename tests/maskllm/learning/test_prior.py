@@ -59,8 +59,10 @@ def test_training_the_weights_beats_the_update_of_sparsegpt(dense, recipe):
     peer = copy.deepcopy(dense)
     oneshot.prune(peer, splits.train, LearnOptions(update_weights=True), torch.device("cpu"))
     learned = learn(dense, splits, make_prior(dense, splits, options).for_run(dense, options), options)
-    assert learned.prior_loss == pytest.approx(perplexity(peer, splits.validation).loss, abs=1e-5)
-    assert learned.best_loss < learned.prior_loss
+    assert learned.history[0].validation_loss == pytest.approx(
+        perplexity(peer, splits.validation).loss, abs=1e-5
+    )
+    assert learned.best_loss < learned.history[0].validation_loss
 
 
 def test_a_sparse_model_as_the_prior_brings_its_weights(dense, sparse, tokenizer, tmp_path):

@@ -44,7 +44,7 @@ def test_prune_learn_export_and_reload(tmp_path, tokenizer, splits, family, chan
     prior = oneshot.prune(copy.deepcopy(dense), splits.train, config, CPU).mask
 
     learned = learn(load_model(config), splits, Prior(prior), config)
-    assert learned.best_loss < learned.prior_loss
+    assert learned.best_loss < learned.history[0].validation_loss
     learned.mask.save(tmp_path / "mask.safetensors")
     mask = load_mask(tmp_path)
     assert mask.names == prior.names and mask.fingerprint() != prior.fingerprint()
