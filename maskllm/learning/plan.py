@@ -114,9 +114,8 @@ def check_run(config: Any, options: LearnOptions, seq_len: int, gpu_bytes: float
     return make_plan(model, learnable(model, options).pruned, options, seq_len, gpu_bytes)
 
 
-def checkpoint_bytes(config: Any, options: LearnOptions) -> int:
-    model, pattern = empty_model(config, options.trust_remote_code), learned_pattern(options)
-    recipe, layers = recipe_of(options), learnable(model, options).pruned
+def checkpoint_bytes(model: Any, options: LearnOptions) -> int:
+    recipe, pattern, layers = recipe_of(options), learned_pattern(options), learnable(model, options).pruned
     shape, on_cpu = Shape.of(model, layers, layers), options.device == "cpu" or options.dtype == "float32"
     trained = trained_bytes_per_weight(4 if on_cpu else 2) + 4  # with the best weights so far
     state = saved_bytes_per_weight(recipe, pattern) + 1 / pattern.group + trained * options.update_weights

@@ -101,8 +101,7 @@ def solve_layers(
     workspace = Workspace.of(layers[0].weight.dtype, device, dtype)
     replay = None
     if needs_data(options.method):
-        if samples is None:
-            raise UserError(f"{options.method} calibrates on text. Give --data, or use magnitude pruning.")
+        assert samples is not None  # callers refuse a method without text before they load the model
         count = min(options.calibration_samples, len(samples))
         size = max(1, BATCH_TOKENS[device.type] // samples.seq_len)
         starts = progress_bar(range(0, count, size), desc="embedding", unit="batch")

@@ -50,11 +50,10 @@ class Needs:
 
 
 def needs_of(run: Run, writer: str, learned: bool) -> Needs:
-    config, folder, hf_config = run.config, run.folder, loading.load_config(run.config)
-    model = sum(
-        weight.nbytes for weight in loading.empty_model(hf_config, config.trust_remote_code).parameters()
-    )
-    checkpoint = learning.checkpoint_bytes(hf_config, config)
+    config, folder = run.config, run.folder
+    shapes = loading.empty_model(loading.load_config(config), config.trust_remote_code)
+    model = sum(weight.nbytes for weight in shapes.parameters())
+    checkpoint = learning.checkpoint_bytes(shapes, config)
     stores = [os.path.abspath(word) for word in config.data if os.path.exists(word) and data.is_store(word)]
     results = disk_bytes(model, 0, config)
     in_all = disk_bytes(model, checkpoint, config) - folder.checkpoints.size()

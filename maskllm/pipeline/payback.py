@@ -26,22 +26,20 @@ def host_bytes(model_bytes: int, checkpoint_bytes: int, workers: int) -> int:
     return int(model_bytes + max(model_bytes, checkpoint_bytes) + (workers + 1) * PROCESS_BYTES)
 
 
-def generation_hours(tokens: int, weights: int, cache_bytes: int = 0) -> float:
+def generation_hours(tokens: int, weights: int, cache_bytes: int) -> float:
     """The GPU hours in which the dense model writes `tokens`. Each meets `weights`, and reads its cache."""
-    seconds = weights / speeds.BENCHMARK_WEIGHTS / speeds.TOKENS_PER_SECOND["dense"][-1]
-    seconds += cache_bytes / speeds.BYTES_A_SECOND
+    seconds = _token_seconds("dense", weights) + cache_bytes / speeds.BYTES_A_SECOND
     return tokens * max(seconds, 1 / speeds.MOST_GENERATED_A_SECOND) / 3600
 
 
 def payback(gpu_hours: float, weights: int) -> Payback:
-    """Against serving in dense FP8 on the same kind of GPU, so the price of an hour cancels out.
-
-    A token's time is the benchmark's at its largest batch, in proportion to the `weights` that a token meets.
-    """
-    seconds = {
-        format: weights / speeds.BENCHMARK_WEIGHTS / rates[-1]
-        for format, rates in speeds.TOKENS_PER_SECOND.items()
-    }
+    """Against serving in dense FP8 on the same kind of GPU, so the price of an hour cancels out."""
+    seconds = {format: _token_seconds(format, weights) for format in speeds.TOKENS_PER_SECOND}
     best = min((format for format in seconds if format.startswith("packed")), key=seconds.__getitem__)
     saved = seconds["fp8"] - seconds[best]
     return Payback(best, seconds["fp8"] / seconds[best], gpu_hours * 3600 / saved if saved > 0 else None)
+
+
+def _token_seconds(format: str, weights: int) -> float:
+    """The benchmark's time at its largest batch, in proportion to the `weights` that a token meets."""
+    return weights / speeds.BENCHMARK_WEIGHTS / speeds.TOKENS_PER_SECOND[format][-1]

@@ -44,35 +44,24 @@ def main(config: Config) -> Result:
         *((f"{name.capitalize()} kernels", found) for name, found in kernels.items()),
         ("Serving engine", engine),
     ]
-    cluster = None
+    lines = [table(("Part", "Found"), rows), "", *notes]
+    data = {
+        "versions": {"maskllm": __version__, "python": platform.python_version(), **versions},
+        "gpus": gpus,
+        "kernels": kernels,
+        "engine": engine,
+        "notes": notes,
+    }
     if config.address:
         with connection.connect(config):
             from ray_jobs.cluster_check import check_cluster
 
             cluster = check_cluster(config.out)
+        data |= cluster.data
+        lines += ["", *cluster.lines]
         problems += cluster.problems
-    findings = [f"Missing: {problem}" for problem in problems] or ["Nothing that is required is missing."]
-    return Result(
-        data={
-            "versions": {"maskllm": __version__, "python": platform.python_version(), **versions},
-            "gpus": gpus,
-            "kernels": kernels,
-            "engine": engine,
-            "missing": problems,
-            "notes": notes,
-            **(cluster.data if cluster else {}),
-        },
-        text="\n".join(
-            [
-                table(("Part", "Found"), rows),
-                "",
-                *notes,
-                *(["", *cluster.lines] if cluster else []),
-                *findings,
-            ]
-        ),
-        exit_code=1 if problems else 0,
-    )
+    lines += [f"Missing: {problem}" for problem in problems] or ["Nothing that is required is missing."]
+    return Result(data | {"missing": problems}, "\n".join(lines), exit_code=1 if problems else 0)
 
 
 def _version(package: str) -> str | None:

@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from maskllm.config import Config
-from maskllm.config.schema import options_of
 from maskllm.inference.engines import typical_cache_bytes
 from maskllm.io.tables import table
 from maskllm.learning import check_run, checkpoint_bytes
@@ -23,14 +22,12 @@ GPU = "H100 80GB"
 
 
 def main(given: Config) -> Result:
-    config, model_config = (
-        replace(given, workers=given.gpus, batch_size=_batch_size(given)),
-        load_config(given),
-    )
+    config = replace(given, workers=given.gpus, batch_size=_batch_size(given))
+    model_config = load_config(config)
     seq_len, gpu_bytes = window_length(model_config, config.seq_len), config.gpu_memory * SOLD_GB
     plan = check_run(model_config, config, seq_len, gpu_bytes)
     model = empty_model(model_config, config.trust_remote_code)
-    sizes = sum(weight.nbytes for weight in model.parameters()), checkpoint_bytes(model_config, config)
+    sizes = sum(weight.nbytes for weight in model.parameters()), checkpoint_bytes(model, config)
     data: dict[str, Any] = asdict(plan) | {
         "dtype": str(plan.dtype).removeprefix("torch."),
         "recipe": plan.recipe.name,
@@ -90,7 +87,7 @@ def main(given: Config) -> Result:
 
 def _batch_size(config: Config) -> int:
     """The default batch grows until every GPU gets an equal share. Any other is the user's own choice."""
-    if config.batch_size != options_of(Config)["batch_size"].default:
+    if config.batch_size != Config.batch_size:
         return config.batch_size
     shares = max(config.gpus // config.tensor_parallel, 1) * (config.micro_batch or 1)
     return math.ceil(config.batch_size / shares) * shares

@@ -40,9 +40,7 @@ class MaskState:
     second_moment: Tensor  # [groups, K] if `per_pattern`, else [groups, 1]
     momentum: Tensor | None  # [groups, K], int8 or float32
     per_pattern: bool
-    weight_gradient: Tensor | None = (
-        None  # [groups, M]: by W, if it is trained; may be the very tensor `masked`
-    )
+    weight_gradient: Tensor | None = None  # [groups, M]: by W, if it is trained; may be `masked` itself
     weight_squares: Tensor | None = None  # float32 [tiles]: each tile's sum of its squares
 
     @property

@@ -74,10 +74,8 @@ def _choose(operands: Operands, row_counts: list[int]) -> None:
     driver.bind_context(device)
     undecided = {}
     for rows in row_counts:
-        options, path = (
-            candidates(describe_gpu(device), rows, features, inputs, encoding),
-            _record(shape, rows),
-        )
+        options = candidates(describe_gpu(device), rows, features, inputs, encoding)
+        path = _record(shape, rows)
         saved = path.read_bytes() if os.access(path, os.R_OK) else b""
         choice = next((option for option in options if repr(option).encode() == saved), None)
         # Nothing can be timed during a graph capture, so the best guess stands for this process.

@@ -24,13 +24,8 @@ class _HardMaskOptimizer(FlatOptimizer):
     def collect(self, round_: int) -> None:
         assert self.updates is not None
         table = self.flat.pattern.table().to(self.values.device)
-        tensors = (
-            self.updates.state.gradient,
-            self.flat.owned(self.flat.gradient),
-            self.values,
-            self._choices,
-        )
-        for out, gradient, values, chosen in zip(*(t.split(self.flat.chunk) for t in tensors), strict=True):
+        gradients = self.updates.state.gradient, self.flat.owned(self.flat.gradient)
+        for out, gradient, values, chosen in self.flat.chunks(*gradients, self.values, self._choices):
             out.copy_(self.weight_gradient(gradient, values, table[chosen.int()]))
         self.updates.measure_gradient()
 

@@ -44,7 +44,7 @@ def _from_saliency(masks: MaskState, flat: FlatWeights, recipe: Recipe, start: S
         whole = _saliency_factors(weights[name], start.inputs.get(name), table.device)
         factors = flat.groups_of(piece, whole)
         parts = (masks.logits[piece.span], masks.weights[piece.span], factors, start.prior[piece.span])
-        for out, values, factor, chosen in zip(*(t.split(flat.chunk) for t in parts), strict=True):
+        for out, values, factor, chosen in flat.chunks(*parts):
             kept = table[chosen.to(table.device).int()]
             logits = recipe.saliency * (values.abs() * factor).clamp_(max=MOST_SALIENT)
             lead = torch.full_like(logits[:, :1], strength)

@@ -38,7 +38,7 @@ class FlatOptimizer(torch.optim.Optimizer):
 
     def draw(self, round_: int) -> None:
         """Write a new W * mask into the model."""
-        self.flat.write(self.values, self.choices())
+        raise NotImplementedError
 
     def collect(self, round_: int) -> None:
         """Take in the gradient of the mask that was drawn last."""
@@ -73,11 +73,9 @@ class FlatOptimizer(torch.optim.Optimizer):
 
 class MaskOptimizer(FlatOptimizer):
     def __init__(self, flat: FlatWeights, recipe: Recipe, weight_rate: float, seed: int, rounds: int) -> None:
-        summed = (
-            torch.zeros_like(flat.owned(flat.masked), dtype=torch.float32)
-            if weight_rate and rounds > 1
-            else None
-        )
+        summed = None
+        if weight_rate and rounds > 1:
+            summed = torch.zeros_like(flat.owned(flat.masked), dtype=torch.float32)
         super().__init__(flat, recipe, weight_rate, summed)
         self.seed, self.rounds = seed, rounds
         self.masks = _new_state(flat, self.values, recipe, rounds)

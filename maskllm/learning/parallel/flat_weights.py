@@ -78,11 +78,13 @@ class FlatWeights:
     def owned(self, flat: Tensor) -> Tensor:
         return flat[self.layout.owned]
 
+    def chunks(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(tensor.split(self.chunk) for tensor in tensors), strict=True)
+
     def write(self, values: Tensor, choices: Tensor) -> None:
         """Make the model `values` under a hard mask. Both cover the owned groups."""
         table = self.pattern.table().to(self.masked.device)
-        tensors = (self.owned(self.masked), values, choices)
-        for out, part, chosen in zip(*(t.split(self.chunk) for t in tensors), strict=True):
+        for out, part, chosen in self.chunks(self.owned(self.masked), values, choices):
             out.copy_(part * table[chosen.to(table.device).int()])
         self.ranks.data.share(self.masked)
 
@@ -91,8 +93,8 @@ class FlatWeights:
         table, frozen = self.pattern.table().to(self.frozen.device, torch.float32), self.owned(self.frozen)
         choices = torch.zeros(len(frozen), dtype=torch.uint8)
         for piece in self.layout.pieces:
-            parts = (choices[piece.span], self.groups_of(piece, mask[piece.shard.name]), frozen[piece.span])
-            for out, kept, values in zip(*(t.split(self.chunk) for t in parts), strict=True):
+            keep = self.groups_of(piece, mask[piece.shard.name])
+            for out, kept, values in self.chunks(choices[piece.span], keep, frozen[piece.span]):
                 size = values.abs().float()
                 out.copy_(best_pattern(table @ (kept.to(size.device) + size / (1 + size) / 2).T))
         return choices
