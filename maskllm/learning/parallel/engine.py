@@ -71,8 +71,9 @@ def import_deepspeed(device: torch.device) -> Any:
     import deepspeed
     from deepspeed.comm import custom_collective
 
-    # On CPUs this optional operator compiles for a minute, and then crashes in tensor-parallel all-reduces.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # On CPUs the optional operator for shared memory compiles for a minute, and then crashes in
+    # tensor-parallel all-reduces. Reading this table would fill it by running compilers.
+    deepspeed.ops.__compatible_ops__ = {}
     # On a pair of GPUs this one is built with nvcc, in silence, and then breaks the compiled blocks.
     custom_collective._state["failed"] = True
     deepspeed.utils.logger.setLevel(logging.ERROR)
