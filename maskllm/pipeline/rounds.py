@@ -44,17 +44,19 @@ def next_steps(config: Settled, training: Training, spent: float, overhead: floa
 
     `overhead` is a round's seconds besides learning. The next round needs them, and so does the decision.
     """
+    if 2 * training.best_step <= config.steps:  # the later half of the steps gained nothing
+        return 0
     left = 3600 * (config.max_hours or 0) - spent - 2 * overhead
     steps = min(2 * config.steps, int(config.steps * (1 + left / max(training.seconds, 1e-9))))
     return steps if steps >= LEAST_GROWTH * config.steps else 0
 
 
 def advice(config: Settled, training: Training) -> str:
-    """For a run whose hours are spent."""
-    if training.best_step == config.steps:
-        remedy = "The last step was still the best, so more --max-hours would most likely help"
+    """For a run that ends short of its margin."""
+    if 2 * training.best_step > config.steps:
+        remedy = "Late steps still gained, so more --max-hours would most likely help"
     elif not config.update_weights:
         remedy = "More steps no longer helped. Try a new run with --update-weights, or with more --data"
     else:
         remedy = "More steps no longer helped. Try more --data, or leave layers dense with --sparsity 0.4"
-    return f"The hours were spent before the validation split met the margin. {remedy}."
+    return f"The validation split did not meet the margin. {remedy}."

@@ -95,9 +95,11 @@ def notes_on(config: Settled, steps: int, splits: Splits) -> list[str]:
     if needed > 1.05 * len(own):
         share = math.ceil(100 * (1 - len(own) / (steps * config.batch_size))) / 100
         more = "Raise --neighbours" if config.like else "Give more --data"
+        if config.recipe != "task":  # a model that is tuned to answer cannot write new requests
+            more += f", or let the model write the rest with --generated-share {share:g}"
         notes.append(
             f"The run reads its text {needed / len(own):.1f} times over, and fresh text gives a better mask. "
-            f"{more}, or let the model write the rest with --generated-share {share:g}."
+            f"{more}."
         )
     return notes
 

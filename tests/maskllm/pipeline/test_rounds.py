@@ -11,7 +11,8 @@ from maskllm.evaluation.paired import paired_check
 from maskllm.learning.trainer import Trainer
 from maskllm.pipeline import rounds, scoring
 from maskllm.report.decision import Decision
-from support.models import english
+from support.learning import magnitude_mask
+from support.models import english, tiny_model
 
 
 @pytest.fixture
@@ -19,8 +20,10 @@ def options(tiny_llama, tmp_path):
     words = english().split()
     records = ({"prompt": " ".join(words[n : n + 4]), "completion": words[n + 4]} for n in range(0, 600, 5))
     (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, records)))
+    # So bad a start that every round gains.
+    magnitude_mask(tiny_model(), smallest=True).save(worst := tmp_path / "worst.safetensors")
     paths = {"model": tiny_llama, "data": tmp_path / "pairs.jsonl", "out": tmp_path / "run"}
-    return paths | {"steps": 2, "seq_len": 64, "prior": "magnitude", "eval_windows": 2, "reply_tokens": 2}
+    return paths | {"prior": str(worst), "steps": 2, "seq_len": 64, "eval_windows": 2, "reply_tokens": 2}
 
 
 def test_rounds_double_until_validation_passes_and_the_test_split_is_judged_once(options, monkeypatch):
@@ -51,13 +54,14 @@ def test_rounds_double_until_validation_passes_and_the_test_split_is_judged_once
 def test_a_run_whose_hours_are_spent_decides_and_says_what_would_help(options):
     report = maskllm.run(**options, max_hours=1e-6)
     assert report.steps == 2 and report.decision.outcome != "pass"
-    assert any("The hours were spent" in note for note in report.notes)
+    assert any("did not meet the margin" in note for note in report.notes)
 
 
 @pytest.mark.parametrize(("spent", "steps"), [(1000, 2000), (2900, 1500), (3200, 0), (4000, 0)])
 def test_a_round_takes_the_steps_that_the_hours_leave(spent, steps):
-    config, training = SimpleNamespace(steps=1000, max_hours=1), SimpleNamespace(seconds=1000)
+    config, training = SimpleNamespace(steps=1000, max_hours=1), SimpleNamespace(seconds=1000, best_step=900)
     assert rounds.next_steps(config, training, spent, overhead=100) == steps
+    assert rounds.next_steps(config, SimpleNamespace(seconds=1000, best_step=500), spent, overhead=100) == 0
 
 
 @pytest.mark.parametrize(("lost", "won"), [(10, 10), (12, 10), (20, 10), (40, 40), (0, 0)])
