@@ -149,7 +149,9 @@ class RunFolder(Results):
         require_steps_left(checkpointed, identity, done, self.root)
         # Text that is not yet written was asked for by other steps, perhaps by far too many.
         last = self.generated / str(len(stored.generated) - 1)
-        generated = stored.generated if (last / "tokens").exists() else stored.generated[:-1]
+        generated = (
+            stored.generated if stored.training or (last / "tokens").exists() else stored.generated[:-1]
+        )
         return replace(stored, settings=identity, training=None, generated=generated)
 
     def begin(self, state: State, given: Config, generated: int) -> State:
