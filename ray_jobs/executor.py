@@ -65,7 +65,7 @@ class OnRay:
 
     def device(self, config: Config) -> str:
         """Never `auto`, so that a worker does not take a GPU that Ray has not given to it."""
-        return self._device()
+        return "cuda" if self._request().gpu else "cpu"
 
     def start(self, config: Settled, needs: Needs) -> None:
         request, self._needs, wait = self._request(), needs, config.wait_for_resources
@@ -94,7 +94,7 @@ class OnRay:
             from maskllm.generation.part_writer import PartWriter
             from maskllm.inference.engines import shards
 
-            device = self._device()
+            device = self.device(self._options)
             split = shards(assignment.options, device == "cuda")
             options = replace(assignment.options, device=device, tensor_parallel=split)
             most = math.ceil(len(parts) / 8)
@@ -108,11 +108,8 @@ class OnRay:
         if self._is_alone_on_cpus() or (self.holds_model and len(embedding.missing()) <= FEW_BLOCKS):
             embedding.run()
         else:
-            embedding.run(
-                lambda _, blocks: self._in_pool(
-                    partial(embedding.worker, self._device()), blocks, len(blocks)
-                )
-            )
+            start = partial(embedding.worker, self.device(self._options))
+            embedding.run(lambda _, blocks: self._in_pool(start, blocks, len(blocks)))
 
     def compute(self, work: Callable[[], T]) -> T:
         if self.holds_model:
@@ -159,9 +156,6 @@ class OnRay:
         import torch
 
         return self.holds_model and (self._options.device == "cpu" or not torch.cuda.is_available())
-
-    def _device(self) -> str:
-        return "cuda" if self._request().gpu else "cpu"
 
     def _engines_per_gpu(self, options: GenerationOptions, most: int) -> int:
         """Each needs a core, and no GPU gets a second one while `most` leaves another without any."""

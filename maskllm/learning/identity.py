@@ -33,29 +33,14 @@ _FREE = {
 }
 # Fingerprints stand for these: files may move, and only the text that comes of the others matters.
 _FINGERPRINTED = {
-    *(
-        "model",
-        "data",
-        "validation_data",
-        "test_data",
-        "prior",
-        "mask",
-        "prompts",
-        "generated_share",
-        "unloop",
-    ),
+    *("model", "data", "validation_data", "test_data", "prior", "mask"),
+    *("prompts", "generated_share", "unloop"),
     *options_of(IndexOptions),
     *options_of(SearchOptions),
 }
 # These may change when a run is extended to more steps, since their defaults follow its length.
-_SCHEDULE = {
-    "steps",
-    "learning_rate",
-    "weight_learning_rate",
-    "embedding_learning_rate",
-    "prior_strength",
-    UNLOOP,
-}
+_WEIGHT_RATES = {"weight_learning_rate", "embedding_learning_rate"}
+_SCHEDULE = {"steps", "learning_rate", "prior_strength", UNLOOP, *_WEIGHT_RATES}
 # Every other option decides the result, and so does each one that is added later.
 _OPTIONS = options_of(RunOptions).keys() - _FREE - _FINGERPRINTED
 
@@ -68,8 +53,7 @@ def identity_of(options: LearnOptions, seq_len: int, fingerprints: Mapping[str, 
     identity |= {"pattern": str(learned_pattern(options)), "seq_len": seq_len}
     # Formats that keep every bit are learned alike.
     identity["format"] = options.format if weight_format(options.format).rounds else "hf"
-    as_stored: Identity = json.loads(json.dumps({**fingerprints, **identity}))
-    return as_stored
+    return _as_stored({**fingerprints, **identity})
 
 
 def rescheduled(stored: Identity, now: Identity) -> bool:
@@ -88,7 +72,7 @@ def require_steps_left(stored: Identity, now: Identity, done: int, folder: objec
 
 def changes(stored: Identity, now: Identity) -> list[str]:
     """What differs, in words."""
-    stored = _unchanged_behaviour() | stored if stored else stored
+    stored = stored and _before_each_setting() | stored
     free = _SCHEDULE if rescheduled(stored, now) else set()
     if bool(stored.get("embedding_learning_rate")) != bool(now.get("embedding_learning_rate")):
         free = free - {"embedding_learning_rate"}  # it decides which tensors a checkpoint holds
@@ -110,40 +94,32 @@ def require_same(stored: Identity, now: Identity, folder: object) -> None:
 
 
 def as_begun(options: L, stored: Identity) -> L:
-    """A run that began under earlier defaults goes on with them."""
-    stored = _unchanged_behaviour() | stored if stored else stored
-    if stored and getattr(options, "test_examples", 0) is None:  # a later --margin must not move the split
-        options = replace(options, test_examples=stored["test_examples"])  # type: ignore[call-arg]
-    frozen_embeddings = stored.get("update_weights") and not stored.get("embedding_learning_rate")
-    if frozen_embeddings and options.update_weights and options.embedding_learning_rate is None:
-        weight_rate = options.weight_learning_rate or stored["weight_learning_rate"]
-        options = replace(options, embedding_learning_rate=0, weight_learning_rate=weight_rate)
-    if (
-        (begun := stored.get("recipe")) in FORMER_RECIPES
-        and options.recipe in ("auto", begun)
-        and not options.mask
-    ):
-        unset = (name for name in options_of(RecipeOptions) if getattr(options, name) in (None, ()))
-        values = {
-            name: stored[name] for name in unset if options.update_weights or name != "weight_learning_rate"
-        }
-        return replace(options, **values, recipe=begun)
-    if begun in DEFAULTS and options.recipe == "auto" and not options.mask:
-        return replace(options, recipe=begun)
+    """A run that began under earlier defaults goes on with them, where the user has set nothing else."""
+    stored = stored and _before_each_setting() | stored
+    begun, kept = stored.get("recipe"), {"test_examples"}  # a later --margin must not move the split
+    if options.recipe in ("auto", begun) and begun in (*DEFAULTS, *FORMER_RECIPES) and not options.mask:
+        options = replace(options, recipe=begun)
     if options.recipe in FORMER_RECIPES:
-        raise UserError(
-            f"--recipe {options.recipe} only resumes a run that began with it. Leave it out: the default "
-            "learns a better mask."
-        )
-    return options
+        if options.recipe != begun:
+            raise UserError(
+                f"--recipe {options.recipe} only resumes a run that began with it. Leave it out: the default "
+                "learns a better mask."
+            )
+        kept |= options_of(RecipeOptions).keys() - (set() if options.update_weights else _WEIGHT_RATES)
+    if options.update_weights and stored.get("update_weights") and not stored["embedding_learning_rate"]:
+        kept |= _WEIGHT_RATES  # from before the embeddings were trained
+    unset = (name for name in kept & stored.keys() if getattr(options, name, 0) in (None, ()))
+    return replace(options, **{name: stored[name] for name in unset})
 
 
-def _unchanged_behaviour() -> Identity:
-    """What a stored run did, if it is from before a setting: what that setting's default does."""
+def _before_each_setting() -> Identity:
+    """A stored run that is from before a setting did what that setting's default does."""
     defaults = {name: options_of(RunOptions)[name].default for name in _OPTIONS} | asdict(Recipe(""))
-    others = {GENERATED: "", SELECTED: "", UNLOOP: 0, "test_examples": 0}
-    as_stored: Identity = json.loads(json.dumps(defaults | others))
-    return as_stored
+    return _as_stored(defaults | {GENERATED: "", SELECTED: "", UNLOOP: 0, "test_examples": 0})
+
+
+def _as_stored(values: Identity) -> Identity:
+    return dict(json.loads(json.dumps(values)))
 
 
 def _shown(value: object) -> str:

@@ -72,9 +72,7 @@ class State:
     training: Training | None = None
     generated: list[int] = field(default_factory=list)  # tokens asked for: at first, then by each extension
     seconds: float = 0  # that the rounds of --max-hours have taken
-    finished: Identity = field(
-        default_factory=dict
-    )  # of the results in place, which an extension leaves there
+    finished: Identity = field(default_factory=dict)  # of the results in place, even during an extension
     packed: list[Any] = field(default_factory=list)  # the format options of their packed export
     publishing: list[str] = field(default_factory=list)  # results that are whole, and on their way into place
     earlier: str = ""  # where those that they replace go, until all have gone
@@ -92,9 +90,6 @@ class RunFolder(Results):
         self.prior = self.root / "prior.safetensors"
         self.prior_weights = self.root / "prior-weights.safetensors"  # if they are not the model's
         self.checkpoints = self.root / "checkpoints"
-
-    def require_ours(self) -> None:
-        self.root.require_output(STATE)
 
     def holds(self, identity: Identity, packing: list[Any] | None = None) -> bool:
         """Whether this run's results are in place, with the packed export that `packing` asks for."""

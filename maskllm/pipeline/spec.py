@@ -32,7 +32,7 @@ from maskllm.model.layer_names import expand_lists
 from maskllm.oneshot import sparsity_budget
 from maskllm.pipeline import unlooping
 from maskllm.pipeline.executor import Executor
-from maskllm.pipeline.folder import RunFolder
+from maskllm.pipeline.folder import STATE, RunFolder
 from maskllm.pipeline.inputs import Loaded, Run
 from maskllm.pipeline.selecting import settings_fingerprint
 from maskllm.pipeline.text import answering_options, given_text
@@ -46,7 +46,7 @@ ROOM_FOR_A_REPLY = 512  # tokens, in the window of a run whose answers are yet t
 def resolve(name: str, given: Config, executor: Executor) -> Run:
     """Make every quick refusal. Where this process cannot hold the model, the first stage makes the rest."""
     folder = RunFolder(given.out)
-    folder.require_ours()
+    folder.root.require_output(STATE)
     if given.wandb_project and not find_spec("wandb"):
         raise UserError("--wandb-project needs the wandb package. Run `pip install wandb`.")
     if given.format == "npz":  # from a config file that `export` reads too, perhaps
