@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 from maskllm.errors import UserError
 from maskllm.io import files
 from maskllm.io.digest import digest
+from maskllm.io.object_cache import cached
 from maskllm.io.scratch import Scratch
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
@@ -186,24 +187,14 @@ class Location:
         """A local path with this content: itself, or a copy that is cached until the objects change."""
         if self.is_local:
             return Path(self._path)
-        from filelock import FileLock
-
         objects = self._objects()
         if not objects:
             raise UserError(f"{self} does not exist. Check the URL.")
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskllm" / "objects"
-        cache /= digest(self._scheme, self._path.partition("/")[0], _endpoint())
-        versions = cache / digest(str(self))
-        copy = versions / digest([(info.path, info.size, info.mtime_ns) for info in objects]) / self.name
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{versions}.lock"):  # the workers of one node share one download
-            if not copy.exists():
-                _drop_deleted(cache)
-                Location(versions).delete()
-                Location(versions / "source").write_bytes(str(self).encode())
-                self._download(objects, versions / "partial" / self.name)
-                (versions / "partial").rename(copy.parent)
-        return copy
+        store = digest(self._scheme, self._path.partition("/")[0], _endpoint())
+        version = digest([(info.path, info.size, info.mtime_ns) for info in objects])
+        return (
+            cached(store, str(self), version, functools.partial(self._download, objects), _exists) / self.name
+        )
 
     @contextmanager
     def writing_file(self) -> Iterator[Path]:
@@ -261,14 +252,14 @@ class Location:
         info = self._info()
         return [info] if info.is_file else [info for info in self._list(True) if info.is_file]
 
-    def _download(self, objects: list[Any], target: Path) -> None:
+    def _download(self, objects: list[Any], folder: Path) -> None:
         for info in objects:
             parts = info.path[len(self._path) :].split("/")
             if ".." in parts:
                 raise UserError(
                     f"{self} holds an object named {info.path!r}, which is no file's name. Remove it."
                 )
-            path = target.joinpath(*parts)
+            path = folder.joinpath(self.name, *parts)
             path.parent.mkdir(parents=True, exist_ok=True)
             with self._store.open_input_file(info.path) as source, path.open("wb") as sink:
                 shutil.copyfileobj(source, sink, _CHUNK)
@@ -307,10 +298,5 @@ def _endpoint() -> str | None:
     return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
 
 
-@functools.cache  # once in a process
-def _drop_deleted(cache: Path) -> None:
-    """Remove the copies of objects that are gone, or each restart would leave a checkpoint behind."""
-    for source in list(cache.glob("*/source")):
-        with suppress(OSError):
-            if not Location(source.read_bytes().decode()).exists():
-                shutil.rmtree(source.parent)
+def _exists(source: str) -> bool:
+    return Location(source).exists()

@@ -2,6 +2,7 @@ import pickle
 import secrets
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -110,15 +111,26 @@ def test_a_folder_in_a_store_outlives_a_failed_upload(s3, monkeypatch):
     assert list(root.all_files()) == ["model/d"]
 
 
-def test_the_cache_drops_copies_of_deleted_objects(s3, tmp_path, monkeypatch):
+def fetched_by_a_process_that_ends(*places):
+    script = "import sys; from maskllm.io.storage import Location as L\n"
+    script += "for place in sys.argv[1:]: print(L(place).fetch())"
+    command = [sys.executable, "-c", script, *map(str, places)]
+    return [Path(line) for line in subprocess.check_output(command, text=True).splitlines()]
+
+
+def test_the_cache_drops_old_copies_unless_a_process_uses_them(s3, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for name in ("gone", "kept", "new"):
-        (s3 / name).write_bytes(b"x")
-    gone, kept = (s3 / "gone").fetch(), (s3 / "kept").fetch()
-    (s3 / "gone").delete()
-    script = f"from maskllm.io.storage import Location; Location('{s3}/new').fetch()"
-    subprocess.run([sys.executable, "-c", script], check=True)
-    assert kept.exists() and not gone.exists()
+    places = [s3 / name for name in ("gone", "changed", "kept", "gone-in-use", "changed-in-use")]
+    for place in places:
+        place.write_bytes(b"x")
+    gone, changed, kept = fetched_by_a_process_that_ends(*places[:3])
+    in_use = [place.fetch() for place in places[3:]]
+    for suffix in ("", "-in-use"):
+        (s3 / f"gone{suffix}").delete()
+        (s3 / f"changed{suffix}").write_bytes(b"new")
+    fresh = fetched_by_a_process_that_ends(s3 / "changed", s3 / "changed-in-use")
+    assert kept.exists() and not gone.exists() and not changed.exists()
+    assert [path.read_bytes() for path in (*in_use, *fresh)] == [b"x", b"x", b"new", b"new"]
 
 
 def test_a_missing_object_is_named(s3):
