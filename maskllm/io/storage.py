@@ -187,7 +187,11 @@ class Location:
         """A local path with this content: itself, or a copy that is cached until the objects change."""
         if self.is_local:
             return Path(self._path)
-        objects = self._objects()
+        objects = [
+            info  # a writer's lease changes every few seconds, and is no part of the content
+            for info in self._objects()
+            if not any(map(files.is_working_file, info.path.removeprefix(self._path).split("/")))
+        ]
         if not objects:
             raise UserError(f"{self} does not exist. Check the URL.")
         store = digest(self._scheme, self._path.partition("/")[0], _endpoint())

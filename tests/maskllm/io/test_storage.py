@@ -133,6 +133,15 @@ def test_the_cache_drops_old_copies_unless_a_process_uses_them(s3, tmp_path, mon
     assert [path.read_bytes() for path in (*in_use, *fresh)] == [b"x", b"x", b"new", b"new"]
 
 
+def test_a_writers_working_files_are_not_fetched(s3, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (s3 / "export/config.json").write_bytes(b"{}")
+    copy = (s3 / "export").fetch()
+    for name in (".writer.json", ".maskllm-next/config.json"):
+        (s3 / "export" / name).write_bytes(b"{}")
+    assert (s3 / "export").fetch() == copy
+
+
 def test_a_missing_object_is_named(s3):
     with pytest.raises(UserError, match="my-bucket/absent does not exist"):
         (s3 / "absent").fetch()
