@@ -72,15 +72,11 @@ def _walk(name: str, folder: Location, seen: set[str]) -> Iterator[str]:
             raise UserError(f"{link} is a broken link or no ordinary file. Repair or remove it.")
 
 
-def _before_wildcards(pattern: str) -> str:
-    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-
-
 def _matches(pattern: str) -> Iterator[str]:
     if not is_url(pattern):
         yield from filter(os.path.isfile, glob.glob(os.path.expanduser(pattern), recursive=True))
         return
-    folder = _before_wildcards(pattern)
+    folder = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]  # before the first wildcard
     for name in _walk(folder, Location(folder), set()):
         if "**" in pattern or name.count("/") == pattern.count("/"):
             yield from fnmatch.filter([name], pattern.replace("**/", "*"))
@@ -101,7 +97,7 @@ def choose_text(word: str, names: list[str], by_pattern: bool) -> list[str]:
         )
     if others := sorted(set(names) - set(chosen)):
         _warn(f"Not read as data: {_some(others)}.")
-    chosen = _less_held_out(chosen, _before_wildcards(word) if by_pattern else word.rstrip("/"))
+    chosen = _less_held_out(chosen)
     stems = Counter(stem_of(name) for name in chosen if format_of(name))
     if copies := [name for name in chosen if format_of(name) and stems[stem_of(name)] > 1]:
         raise UserError(  # text that is read twice can be both learned and tested on
@@ -110,8 +106,9 @@ def choose_text(word: str, names: list[str], by_pattern: bool) -> list[str]:
     return chosen
 
 
-def _less_held_out(names: list[str], folder: str) -> list[str]:
+def _less_held_out(names: list[str]) -> list[str]:
     """Test and validation files are read only if they are asked for by name, or if there are no others."""
+    folder = os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071 (commonpath mangles URLs)
 
     def is_held_out(name: str) -> bool:
         return bool(format_of(name) and _HELD_OUT.search(name.removeprefix(folder)))

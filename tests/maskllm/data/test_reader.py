@@ -7,6 +7,7 @@ import lzma
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -235,6 +236,16 @@ def test_held_out_files_are_read_only_if_they_are_named(tmp_path, caplog, name):
         check_sources(options(tmp_path, validation_data=str(tmp_path)))
     learned.unlink()
     assert texts(tmp_path) == ["test"]
+
+
+@pytest.mark.parametrize("pattern", ["~/data/*.jsonl", "data/*.jsonl", "~/data"])
+def test_the_folders_above_the_data_do_not_make_it_look_held_out(tmp_path, monkeypatch, pattern):
+    home = tmp_path / "[old]" / "dev"
+    jsonl(home / "data/train.jsonl", ["learn"])
+    jsonl(home / "data/test.jsonl", ["test"])
+    monkeypatch.setenv("HOME", str(home if pattern == "~/data" else shutil.copytree(home, tmp_path / "dev")))
+    monkeypatch.chdir(home)
+    assert texts(*absolute([pattern])) == ["learn"]
 
 
 def test_copies_in_a_folder_are_read_only_if_they_are_named(tmp_path):
