@@ -12,6 +12,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from maskllm.io.export_manifest import LOADED_FILES, MANIFEST, SETTINGS_FILES, is_loaded
 from maskllm.io.files import read_json
 from maskllm.io.storage import Location
+from maskllm.io.terminal import some
 from maskllm.model.stored_weights import WEIGHT_FILES, weight_files
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,6 @@ LICENCE = re.compile(
     r"([A-Z]+[-_])*(?i:licen[cs]e|notice|copying|use_policy)([-_.](?!KEY)[A-Z0-9]+)*(?i:\.(txt|md|rst|pdf))?"
 )
 _ON_HUB = ("*.py", "*LICEN[CS]E*", "[Ll]icen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*")
-_MOST_NAMED = 20
 
 
 def download_other_files(name: str, snapshot: Path) -> None:
@@ -50,11 +50,7 @@ def copy_other_files(source: Path, tokenizer: Any, folder: Path) -> list[str]:
         for child in Location(source).contents()
         if child.name not in used and not folder.resolve().is_relative_to((source / child.name).resolve())
     ]
-    more = f" and {len(left) - _MOST_NAMED:,} more" * (len(left) > _MOST_NAMED)
-    notice = (
-        f"Left behind, since loading the model does not need them: {', '.join(left[:_MOST_NAMED])}{more}."
-    )
-    return [notice] if left else []
+    return [f"Left behind, since loading the model does not need them: {some(left, 20)}."] if left else []
 
 
 def _own_code(source: Path) -> set[str]:

@@ -15,7 +15,7 @@ from maskllm.data.text.hub import saved_files
 from maskllm.data.text.text_file import format_of, stem_of
 from maskllm.errors import UserError
 from maskllm.io.storage import Location, is_url
-from maskllm.io.terminal import printable
+from maskllm.io.terminal import printable, some
 
 log = logging.getLogger(__name__)
 
@@ -96,12 +96,12 @@ def choose_text(word: str, names: list[str], by_pattern: bool) -> list[str]:
             "path; files with other endings can be named by a glob, such as 'src/**/*.py'."
         )
     if others := sorted(set(names) - set(chosen)):
-        _warn(f"Not read as data: {_some(others)}.")
+        _warn(f"Not read as data: {some(others)}.")
     chosen = _less_held_out(chosen)
     stems = Counter(stem_of(name) for name in chosen if format_of(name))
     if copies := [name for name in chosen if format_of(name) and stems[stem_of(name)] > 1]:
         raise UserError(  # text that is read twice can be both learned and tested on
-            printable(f"{word} holds files that may be copies: {_some(copies)}. Name those to read.")
+            printable(f"{word} holds files that may be copies: {some(copies)}. Name those to read.")
         )
     return chosen
 
@@ -116,12 +116,8 @@ def _less_held_out(names: list[str]) -> list[str]:
     held_out = list(filter(is_held_out, names))
     if not held_out or len(held_out) == len(names):
         return names
-    _warn(f"Not read, since they look like test or validation files: {_some(held_out)}. Name them if needed.")
+    _warn(f"Not read, since they look like test or validation files: {some(held_out)}. Name them if needed.")
     return list(filterfalse(is_held_out, names))
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
 
 
 @cache  # a command looks at its sources more than once
