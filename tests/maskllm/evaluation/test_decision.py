@@ -36,7 +36,7 @@ def write(path, chats):
 
 def tune(model, tokenizer, labels, text=""):
     optimizer = torch.optim.Adam(model.requires_grad_().parameters(), 5e-3)
-    for step in range(60):
+    for step in range(100):
         chats = [chat(n, labels) for n in torch.randint(10_000, (16,)).tolist()]
         batch = tokenizer(
             tokenizer.apply_chat_template(chats, tokenize=False), padding=True, return_tensors="pt"

@@ -9,7 +9,10 @@ import pytest
 
 from support.cli import run_cli
 
+pytestmark = pytest.mark.slow
+
 ESSAY = "There are many things to say about {}, and this reply says a few of them at some length."
+KEYS = {}  # the last that each model was sent
 
 
 class Scripted(BaseHTTPRequestHandler):
@@ -18,6 +21,7 @@ class Scripted(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        KEYS[self.path.split("/")[1]] = self.headers["Authorization"]
         text = self.server.scripts[self.path.split("/")[1]](request["messages"][-1]["content"])
         if text is None:
             return self.send(400, {"error": {"message": "refused"}})
@@ -184,3 +188,10 @@ def test_a_source_that_broke_is_pointed_out_when_the_average_passes(decide):
     sources = {x["name"]: x["sparse"] for x in found["slices"] if x["kind"] == "source"}
     assert (found["outcome"], sources) == ("pass", {"log.jsonl": 100, "small.jsonl": 0})
     assert "see the scores by source" in found["reasons"]
+
+
+def test_a_judge_and_the_users_servers_never_get_each_others_key(decide, monkeypatch):
+    monkeypatch.setenv("MASKLLM_API_KEY", "ours")
+    monkeypatch.setenv("OPENAI_API_KEY", "theirs")
+    decide(ESSAY.format, lambda n: ESSAY, judge=lambda _: "[[C]]", numbers=[1])
+    assert dict(KEYS) == {"dense": "Bearer ours", "sparse": "Bearer ours", "judge": "Bearer theirs"}
