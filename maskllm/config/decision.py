@@ -31,7 +31,6 @@ class DecisionOptions(Options):
     )
     scorer: str = option("", "FILE.py:FUNCTION, which scores a record and a reply from 0 to 1.")
     judge: str = option("", "The URL of an OpenAI-compatible server whose model compares free-text replies.")
-    judge_model: str = option("", "The model to ask at --judge, if it serves several.")
     reply_tokens: int | None = option(
         None,
         "The most tokens in a judged reply. Default: 512; a run goes by its held-out answers.",

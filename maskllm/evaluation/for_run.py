@@ -144,7 +144,7 @@ class RunComparison:
         config = self.config
         files = config.test_data or config.validation_data or config.data or config.prompts
         labels = bool(config.validation_data or (config.data and not config.answers_prompts))
-        found = held_out(self.splits, "test", model, self.tokenizer, config, labels)
+        found = held_out(self.splits, model, self.tokenizer, config, labels)
         prompts, self.comparison.conversations, self._reply_tokens = found
         if files and any(x.has_end for x in prompts) and (config.scorer or not labels):
             prompts = with_records(prompts, files, config, self.tokenizer)

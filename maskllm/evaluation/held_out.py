@@ -1,9 +1,8 @@
-"""The prompts that a run holds out, with their labels, and the task's score on them."""
+"""The prompts that a run holds out, with their labels."""
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from maskllm.config.decision import DecisionOptions
 from maskllm.config.evaluate import EvalOptions
@@ -14,7 +13,6 @@ from maskllm.evaluation.grading import Grader
 from maskllm.inference.prompts import asked, load_prompts, split_prompts
 from maskllm.inference.reading import ReplyReader
 from maskllm.inference.replies import Prompt
-from maskllm.inference.transformers_engine import InMemory
 from maskllm.model.loading import max_positions
 
 # Prompts, and tokens in a reply, where only the gates apply. A GPU's time goes by the tokens alone.
@@ -29,12 +27,7 @@ class HeldOutPrompts(NamedTuple):
 
 
 def held_out(
-    splits: Splits,
-    split: Literal["validation", "test"],
-    model: Any,
-    tokenizer: Any,
-    options: DecisionOptions,
-    labels: bool = True,
+    splits: Splits, model: Any, tokenizer: Any, options: DecisionOptions, labels: bool
 ) -> HeldOutPrompts:
     """All of a task's examples, or else a few, and a few openings of running text.
 
@@ -43,9 +36,8 @@ def held_out(
     grader, read = Grader(options), ReplyReader(tokenizer, [model.generation_config])
     few, tokens = GATES_ONLY.get(model.device.type, GATES_ONLY["cuda"])
     positions = max_positions(model.config) or 1 << 20
-    examples = [each for each in splits.examples(split) if len(each.prompt) < positions][
-        : options.max_prompts
-    ]
+    examples = [each for each in splits.examples("test") if len(each.prompt) < positions]
+    examples = examples[: options.max_prompts]
     texts = [tokenizer.decode(each.prompt, skip_special_tokens=True) for each in examples]
     prompts = [Prompt(text, ids=x.prompt, source=x.source) for x, text in zip(examples, texts, strict=True)]
     answers = [
@@ -66,9 +58,7 @@ def held_out(
         prompts = prompts[: options.max_prompts or few]
     conversations: list[Hashable] = [(each.source, each.conversation) for each in examples[: len(prompts)]]
     tokens = options.reply_tokens or min(tokens, positions // 2)
-    openings = [
-        x for x in split_prompts(getattr(splits, split), tokenizer, few, positions // 2) if not x.has_end
-    ]
+    openings = [x for x in split_prompts(splits.test, tokenizer, few, positions // 2) if not x.has_end]
     return HeldOutPrompts(prompts + openings, [*conversations, *range(len(openings))], tokens)
 
 
@@ -86,20 +76,3 @@ def with_records(
         (records[tuple(x.ids)] or x)._replace(source=x.source, answer=x.answer, calls=x.calls)
         for x in prompts
     ]
-
-
-def task_score(
-    model: Any, tokenizer: Any, examples: HeldOutPrompts, options: DecisionOptions
-) -> float | None:
-    """The mean score of the model's answers, from 0 to 1. None where no prompt has a label.
-
-    To pick a mask by it, give the validation split's `held_out`: the test split is for the decision alone.
-    """
-    grader = Grader(options)
-    prompts = [
-        x for x, labelled in zip(examples.prompts, grader.labelled(examples.prompts), strict=True) if labelled
-    ]
-    if not prompts:
-        return None
-    replies = InMemory(model, tokenizer)(prompts, examples.reply_tokens)
-    return fmean(grader.score(*each) or 0.0 for each in zip(prompts, replies, strict=True))
