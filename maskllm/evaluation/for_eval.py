@@ -197,6 +197,9 @@ class _Work:
             raise UserError(f"Every request to {row.candidate.model} failed: {replies[0].error}")
         row.engine = engine
         self.comparison.add_replies(row, replies)
+        for earlier in self.rows if row is self.comparison.dense else ():  # a server may have answered first
+            if earlier.replies:
+                self.comparison.add_replies(earlier, earlier.replies)
         for name, what in (("valid_json", "JSON"), ("valid_tool_calls", "a tool call")):
             if (
                 row is self.comparison.dense

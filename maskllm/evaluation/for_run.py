@@ -174,7 +174,7 @@ class RunComparison:
     def _score(self, model: Any, format: str, row: ModelRow, saved_bytes: int = 0, share: float = 1) -> None:
         self.comparison.add_text(row, self.task, model)
         self.rows[format], values = row, row.figures.values
-        log.info("Test perplexity (%s): %.2f", format, values["perplexity"])
+        log.info("Perplexity (%s): %.2f", format, values["perplexity"])
         self.choices.append(
             ServingChoice(
                 format=format,
