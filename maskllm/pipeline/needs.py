@@ -1,4 +1,7 @@
-"""What a run needs of each machine: the run's folder, its inputs, and room on the disk."""
+"""What a run needs of each machine: the run's folder, its inputs, and room on the disk.
+
+Every node imports this to check itself, so it must not import torch.
+"""
 
 import os
 import shutil
@@ -7,14 +10,10 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from maskllm import data, learning
 from maskllm.errors import UserError
 from maskllm.io import lease
 from maskllm.io.shared import require_shared
 from maskllm.io.storage import Location
-from maskllm.model import loading
-from maskllm.pipeline.inputs import Run
-from maskllm.pipeline.payback import disk_bytes
 
 
 @dataclass(frozen=True)
@@ -47,20 +46,3 @@ class Needs:
                 f"The run needs {needed / 1e9:,.2f} GB in {folder} on {socket.gethostname()}, and "
                 f"{free / 1e9:,.2f} GB are free. {fix}."
             )
-
-
-def needs_of(run: Run, writer: str, learned: bool) -> Needs:
-    config, folder = run.config, run.folder
-    shapes = loading.empty_model(loading.load_config(config), config.trust_remote_code)
-    model = sum(weight.nbytes for weight in shapes.parameters())
-    checkpoint = learning.checkpoint_bytes(shapes, config)
-    stores = [os.path.abspath(word) for word in config.data if os.path.exists(word) and data.is_store(word)]
-    results = disk_bytes(model, 0, config)
-    in_all = disk_bytes(model, checkpoint, config) - folder.checkpoints.size()
-    return Needs(
-        out=folder.root,
-        writer=writer,
-        inputs=[path for path in (config.model, config.prior, *stores) if os.path.isabs(path)],
-        out_bytes=results if learned else max(results, in_all),
-        staging_bytes=max(model, checkpoint),
-    )

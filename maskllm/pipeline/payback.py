@@ -1,8 +1,13 @@
 """What a run takes besides GPU memory: disk, host memory and money, and when serving repays the money."""
 
+import os
 from typing import NamedTuple
 
+from maskllm import data, learning
 from maskllm.config.learn import LearnOptions
+from maskllm.model import loading
+from maskllm.pipeline.inputs import Run
+from maskllm.pipeline.needs import Needs
 from maskllm.report import speeds
 
 PROCESS_BYTES = 4e9  # allowed for each process's Python, torch and CUDA libraries
@@ -24,6 +29,23 @@ def disk_bytes(model_bytes: int, checkpoint_bytes: int, options: LearnOptions) -
 def host_bytes(model_bytes: int, checkpoint_bytes: int, workers: int) -> int:
     """On one node: the mapped model, a copy of it or of a checkpoint being written, and the processes."""
     return int(model_bytes + max(model_bytes, checkpoint_bytes) + (workers + 1) * PROCESS_BYTES)
+
+
+def needs_of(run: Run, writer: str, learned: bool) -> Needs:
+    config, folder = run.config, run.folder
+    shapes = loading.empty_model(loading.load_config(config), config.trust_remote_code)
+    model = sum(weight.nbytes for weight in shapes.parameters())
+    checkpoint = learning.checkpoint_bytes(shapes, config)
+    stores = [os.path.abspath(word) for word in config.data if os.path.exists(word) and data.is_store(word)]
+    results = disk_bytes(model, 0, config)
+    in_all = disk_bytes(model, checkpoint, config) - folder.checkpoints.size()
+    return Needs(
+        out=folder.root,
+        writer=writer,
+        inputs=[path for path in (config.model, config.prior, *stores) if os.path.isabs(path)],
+        out_bytes=results if learned else max(results, in_all),
+        staging_bytes=max(model, checkpoint),
+    )
 
 
 def generation_hours(tokens: int, weights: int, cache_bytes: int) -> float:

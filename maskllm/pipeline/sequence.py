@@ -19,7 +19,7 @@ from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.folder import State, Training
 from maskllm.pipeline.inputs import Run, RunInputs
 from maskllm.pipeline.metrics import MetricsWriter, open_metrics
-from maskllm.pipeline.needs import needs_of
+from maskllm.pipeline.payback import needs_of
 from maskllm.pipeline.text import notes_on, tokens_to_generate
 from maskllm.report import RunReport
 
