@@ -17,12 +17,12 @@ _IN_USE = ".maskllm-in-use"  # beside a cached copy; its readers lock it
 def cached(
     store: str, url: str, version: str, download: Callable[[Path], None], exists: Callable[[str], bool]
 ) -> Path:
-    """The folder that `download` has filled for this version of `url`. `exists` asks about other URLs."""
+    """The path at which `download` has put this version of `url`. `exists` asks about other URLs."""
     from filelock import FileLock
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskllm" / "objects" / store
     versions = cache / digest(url)
-    copy = versions / version
+    copy = versions / version / url.rpartition("/")[2]
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{versions}.lock"):  # the workers of one node share one download
         if not copy.exists():
@@ -30,9 +30,9 @@ def cached(
             _drop_unused(versions)
             with atomic_file(versions / "source") as source:
                 source.write_bytes(url.encode())
-            download(versions / "partial")
-            (versions / "partial").rename(copy)
-        _hold(copy)
+            download(versions / "partial" / copy.name)
+            (versions / "partial").rename(copy.parent)
+        _hold(copy.parent)
     return copy
 
 

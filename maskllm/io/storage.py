@@ -196,9 +196,7 @@ class Location:
             raise UserError(f"{self} does not exist. Check the URL.")
         store = digest(self._scheme, self._path.partition("/")[0], _endpoint())
         version = digest([(info.path, info.size, info.mtime_ns) for info in objects])
-        return (
-            cached(store, str(self), version, functools.partial(self._download, objects), _exists) / self.name
-        )
+        return cached(store, str(self), version, functools.partial(self._download, objects), _exists)
 
     @contextmanager
     def writing_file(self) -> Iterator[Path]:
@@ -256,14 +254,14 @@ class Location:
         info = self._info()
         return [info] if info.is_file else [info for info in self._list(True) if info.is_file]
 
-    def _download(self, objects: list[Any], folder: Path) -> None:
+    def _download(self, objects: list[Any], target: Path) -> None:
         for info in objects:
             parts = info.path[len(self._path) :].split("/")
             if ".." in parts:
                 raise UserError(
                     f"{self} holds an object named {info.path!r}, which is no file's name. Remove it."
                 )
-            path = folder.joinpath(self.name, *parts)
+            path = target.joinpath(*parts)
             path.parent.mkdir(parents=True, exist_ok=True)
             with self._store.open_input_file(info.path) as source, path.open("wb") as sink:
                 shutil.copyfileobj(source, sink, _CHUNK)

@@ -130,6 +130,8 @@ def test_the_cache_drops_old_copies_unless_a_process_uses_them(s3, tmp_path, mon
         (s3 / f"changed{suffix}").write_bytes(b"new")
     fresh = fetched_by_a_process_that_ends(s3 / "changed", s3 / "changed-in-use")
     assert kept.exists() and not gone.exists() and not changed.exists()
+    kept.unlink()
+    assert places[2].fetch().read_bytes() == b"x"
     assert [path.read_bytes() for path in (*in_use, *fresh)] == [b"x", b"x", b"new", b"new"]
 
 
