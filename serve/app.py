@@ -37,7 +37,7 @@ def _page() -> Response:
 
 
 def _invalid(error: RequestValidationError) -> ApiError:
-    problem = min(error.errors(), key=lambda problem: problem["loc"][1:] != ("tools",))
+    problem = error.errors()[0]
     param = ".".join(str(part)[:60] for part in problem["loc"][1:]) or None
     match problem["type"]:
         case "extra_forbidden":

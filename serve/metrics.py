@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
 
 from serve.engines.base import Engine
 
@@ -16,7 +16,6 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 class Metrics:
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
         self._registry = registry = CollectorRegistry()
         self.requests = Counter("maskllm_requests", "Requests ended.", ["route", "status"], registry=registry)
         self.prompt_tokens = Counter("maskllm_prompt_tokens", "Tokens read.", registry=registry)
@@ -39,7 +38,7 @@ class Metrics:
             (self.running if meter.started else self.waiting).dec()
 
     def snapshot(self, **labels: str) -> list[Metric]:
-        families = [*self._registry.collect(), *self._engine.metrics()]
+        families = [*self._registry.collect(), *(x for x in REGISTRY.collect() if x.name.startswith("vllm:"))]
         for family in families:
             samples = (sample for sample in family.samples if not sample.name.endswith("_created"))
             family.samples = [s._replace(labels=s.labels | labels) for s in samples]

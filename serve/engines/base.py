@@ -5,8 +5,6 @@ from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from prometheus_client import Metric
-
 from serve.errors import not_finite
 
 if TYPE_CHECKING:
@@ -73,9 +71,6 @@ class Engine(Protocol):
 
     def sequences(self) -> int:
         """How many sequences it holds, running or waiting."""
-
-    def metrics(self) -> list[Metric]:
-        """Its own Prometheus metrics."""
 
     def alive(self) -> bool: ...
 

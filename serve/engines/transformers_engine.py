@@ -8,7 +8,6 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
 import torch
-from prometheus_client import Metric
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -167,9 +166,6 @@ class TransformersEngine:
 
     def sequences(self) -> int:
         return len(self._running) + self._waiting.qsize()
-
-    def metrics(self) -> list[Metric]:
-        return []
 
     def alive(self) -> bool:
         return not self._stopped

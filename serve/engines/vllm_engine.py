@@ -6,14 +6,13 @@ import re
 import tempfile
 import uuid
 from argparse import ArgumentError, Namespace
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 import yaml
-from prometheus_client import REGISTRY, Metric
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.entrypoints.launchers.cli_args import make_arg_parser
 from vllm.exceptions import VLLMValidationError
@@ -95,17 +94,6 @@ def _worker_error() -> str | None:
     return None
 
 
-@contextmanager
-def _api_errors() -> Iterator[None]:
-    """Turn vLLM's errors into replies. What fails while the engine lives was caused by the request."""
-    try:
-        yield
-    except EngineDeadError as error:
-        raise engine_down() from error
-    except (VLLMValidationError, ValueError, EngineGenerateError) as error:
-        raise ApiError(f"vLLM refused the request: {str(error) or error.__cause__}") from error
-
-
 def _token(id: int, logprobs: dict[int, Any] | None, count: int | None) -> Token:
     if logprobs is None:
         return Token(id)
@@ -146,7 +134,7 @@ class VllmEngine:
         self, prompt: list[int], sampling: Sampling, only: list[int] | None = None
     ) -> AsyncGenerator[Step]:
         count = sampling.logprobs
-        with _api_errors():
+        try:
             params = SamplingParams(
                 max_tokens=sampling.max_tokens,
                 stop_token_ids=sorted(sampling.stop_ids),
@@ -175,12 +163,13 @@ class VllmEngine:
                         [_token(i, entry, count) for i, entry in zip(new.token_ids, logprobs, strict=True)],
                         [_token(i, entry, count) for i, entry in scores],
                     )
+        except EngineDeadError as error:
+            raise engine_down() from error
+        except (VLLMValidationError, ValueError, EngineGenerateError) as error:  # the engine still lives
+            raise ApiError(f"vLLM refused the request: {str(error) or error.__cause__}") from error
 
     def sequences(self) -> int:
         return int(self.llm.get_num_unfinished_requests())
-
-    def metrics(self) -> list[Metric]:
-        return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]
 
     def alive(self) -> bool:
         return not self.llm.errored

@@ -65,13 +65,9 @@ class ChatBody(Conversation, SamplingBody):
     max_completion_tokens: int | None = Field(None, ge=1, description="The same as `max_tokens`.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: Annotated[list[Json], Field(max_length=0), must_be("empty, except on the vLLM engine")] = Field([])
     tool_choice: Literal["none", "auto"] | None = Field(None, description="Others need the vLLM engine.")
     parallel_tool_calls: bool | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_empty_tools(cls, given: object) -> object:
-        return {**given, "tools": None} if isinstance(given, dict) and given.get("tools") == [] else given
 
     @model_validator(mode="after")
     def _check_chat(self) -> Self:

@@ -22,12 +22,9 @@ class CompletionBody(SamplingBody):
     max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
-    best_of: int | None = Field(None, description="Only the value of `n` is supported.")
 
     @model_validator(mode="after")
     def _check_completion(self) -> Self:
-        if self.best_of not in (None, self.n):
-            raise ValueError("`best_of` is not supported. Use `n` with `logprobs`, and choose")
         if self.max_tokens == 0 and not self.echo:
             raise ValueError("`max_tokens` of 0 needs `echo`")
         return self

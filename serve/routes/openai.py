@@ -46,7 +46,7 @@ class SamplingBody(WithoutEffect):
     model: str | None = None
     n: int = Field(1, ge=1)
     temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
+    top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=-1, le=2**31 - 1, description="0 or -1 turns it off.")
     seed: int | None = Field(None, ge=-MAX_SEED - 1, le=MAX_SEED)
     stop: Annotated[
@@ -74,10 +74,6 @@ class SamplingBody(WithoutEffect):
             raise ValueError("`stream_options` needs `stream`")
         return self
 
-    @property
-    def wants_usage(self) -> bool:
-        return self.stream_options is not None and self.stream_options.include_usage
-
     def check(self, model: ServedModel) -> None:
         model.check_name(self.model)
         model.check_limits("n", texts=self.n)
@@ -99,8 +95,8 @@ class SamplingBody(WithoutEffect):
             ignore_eos=self.ignore_eos,
             min_p=own.min_p,
             repetition_penalty=own.repetition_penalty,
-            temperature=own.temperature if own.top_p else 0.0,
-            top_p=own.top_p or 1.0,
+            temperature=own.temperature,
+            top_p=own.top_p,
             top_k=min(max(own.top_k, 0), model.vocabulary_size),
             presence_penalty=own.presence_penalty,
             frequency_penalty=own.frequency_penalty,
@@ -150,7 +146,7 @@ async def reply(
             async for index, chunk in chunks:
                 generated += len(chunk.tokens)
                 yield event(head | {"choices": [choice(index, chunk)]})
-        if body.wants_usage:
+        if body.stream_options and body.stream_options.include_usage:
             yield event(head | {"choices": [], "usage": usage(generated)})
         yield DONE
 
