@@ -46,6 +46,7 @@ def test_the_openai_client(server):
         client.with_options(api_key="wrong").models.list()
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_evals_client_gets_the_greedy_text(server, stock, tokenizer, monkeypatch):
     monkeypatch.setenv("MASKLLM_API_KEY", KEY)
     with closing(OverHttp(f"{server.url}/v1")) as client:
