@@ -194,7 +194,7 @@ def test_the_readme_job_outlives_two_nodes_and_leaves_a_model_in_s3(cluster, fla
     assert {child.name for child in out.children()} == {
         *("checkpoints", "config.yaml", "mask.safetensors", "metrics.jsonl", "model", "prior.safetensors"),
         *("report.html", "report.json", "run.json", "tensorboard", "tokens"),
-        *("examples.private.html", "examples.private.json"),
+        *("examples.private.html", "examples.private.json", "prior-weights.safetensors"),
     }
     result = json.loads(next(line for line in log.splitlines() if line.startswith('{"perplexity"')))
     assert result["weights_changed"] and result["perplexity"]["learned"] < result["perplexity"]["prior"]
