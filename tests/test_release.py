@@ -1,4 +1,4 @@
-"""A newcomer's road: install outside the checkout, then type what the getting-started page says."""
+"""A newcomer's road: install outside the checkout, then type what the first pages of the manual say."""
 
 import contextlib
 import json
@@ -18,9 +18,12 @@ import pytest
 
 import maskllm
 from maskllm.report import RunReport
+from support.data import jsonl
 from support.manual import shell_lines
+from support.models import english
 from support.ray import ROOT, STARTUP, free_port, kill_tree, wait_until
 from support.runs import one_thread
+from support.serving import TEMPLATE
 
 pytestmark = pytest.mark.slow
 
@@ -32,9 +35,9 @@ def section(title):
     return shell_lines(page.split(f"\n## {title}\n")[1].split("\n## ")[0])
 
 
-def call(*command, **settings):
+def call(*command, exit_code=0, **settings):
     done = subprocess.run(command, capture_output=True, text=True, timeout=1500, **settings)
-    assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+    assert done.returncode == exit_code, f"{command}\n{done.stdout}\n{done.stderr}"
     return done.stdout
 
 
@@ -70,8 +73,9 @@ class Newcomer:
         offline = "--no-index --no-deps --no-build-isolation --ignore-installed"
         self.type(f"python -m pip install {offline} {shlex.quote(source)}")
 
-    def type(self, line):
-        return call("bash", "-c", line.replace("8000", str(self.port)), cwd=self.folder, env=self.env)
+    def type(self, line, exit_code=0):
+        line = line.replace("8000", str(self.port))
+        return call("bash", "-c", line, exit_code=exit_code, cwd=self.folder, env=self.env)
 
     @contextlib.contextmanager
     def serving(self, line):
@@ -147,3 +151,24 @@ def test_a_git_url_installs_the_same_files_and_plans_the_real_run(repository, ti
     user = Newcomer(tmp_path, f"git+{repository.as_uri()}", MODEL=tiny_llama)
     user.check_install(repository)
     assert user.type(section("A real run")[0])
+
+
+def test_the_road_from_a_log_to_a_checked_server(repository, trained_llama, tmp_path):
+    model = shutil.copytree(trained_llama, tmp_path / "dense")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    words = sorted(set(re.findall("[a-z]{4,}", english())))
+    turns = [{"user": f"Is {word} long?", "assistant": "yes" if word[6:] else "no"} for word in words]
+    requests = [{"messages": [{"role": r, "content": text} for r, text in chat.items()]} for chat in turns]
+    logs = {"LOG": jsonl(tmp_path / "log.jsonl", requests[:200])}
+    logs["NEW_LOG"] = jsonl(tmp_path / "new.jsonl", requests[200:220])
+    user = Newcomer(tmp_path, str(repository), MODEL=model, **logs)
+    run, serve, check = shell_lines((ROOT / "docs/task.md").read_text())
+    short = "--reply-tokens 4 --device cpu --json"
+
+    learned = json.loads(user.type(f"{run} --steps 2 --seq-len 64 --max-hours 1e-6 {short}"))
+    with user.serving(f"{serve} --engine transformers"):
+        served = json.loads(user.type(f"{check} {short}", exit_code=1))
+    for decision in (learned["decision"], served["decision"]):  # so few examples cannot show a pass
+        assert decision["examples"] >= 20 and decision["outcome"] != "pass", decision
+        assert (decision["margin"], decision["failed_requests"]) == (1, 0)
+    assert served["engine"] == "server"
