@@ -24,6 +24,7 @@ REASONING = {
 # What stands around an answer, and is no part of it.
 WRAPPING = (r"<\|start\|>assistant", r"<\|channel\|>final\s*(?:<\|constrain\|>)?\w*<\|message\|>")
 NAME = r"(?P<name>[\w.-]+)"
+AS_PYTHON = "(...)"  # the key of arguments that are still Python's source
 
 
 def named_call(opening: str, closing: str, content: str = "json", **content_args: Any) -> Field:
@@ -31,11 +32,11 @@ def named_call(opening: str, closing: str, content: str = "json", **content_args
     return _call(opening, closing, "{name}", "{content}") | {"content": content, "content_args": content_args}
 
 
-def _tagged_call(opening: str, closing: str, argument: str, **content_args: Any) -> Field:
-    return named_call(opening, closing, "xml-inline", tag_pattern=argument, **content_args)
+def _tagged_call(opening: str, closing: str, argument: str) -> Field:
+    return named_call(opening, closing, "xml-inline", tag_pattern=argument)
 
 
-def _call(opening: str, closing: str, name: str, arguments: str) -> Field:
+def _call(opening: str, closing: str, name: str, arguments: str | dict[str, str]) -> Field:
     shape = {"type": "function", "function": {"name": name, "arguments": arguments}}
     found = {"open_pattern": opening, "content": "json", "repeats": True, "transform": shape}
     return found | ({"close_pattern": closing} if closing else {})
@@ -54,7 +55,6 @@ def _bare_call(arguments: str) -> Field:
 
 _LIST_OPENS = r"\[TOOL_CALLS\]|<\|tool_call\|>|<tool_calls?>|<TOOLCALL>|functools"
 _LIST_CLOSES = r"<\|/tool_call\|>|</tool_calls?>|</TOOLCALL>"
-_PYTHON_VALUE = r"""(?P<value>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\[.*?\]|\{.*?\}|[^,\s]+)"""
 
 # For a template that writes no calls itself, and leaves their form to the system prompt.
 USUAL_CALLS = (
@@ -90,10 +90,11 @@ CALLS = (
         r"</\S*?invoke>(?:\s*</\S*(?:call|calls)>)?",
         r'<\S*parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</\S*?parameter>',
     ),
-    _tagged_call(  # Llama 4, LFM2, Olmo 3: as in Python
-        rf"(?:^\s*\[|<\|(?:python|tool_call)_start\|>\[|<function_calls>|(?<=\))\s*[,\n]\s*){NAME}\(",
-        r"\)(?:\]?\s*(?:<\|\w+_end\|>|</function_calls>)|\]\s*$|(?=\s*[,\n]\s*[\w.-]+\((?:\w+=|\))))",
-        rf"(?P<key>\w+)={_PYTHON_VALUE}",
-        value_parser={"name": "json", "args": {"allow_non_json": True}},
-    ),
+    _call(  # Llama 4, LFM2, Olmo 3: as in Python
+        rf"(?:^\s*\[|<\|(?:python|tool_call)_start\|>\[|<function_calls>|(?<=\))\s*[,\n]\s*){NAME}(?=\()",
+        r"(?<=\))(?:\]?\s*(?:<\|\w+_end\|>|</function_calls>)|\]\s*$|(?=\s*[,\n]\s*[\w.-]+\((?:\w+=|\))))",
+        "{name}",
+        {AS_PYTHON: "{content}"},
+    )
+    | {"content": "text"},
 )

@@ -25,6 +25,7 @@ class ReplyReader:
             self.format = self.format._replace(template=load_response_template(shipped), reasoning={})
         self.stops = stop_tokens(tokenizer, settings, role)
         self.stops += [token for token, text in self._special.items() if text == self.format.call_end]
+        self.end_words = "" if self._end in tokenizer.get_added_vocab() else self._end  # where no token does
 
     def __call__(self, prompt: Prompt, written: Sequence[int]) -> Reply:
         decode, ids = self._tokenizer.decode, list(written)
@@ -69,6 +70,7 @@ def _parsed(reply: Reply, form: ReplyFormat, before: str, tools: list[Any] | Non
     answer = str(message.get("content", ""))
     reasoning = "".join(str(message.get(name, "")) for name in REASONINGS).strip()
     unfinished = not reply.stopped if calls else bool(reasoning and not answer.strip())
+    unfinished |= bool(reasoning) and any(text.rfind(a) > text.rfind(b) for a, b in form.reasoning.items())
     unreadable = unfinished or bool(form.call_mark and form.call_mark in answer)
     return reply._replace(
         text=answer, calls=() if unreadable else calls, reasoning=reasoning, unreadable=unreadable

@@ -1,5 +1,6 @@
 """A response template for a model that ships none. Its chat template writes sample answers, to read back."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,20 @@ from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from maskllm.data.text.chats import REASONINGS
-from maskllm.inference.formats import CALLS, NAME, REASONING, USUAL_CALLS, WRAPPING, Field, named_call
+from maskllm.inference.formats import (
+    AS_PYTHON,
+    CALLS,
+    NAME,
+    REASONING,
+    USUAL_CALLS,
+    WRAPPING,
+    Field,
+    named_call,
+)
 from maskllm.inference.replies import ToolCall
 from maskllm.inference.turns import ANSWER, as_written
 
-PARSE_ERRORS = (ValueError, KeyError, TypeError, RecursionError)
+PARSE_ERRORS = (ValueError, KeyError, TypeError, RecursionError, SyntaxError)
 
 _THOUGHT, _ID, _CITY = "Let me see.", "call0000", "Brest"
 _SAMPLE = ToolCall("find_port", {"city": _CITY})
@@ -32,7 +42,18 @@ class ReplyFormat(NamedTuple):
     call_end: str = ""  # a special token that ends a turn of calls in place of the usual one
 
 
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(json.loads(node.id))  # templates write true, false and null
+
+
 def _arguments(given: Any) -> Any:
+    if isinstance(given, dict) and AS_PYTHON in given:
+        match ast.parse(f"f{given[AS_PYTHON]}", mode="eval").body:
+            case ast.Call(func=ast.Name(), args=[], keywords=named) if all(each.arg for each in named):
+                given = json.dumps({x.arg: ast.literal_eval(_JsonWords().visit(x.value)) for x in named})
+            case _:
+                return None
     return json.loads(given) if isinstance(given, str) else given
 
 

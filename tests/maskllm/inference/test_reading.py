@@ -115,3 +115,29 @@ def test_a_response_template_that_the_model_ships_decides():
 )
 def test_a_logged_answer_is_read_without_its_reasoning(text):
     assert read_text(text).text == ANSWER
+
+
+def test_the_arguments_of_a_call_in_python_are_read_by_value():
+    source = "port='a, b)', open=True, late=false, ship=None, days=[[1], [-2]], at={'a': {'b': 1}}"
+    wanted = {"port": "a, b)", "open": True, "late": False, "ship": None}
+    wanted |= {"days": [[1], [-2]], "at": {"a": {"b": 1}}}
+    assert read(FAMILIES["llama4"], f"[tide({source}), tide()]<|eot_id|>").calls == (
+        ("tide", wanted),
+        ("tide", {}),
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("llama4", '[tide(port="Dover"<|eot_id|>'),
+        ("llama4", '[tide("Dover")]<|eot_id|>'),
+        ("llama4", "[tide(port=Dover)]<|eot_id|>"),
+        ("llama4", "[tide(port=open('a'))]<|eot_id|>"),
+        ("qwen3", f"{ANSWER}<think>Or is it"),
+        ("mistral", f"[THINK]a[/THINK]{ANSWER}[THINK]Or is it"),
+    ],
+)
+def test_a_broken_call_and_reasoning_that_is_left_open_are_unreadable(name, text):
+    reply = read(FAMILIES[name], text)
+    assert reply.unreadable and not reply.calls and not is_answer(reply, ANSWER)
