@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
+import jinja2
 import xxhash
 
 from maskllm.errors import UserError
@@ -93,7 +94,7 @@ class ExportManifest:
             if _is_weights(name):
                 if file.size() != self.sizes.get(name, file.size()):
                     raise _damaged(file, "has changed since the export")
-            elif self.sizes.get(name, 1) and _is_cut_off(file):
+            elif self.sizes.get(name, 1) and _is_cut_off(file, self.sizes.get(name)):
                 raise _damaged(file, "is cut short or malformed")
         if (single := folder / "model.safetensors").exists() and single.name not in self.files:
             raise _damaged(single, "was not exported, and would be loaded")
@@ -121,17 +122,22 @@ def _is_weights(name: str) -> bool:
     return name.endswith(WEIGHT_SUFFIXES)
 
 
-def _is_cut_off(file: Location) -> bool:
-    """A copy that broke off is empty, or ends in the zeros that were reserved for it. No edited text does."""
-    if file.name in SETTINGS_FILES:  # transformers would take its defaults for some, in silence
-        try:
-            json.loads(file.read_bytes())
-        except ValueError:
-            return True
-    with file.open() as stream:
-        stream.seek(max(file.size() - 1, 0))
-        last = stream.read(1)
-    return not last or (last == b"\0" and file.name.endswith((".json", ".jinja", ".txt")))
+def _is_cut_off(file: Location, size: int | None) -> bool:
+    """A copy that broke off has zeros where it reserved room, or ends in mid-air. No edited text does."""
+    content, is_text = file.read_bytes(), file.name.endswith((".json", ".jinja", ".txt"))
+    is_short = len(content) < (size or 0)
+    if not content or (b"\0" in content if is_text else is_short):
+        return True
+    try:  # for some settings transformers would take its defaults, in silence
+        if file.name in SETTINGS_FILES or (is_short and file.name.endswith(".json")):
+            json.loads(content)
+        elif is_short and file.name.endswith(".jinja"):
+            jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(content.decode())
+    except jinja2.TemplateSyntaxError as error:  # which a tag of transformers' own raises too
+        return "end of template" in str(error)
+    except ValueError:
+        return True
+    return False
 
 
 def _damaged(file: Location, problem: str) -> UserError:
