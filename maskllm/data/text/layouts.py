@@ -17,6 +17,7 @@ _QUESTIONS = ("question", "query", "input")  # only if there is no prompt, and t
 TARGETS = ("completion", "target", "targets", "response", "output")
 ANSWERS = ("answer", "expected", "reference", "label")  # only if there is no target, and the first that fits
 _CONTEXTS = ("input", "context", "passage")
+_CHOICES = ("choices", "options")  # beside a prompt, these are a log's reply and its settings
 _WRAPPERS = ("data", "records", "rows", "items", "documents", "examples")
 
 
@@ -60,8 +61,9 @@ class Layouts:
 
         def pairs(prompts: list[str], targets: list[str]) -> list[RecordFields]:
             answers: list[str | None] = [name for name in targets if name not in prompts]
+            about = among(names, *_CONTEXTS, *(_CHOICES if among(prompts, "question") else ()))
             return [
-                RecordFields(t, p, tuple(name for name in among(names, *_CONTEXTS) if name not in (t, p)))
+                RecordFields(t, p, tuple(name for name in about if name not in (t, p)))
                 for t in answers or [None] * self.prompts
                 for p in prompts
             ]

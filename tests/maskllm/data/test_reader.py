@@ -458,3 +458,9 @@ def test_real_c4(shared):
     path = shared / "data" / "c4-validation.jsonl.gz"
     with gzip.open(path, "rt", encoding="utf-8") as file:
         assert texts(path) == [json.loads(line)["text"] for line in file]
+
+
+def test_a_question_keeps_its_choices_and_a_logged_prompt_never_gains_its_reply(tmp_path):
+    records = [{name: "When?", "choices": ["noon", "dusk"]} for name in ("question", "prompt")]
+    found = read_prompts(options(jsonl(tmp_path / "a.jsonl", records)))
+    assert [record.prompt for record in found] == ["noon\n\ndusk\n\nWhen?", "When?"]
