@@ -14,6 +14,7 @@ from maskllm.exports.destination import earlier_export
 from maskllm.exports.error_feedback import Calibration
 from maskllm.exports.model_folder import save_model
 from maskllm.exports.pack import pack_model
+from maskllm.inference.turns import declare_turn_end
 from maskllm.io.export_manifest import ExportManifest
 from maskllm.io.files import DiskFull, atomic_folder, is_partial
 from maskllm.io.storage import Location
@@ -46,6 +47,8 @@ def export_model(
     earlier_export(Location(out))
     FormatOptions(format=format, fp8_head=fp8_head)
     _prepare(model, mask, format)
+    if format != "npz" and tokenizer.chat_template:
+        declare_turn_end(model, tokenizer)
     stored_as, notices = weight_format(format), []
     if format in PACKED_FORMATS:
         notices = pack_model(model, mask, stored_as, fp8_head, calibration)

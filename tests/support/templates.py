@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from support.models import tiny_tokenizer
+import torch
+
+from support.models import tiny_model, tiny_tokenizer
 
 QUESTION, THOUGHT, ANSWER = "When is high tide?", "The moon is south.", "At noon."
 ARGUMENTS = {"port": "Dover", "day": 3}
@@ -197,3 +199,26 @@ FAMILIES = {
         "<|END_OF_TURN_TOKEN|>",
     ),
 }
+
+
+def save_by_heart(folder, tokenizer, chats, **changes):
+    sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "initializer_range": 0.1}
+    model = tiny_model(**sizes, **changes).requires_grad_(True)
+    rows = [torch.tensor([prompt + reply]) for prompt, reply in chats]
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(300):
+        outputs = [model(row, labels=row) for row in rows]
+        chances = (
+            x.logits[0, :-1].softmax(-1).gather(1, row.T[1:]) for x, row in zip(outputs, rows, strict=True)
+        )
+        if all(
+            chance[len(prompt) - 1 :].min() > 0.8 for chance, (prompt, _) in zip(chances, chats, strict=True)
+        ):
+            break
+        sum(output.loss for output in outputs).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.lm_head.weight.data *= 20  # so that sampling gives the same
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
