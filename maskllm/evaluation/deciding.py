@@ -31,7 +31,7 @@ def decide(
     if judged:
         task = _task_check(judged, margin)
         checks, reasons = [task, *gates], _about_task(task, judged, margin)
-        doubts = [*doubts, *_doubts(task, pairs, judged, margin)]
+        doubts = [*doubts, *_doubts(checks, pairs, judged, margin)]
     else:
         outcome, reason = by_perplexity or (UNDECIDED, "")
         task = Check(metric="perplexity", outcome=outcome, needed=None)
@@ -80,7 +80,14 @@ def to_label(pairs: Sequence[Pair]) -> list[Prompt]:
 def _check(metric: str, pairs: Sequence[Pair], scores: Sequence[tuple[float, float]], margin: float) -> Check:
     """A repeated prompt weighs more, as it does in the traffic, but is no more evidence."""
     unknown = sum(pair.unknown for pair in pairs) if metric in METRICS else 0
-    return paired_check(metric, scores, len({pair.conversation for pair in pairs}), margin, unknown)
+    return paired_check(metric, scores, _independent(pairs), margin, unknown)
+
+
+def _independent(pairs: Sequence[Pair]) -> int:
+    """Kish's count of the conversations: a few long ones carry the mean, and may go right or wrong whole."""
+    requests = {(pair.conversation, request_of(pair.prompt)) for pair in pairs}
+    turns = Counter(conversation for conversation, _ in requests)
+    return len(requests) ** 2 // sum(count**2 for count in turns.values())
 
 
 def _task_check(judged: Sequence[Pair], margin: float) -> Check:
@@ -129,15 +136,17 @@ def _advice(
     return needed, f"About {needed:,} more examples should settle it ({titles})."
 
 
-def _doubts(task: Check, pairs: Sequence[Pair], judged: Sequence[Pair], margin: float) -> Iterator[str]:
+def _doubts(
+    checks: Sequence[Check], pairs: Sequence[Pair], judged: Sequence[Pair], margin: float
+) -> Iterator[str]:
     sources, requests = {x.prompt.source for x in judged}, [x for x in pairs if x.prompt.has_end]
     left = sum(x.prompt.source in sources and not x.metric and not x.failed for x in requests)
     if 2 * len(judged) < len(requests) or left > FEW_ODD * (left + len(judged)):
         yield f"Too many of the prompts could not be scored for the rest to stand for them. {HOW_TO_JUDGE}"
-    if task.outcome != PASS and (unanswered := sum(pair.judge_failed for pair in judged)):
+    if checks[0].outcome != PASS and (unanswered := sum(pair.judge_failed for pair in judged)):
         yield f"The judge failed, or made no choice, on {unanswered:,} prompts. Ask it again."
     lost = 100 * sum(bool(pair.sparse.error and not pair.dense.error) for pair in pairs) / len(pairs)
-    if task.outcome == PASS and (task.low or 0) - lost <= -margin:
+    if any(x.outcome == PASS and min(x.low or 0, 0) - lost <= -margin for x in checks):
         yield "The requests that only the sparse model failed could hide a loss beyond the margin."
     if 2 * sum(not pair.dense.stopped and pair.scores[0] < 1 for pair in judged) > len(judged):
         yield "Most dense replies were cut off before their answer. Raise --reply-tokens."

@@ -82,14 +82,15 @@ class RunComparison:
 
     def decide(self, taught: bool) -> Decision:
         """`taught` says that the run learned from labels or from the text's next token."""
-        pruned = "--model was pruned or quantised already. Judge against its dense form, with `maskllm eval`."
-        decision = self.comparison.decide(
-            self.sparse, self.rows.get("fp8"), True, [pruned] * ("fp8" not in self.rows)
-        )
+        doubts = []
+        if "fp8" not in self.rows:
+            doubts.append(
+                "--model was pruned or quantised already. Judge against its dense form, with `maskllm eval`."
+            )
+        if self.config.fp8_head:
+            doubts.append("It was judged with a 16-bit head. Judge the export's with `maskllm eval`.")
+        decision = self.comparison.decide(self.sparse, self.rows.get("fp8"), True, doubts)
         more = [TAUGHT] * taught
-        more += [
-            "It was judged with a 16-bit head. `maskllm eval` judges the export's."
-        ] * self.config.fp8_head
         if self.private_files(decision):
             more.insert(
                 0,

@@ -67,5 +67,6 @@ def _question(prompt: Prompt, a: Reply, b: Reply) -> Prompt:
 
 
 def _choice(reply: Reply) -> int | None:
-    found = [] if reply.error else _CHOICE.findall(reply.text)
+    """A judge that was cut off, or that repeats the question, names the choices without making one."""
+    found = _CHOICE.findall(reply.text.replace(QUESTION.splitlines()[-1], "")) if reply.stopped else []
     return _FOR_FIRST["".join(found[-1])] if found else None

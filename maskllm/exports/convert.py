@@ -47,8 +47,10 @@ def export(options: ExportOptions) -> Exported:
         mask = load_mask(options.mask, model) if options.mask else mask_of_model(model, options.model)
         if options.mask and options.format != "npz":
             set_weights(model, run_weights(options.mask, mask, model))
-        card = card_for(mask, options.format, _run_report(options), source=model.name_or_path)
-        text = _calibration(model, tokenizer, options)
+        report, text = _run_report(options), _calibration(model, tokenizer, options)
+        if report and report.decision and (text or options.fp8_head):
+            report = replace(report, decision=report.decision.for_other_weights())
+        card = card_for(mask, options.format, report, source=model.name_or_path)
         notices = export_model(
             model, tokenizer, mask, folder, options.format, card, fp8_head=options.fp8_head, calibration=text
         )

@@ -179,3 +179,13 @@ def test_a_run_on_its_own_replies_takes_them_for_no_labels(option):
         decision.examples,
     )
     assert Path(again["to_label"]).read_text() == Path(files[1]).read_text()
+
+
+def test_a_run_cannot_pass_a_rounded_head_that_it_did_not_judge():
+    write("few.jsonl", map(chat, range(1000, 1020)))
+    Path("always.py").write_text("def score(record, reply):\n    return 1")
+    splits = {"data": "log.jsonl", "validation_data": "log.jsonl", "test_data": "few.jsonl"}
+    settings = {"scorer": "always.py:score", "margin": 50, "format": "packed", "fp8_head": True}
+    decision = maskllm.run(**RUN, **splits, **settings, out="head").decision
+    assert {check.outcome for check in decision.checks} == {"pass"}
+    assert decision.outcome == "undecided" and "16-bit head" in " ".join(decision.reasons)

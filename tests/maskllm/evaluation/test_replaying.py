@@ -195,3 +195,23 @@ def test_a_judge_and_the_users_servers_never_get_each_others_key(decide, monkeyp
     monkeypatch.setenv("OPENAI_API_KEY", "theirs")
     decide(ESSAY.format, lambda n: ESSAY, judge=lambda _: "[[C]]", numbers=[1])
     assert dict(KEYS) == {"dense": "Bearer ours", "sparse": "Bearer ours", "judge": "Bearer theirs"}
+
+
+def test_one_long_conversation_among_short_ones_is_little_evidence(decide):
+    turns = [{"role": role, "content": str(n)} for n in range(40) for role in ("user", "assistant")]
+    long = [{"messages": turns[:end]} for end in range(2, 81, 2)]
+    short = [{"messages": turns[start : start + 2]} for start in range(2, 80, 2)]
+    assert decide(str, str, records=short)["outcome"] == "pass"
+    found = decide(str, str, records=long + short)
+    assert (found["outcome"], found["examples"]) == ("undecided", 3)  # 79² / (40² + 39)
+
+
+def test_a_gain_on_the_task_does_not_make_up_for_failed_requests(decide):
+    found = decide(lambda n: str(n * (n % 2)), lambda n: None if n < 15 else str(n), str, numbers=range(60))
+    assert found["low"] > 25 and found["outcome"] == "undecided" and "could hide" in found["reasons"]
+
+
+@pytest.mark.parametrize("judge", [lambda question: question, lambda _: "It may be [[C]], but then…"])
+def test_a_judge_that_echoes_or_is_cut_off_declares_no_tie(decide, judge):
+    found = decide(ESSAY.format, lambda n: ESSAY.format("rubbish"), judge=judge)
+    assert (found["outcome"], found["failed_requests"]) == ("undecided", 50)

@@ -4,11 +4,14 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 
+from maskllm.config.common import ModelOptions
 from maskllm.exports import export_model
-from maskllm.report import RunReport, model_card
+from maskllm.model.loading import load_model
+from maskllm.report import RunReport, model_card, save_report
+from maskllm.report.decision import TAUGHT
 from support.cli import run_json
 from support.masks import make_mask
-from support.models import tiny_model
+from support.models import save_tiny_model, tiny_model
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -67,3 +70,16 @@ def test_eval_writes_its_latest_results_into_the_card_and_keeps_the_rest(tokeniz
     assert second in card and "owner's own words" in card and "from_pretrained" in card
     for gone in (first, "Not measured", str(tmp_path), str(text_file.parent), text_file.name):
         assert gone not in card
+
+
+def test_a_runs_pass_goes_only_to_exports_of_the_weights_that_it_judged(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_tiny_model("dense")
+    report = RunReport.load(FIXTURES / "report-v3")
+    passed = replace(report.decision, outcome="pass", reasons=[TAUGHT])
+    save_report(replace(report, decision=passed), Path("run"))
+    make_mask(load_model(ModelOptions(model="dense"))).save(Path("run/mask.safetensors"))
+    for n, flags in enumerate([["packed"], ["packed-int4"], ["packed", "--fp8-head"]]):
+        run_json("export", "--model", "dense", "--mask", "run", "--out", f"out{n}", "--format", *flags)
+        card = Path(f"out{n}/README.md").read_text()
+        assert (passed.headline in card, TAUGHT in card) == (n == 0, True)
