@@ -9,7 +9,7 @@ from typing import Any
 
 from maskllm.config.decision import DEFAULT_MARGIN, DecisionOptions
 from maskllm.evaluation.candidates import Candidate
-from maskllm.evaluation.deciding import decide
+from maskllm.evaluation.deciding import decide, to_label
 from maskllm.evaluation.figures import Figures, text_figures, window_means
 from maskllm.evaluation.grading import Grader
 from maskllm.evaluation.pairs import Pair, scored
@@ -17,10 +17,10 @@ from maskllm.evaluation.passages import Task
 from maskllm.evaluation.replies import add_reply_figures, side_by_side
 from maskllm.evaluation.score import WindowSums
 from maskllm.inference.replies import Prompt, Reply
-from maskllm.report.decision import Decision, by_perplexity
+from maskllm.report.decision import UNDECIDED, Decision, by_perplexity
 
 
-@dataclass
+@dataclass(eq=False)
 class ModelRow:
     """What was found for one candidate."""
 
@@ -33,9 +33,7 @@ class ModelRow:
     windows: Sequence[WindowSums] = ()
     replies: Sequence[Reply] = ()
     engine: str = ""  # that gave them
-    examples: list[dict[str, Any]] = field(
-        default_factory=list
-    )  # those beside the dense ones, the worst first
+    examples: list[dict[str, Any]] = field(default_factory=list)  # beside the dense ones, the worst first
 
 
 class Comparison:
@@ -96,14 +94,15 @@ class Comparison:
         )
         return replace(decision, noise_floor=floor, reasons=[*decision.reasons, noise])
 
+    def to_label(self, decision: Decision) -> list[Prompt]:
+        return to_label(self.pairs) if decision.outcome == UNDECIDED else []
+
     def side_by_side(self, row: ModelRow) -> list[dict[str, Any]]:
         if row is self._decided:
-            wrong = [pair.wrong_answers() for pair in self.pairs]
-        else:
-            cases = zip(self.prompts, self._dense_replies or row.replies, row.replies, strict=True)
-            pairs = [Pair(prompt, 0, dense, reply) for prompt, dense, reply in cases]
-            wrong = [x.wrong_answers() for x in scored(pairs, self.grader, DecisionOptions())]
-        return side_by_side(self.prompts, row.replies, self._dense_replies, wrong)
+            return side_by_side(self.pairs)
+        cases = zip(self.prompts, self._dense_replies or row.replies, row.replies, strict=True)
+        pairs = [Pair(prompt, 0, dense, reply) for prompt, dense, reply in cases]
+        return side_by_side(scored(pairs, self.grader, DecisionOptions()), bool(self._dense_replies))
 
     @property
     def _dense_replies(self) -> Sequence[Reply]:

@@ -14,8 +14,6 @@ from maskllm.config.evaluate import HIGHER_IS_BETTER, EvalOptions
 from maskllm.errors import UserError
 from maskllm.evaluation.candidates import Candidate, candidates, looks_dense, running
 from maskllm.evaluation.comparison import Comparison, ModelRow
-from maskllm.evaluation.deciding import to_label
-from maskllm.evaluation.grading import as_record
 from maskllm.evaluation.harness import Harness
 from maskllm.evaluation.judge import require_judge
 from maskllm.evaluation.learned import was_taught, were_learned
@@ -30,7 +28,7 @@ from maskllm.inference.replies import Prompt, Reply
 from maskllm.inference.transformers_engine import InMemory
 from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import max_positions, pick_device
-from maskllm.report.decision import TAUGHT, UNDECIDED, Decision
+from maskllm.report.decision import TAUGHT, Decision
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +44,7 @@ class Evaluation:
     dense: ModelRow | None
     rows: list[ModelRow]  # --model's first, then those of --compare and --baselines
     decision: Decision | None  # if there is a reference
-    to_label: list[dict[str, Any]]  # the requests whose labels would settle it
+    to_label: list[Prompt]  # the requests whose labels would settle it
     failures: list[str]  # the thresholds that --model missed
     warnings: list[str]
 
@@ -63,10 +61,11 @@ def evaluate(options: EvalOptions) -> Evaluation:
         decision = replace(decision, reasons=[*decision.reasons, *work.caveats])
     for row in work.all_rows:
         row.examples = comparison.side_by_side(row) if row.replies else []
-    wanted = to_label(comparison.pairs) if decision and decision.outcome == UNDECIDED else []
+    wanted = comparison.to_label(decision) if decision else []
     failures = list(_failures(first, options.limits()))
-    found = work.rows, decision, list(map(as_record, wanted)), failures, work.warnings()
-    return Evaluation(work.protocol(), comparison.dense, *found)
+    return Evaluation(
+        work.protocol(), comparison.dense, work.rows, decision, wanted, failures, work.warnings()
+    )
 
 
 class _Work:
@@ -197,15 +196,12 @@ class _Work:
             raise UserError(f"Every request to {row.candidate.model} failed: {replies[0].error}")
         row.engine = engine
         self.comparison.add_replies(row, replies)
-        for earlier in self.rows if row is self.comparison.dense else ():  # a server may have answered first
-            if earlier.replies:
-                self.comparison.add_replies(earlier, earlier.replies)
+        if row is not self.comparison.dense:
+            return
+        for earlier in (each for each in self.rows if each.replies):  # a server may have answered first
+            self.comparison.add_replies(earlier, earlier.replies)
         for name, what in (("valid_json", "JSON"), ("valid_tool_calls", "a tool call")):
-            if (
-                row is self.comparison.dense
-                and name in self.options.limits()
-                and name not in row.figures.values
-            ):
+            if name in self.options.limits() and name not in row.figures.values:
                 raise UserError(
                     f"No reply of --reference is {what}, so {name} cannot be judged. Leave it out."
                 )

@@ -12,8 +12,7 @@ from maskllm.config.settled import Settled
 from maskllm.data import Splits
 from maskllm.evaluation.candidates import Candidate, looks_dense
 from maskllm.evaluation.comparison import Comparison, ModelRow
-from maskllm.evaluation.deciding import to_label
-from maskllm.evaluation.grading import Grader, as_lines, as_record
+from maskllm.evaluation.grading import Grader, as_lines
 from maskllm.evaluation.held_out import held_out, with_records
 from maskllm.evaluation.judge import require_judge
 from maskllm.evaluation.passages import samples_task
@@ -24,7 +23,7 @@ from maskllm.model.layers import Layer, prunable_layers
 from maskllm.model.placement import goes_by_blocks
 from maskllm.model.precision import fast_dtype
 from maskllm.model.weight_format import WeightFormat
-from maskllm.report.decision import TAUGHT, UNDECIDED, Decision
+from maskllm.report.decision import TAUGHT, Decision
 from maskllm.report.verdict import BASELINES, ServingChoice
 
 log = logging.getLogger(__name__)
@@ -57,12 +56,9 @@ class RunComparison:
             self._choose_prompts(model)
         layers = prunable_layers(model)
         with fast_dtype(model):
-            self._score(model, "dense", self.dense)
-            self._answer(model, self.dense)
+            self._add(model, "dense", self.dense)
             for name in BASELINES if looks_dense(model) else ():
-                row = ModelRow(Candidate(name))
-                answers = name == "fp8" and self.comparison.wants_noise_floor()
-                self._add_rounded(model, name, row, layers, baseline_rounding(name, layers), answers)
+                self._add(model, name, ModelRow(Candidate(name)), layers, baseline_rounding(name, layers))
 
     def add_sparse(self, model: Any, packed: Sequence[Layer], formats: Sequence[WeightFormat]) -> None:
         """`packed` are the layers that a packed export would pack. With none, the model stays as it is.
@@ -72,13 +68,10 @@ class RunComparison:
         with fast_dtype(model):
             if not packed:
                 self.sparse.method = "zeros in place; no kernel speeds up this pattern"
-                self._score(model, "hf", self.sparse)
-                self._answer(model, self.sparse)
+                self._add(model, "hf", self.sparse)
             for format in formats if packed else ():
                 row = self.sparse if format is formats[0] else ModelRow(Candidate(format.name))
-                self._add_rounded(
-                    model, format.name, row, packed, packed_rounding(format), row is self.sparse
-                )
+                self._add(model, format.name, row, packed, packed_rounding(format))
 
     def decide(self, taught: bool) -> Decision:
         """`taught` says that the run learned from labels or from the text's next token."""
@@ -101,9 +94,9 @@ class RunComparison:
 
     def private_files(self, decision: Decision) -> dict[str, bytes]:
         """What the user needs to settle a decision by labelling."""
-        wanted = [x for x in to_label(self.comparison.pairs) if x.content and decision.outcome == UNDECIDED]
+        wanted = [x for x in self.comparison.to_label(decision) if x.content]
         lists = {TO_LABEL: wanted, HELD_OUT: [x for x in self.comparison.prompts if x.content]}
-        return {name: as_lines(list(map(as_record, own))) for name, own in lists.items() if wanted}
+        return {name: as_lines(own) for name, own in lists.items() if wanted}
 
     def report_fields(self) -> dict[str, Any]:
         sources = {
@@ -151,29 +144,26 @@ class RunComparison:
             prompts = with_records(prompts, files, config, self.tokenizer)
         self.comparison.prompts = prompts
 
-    def _answer(self, model: Any, row: ModelRow) -> None:
-        if prompts := self.comparison.prompts:
-            engine = InMemory(model, self.tokenizer, alone=True)
-            self.comparison.add_replies(row, engine(prompts, self._reply_tokens))
-
-    def _add_rounded(
+    def _add(
         self,
         model: Any,
         format: str,
         row: ModelRow,
-        layers: Sequence[Layer],
-        rounding: Rounding,
-        answers: bool,
+        layers: Sequence[Layer] = (),
+        rounding: Rounding | None = None,
     ) -> None:
-        row.method, weights = rounding.method, sum(layer.weight.numel() for layer in layers)
-        share = weights / sum(layer.weight.numel() for layer in prunable_layers(model))
-        with rounded(layers, rounding) if format != "packed" else nullcontext():
-            self._score(model, format, row, int(weights * (16 - rounding.bits_per_weight) / 8), share)
-            if answers:
-                self._answer(model, row)
-
-    def _score(self, model: Any, format: str, row: ModelRow, saved_bytes: int = 0, share: float = 1) -> None:
-        self.comparison.add_text(row, self.task, model)
+        """Score the model with `layers` rounded. It writes replies only if the decision uses them."""
+        comparison, size, share = self.comparison, 2 * model.num_parameters(), 1.0
+        if rounding:
+            row.method, weights = rounding.method, sum(layer.weight.numel() for layer in layers)
+            size -= int(weights * (16 - rounding.bits_per_weight) / 8)
+            share = weights / sum(layer.weight.numel() for layer in prunable_layers(model))
+        answers = comparison.wants_noise_floor() if format == "fp8" else row in (self.dense, self.sparse)
+        with rounded(layers, rounding) if rounding and format != "packed" else nullcontext():
+            comparison.add_text(row, self.task, model)
+            if answers and comparison.prompts:
+                engine = InMemory(model, self.tokenizer, alone=True)
+                comparison.add_replies(row, engine(comparison.prompts, self._reply_tokens))
         self.rows[format], values = row, row.figures.values
         log.info("Perplexity (%s): %.2f", format, values["perplexity"])
         self.choices.append(
@@ -183,7 +173,7 @@ class RunComparison:
                 perplexity=values["perplexity"],
                 ratio=values.get("perplexity_ratio", 1.0),
                 ratio_interval=list(row.figures.intervals.get("perplexity_ratio", ())),
-                bytes=2 * model.num_parameters() - saved_bytes,
+                bytes=size,
                 packed_share=share,
             )
         )

@@ -35,8 +35,8 @@ def as_record(prompt: Prompt) -> dict[str, Any]:
     return {"messages": prompt.content} | {name: value for name, value in extras.items() if value}
 
 
-def as_lines(records: Sequence[dict[str, Any]]) -> bytes:
-    lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+def as_lines(prompts: Sequence[Prompt]) -> bytes:
+    lines = (json.dumps(as_record(prompt), ensure_ascii=False) + "\n" for prompt in prompts)
     return "".join(lines).encode(errors="backslashreplace")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from maskllm.evaluation.figures import Figures
 from maskllm.evaluation.grading import Grader
+from maskllm.evaluation.pairs import Pair
 from maskllm.inference.checks import json_value, loops, repetition, valid_calls
 from maskllm.inference.replies import Prompt, Reply
 
@@ -71,18 +72,12 @@ def add_reply_figures(
         figures.add("failed_requests", failed)
 
 
-def side_by_side(
-    prompts: Sequence[Prompt],
-    replies: Sequence[Reply],
-    dense: Sequence[Reply],
-    wrong: Sequence[tuple[str, str]],
-) -> list[dict[str, Any]]:
-    """Each prompt with both replies and their faults. First come the faults that the dense reply lacks.
-
-    `wrong` has what is wrong with each prompt's answers, the dense one's and this one's, if anything.
-    """
+def side_by_side(pairs: Sequence[Pair], with_dense: bool = True) -> list[dict[str, Any]]:
+    """Each prompt with both replies and their faults. First come the faults that the dense reply lacks."""
     ranked = []
-    for prompt, reply, other, (theirs, ours) in zip_longest(prompts, replies, dense, wrong):
+    for each in pairs:
+        prompt, reply, other = each.prompt, each.sparse, each.dense if with_dense else None
+        theirs, ours = each.wrong_answers()
         faults = _faults(prompt, reply, other, ours)
         dense_faults = _faults(prompt, other, other, theirs) if other else []
         new = [fault for fault in faults if fault not in dense_faults]

@@ -15,7 +15,6 @@ from maskllm.errors import UserError
 from maskllm.io.export_manifest import MANIFEST
 from maskllm.io.storage import Location
 from maskllm.model.origin import is_hub_name, shareable_name
-from maskllm.report.decision import TAUGHT
 from maskllm.report.run import RunReport
 
 logger = logging.getLogger(__name__)
@@ -106,13 +105,13 @@ def model_card(
         "Data": ", ".join(sources) or unnamed,
     }
     loading = (LOAD_PLAIN if format == "hf" else LOAD_PACKED) + FROM_PRETRAINED.format(loader=loader)
+    own = ("hf", "packed") if format in ("hf", "npz") else (format,)  # formats that compute the same
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {_code(Path(shareable_name(model)).name)}, {sparsity} sparse",
         "\n".join(f"- {name}: {value}" for name, value in facts.items()),
         "## Quality",
-        *_decision(report, format),
-        _figures(report, format) if report else NOT_MEASURED,
+        *([*_decision(report, own), _figures(report, own)] if report else [NOT_MEASURED]),
         LOADING_TITLE,
         APPLY_MASK if format == "npz" else loading,
         *([RUN_MARK.format(report.run_id)] if report and report.run_id else []),
@@ -156,17 +155,15 @@ def public_data(name: str) -> str:
     return _cell(name) if HUB_DATA.fullmatch(name) else "private data"
 
 
-def _decision(report: RunReport | None, format: str) -> list[str]:
-    if not (report and report.decision and report.served):
+def _decision(report: RunReport, own: Sequence[str]) -> list[str]:
+    if not (report.decision and report.served):
         return []
-    if report.served.format in (("hf", "packed") if format in ("hf", "npz") else (format,)):
+    if report.served.format in own:
         return [report.decision.markdown()]
-    other = f"The run judged the model as `{report.served.format}`. This format is not judged on a task."
-    return [other, *(reason for reason in report.decision.reasons if reason == TAUGHT)]
+    return [report.decision.for_other_weights(f"as `{report.served.format}`").markdown()]
 
 
-def _figures(report: RunReport, format: str) -> str:
-    own = ("hf", "packed") if format in ("hf", "npz") else (format,)
+def _figures(report: RunReport, own: Sequence[str]) -> str:
     if any(choice.format in own for choice in report.choices):
         shown = [choice for choice in report.choices if choice.format in own or not choice.is_sparse]
         rows = [("This model" if x.is_sparse else f"{x.label} ({x.method})", x.perplexity) for x in shown]

@@ -86,9 +86,9 @@ class Decision(Check):
         checks = table(CHECK_COLUMNS, [check.cells() for check in self.checks]) if self.checks else ""
         return "\n\n".join(filter(None, [checks, f"Decision: {self.headline}", " ".join(self.reasons)]))
 
-    def for_other_weights(self) -> "Decision":
+    def for_other_weights(self, judged: str = "with other weights") -> "Decision":
         """What is left of it for an export that computes something else than the model that was judged."""
-        reasons = ["The run judged other weights than these. `maskllm eval` judges this export."]
+        reasons = [f"The run judged the model {judged}. `maskllm eval` judges this export."]
         reasons += [TAUGHT] * (TAUGHT in self.reasons)
         return Decision(metric="perplexity", outcome=UNDECIDED, margin=self.margin, reasons=reasons)
 

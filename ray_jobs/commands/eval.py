@@ -36,7 +36,7 @@ def main(config: Config) -> Result:
     data |= {"failures": done.failures, "warnings": done.warnings}
     if done.to_label:
         try:
-            data["to_label"] = file = _write_to_label(done.to_label, config.private_out)
+            data["to_label"] = file = _write_to_label(as_lines(done.to_label), config.private_out)
             parts.append(
                 f"The prompts on which the two differ are in {file}, which is private. Add the right answer "
                 "to each, and give that file to --prompts beside the others."
@@ -49,9 +49,8 @@ def main(config: Config) -> Result:
     return Result(data, "\n\n".join(parts), exit_code=1 if done.failures or not_passed else 0)
 
 
-def _write_to_label(records: list[dict[str, Any]], folder: str) -> str:
+def _write_to_label(lines: bytes, folder: str) -> str:
     """The name follows from the prompts, so a file that is there has these, and perhaps labels by now."""
-    lines = as_lines(records)
     file = Location(folder) / f"to-label-{digest(lines)[:8]}.private.jsonl"
     if not file.exists():
         file.write_bytes(lines)

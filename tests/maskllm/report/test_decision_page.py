@@ -39,11 +39,10 @@ def report_with(examples, wrong):
         broke = n % 3 == 0 and n < 3 * wrong
         sparse = Reply([1], english()[:2500] + "x" * 200 + " THE END", True) if broke else right
         pairs.append(Pair(prompt, n, right, sparse, "exact_match", (1, not broke)))
-    columns = ([getattr(pair, name) for pair in pairs] for name in ("prompt", "sparse", "dense"))
     return replace(
         report,
         decision=decide(pairs, 1, None),
-        replies=side_by_side(*columns, [pair.wrong_answers() for pair in pairs])[:4],
+        replies=side_by_side(pairs)[:4],
         choices=report.choices
         + [replace(report.choices[3], format=x) for x in ("packed-fp8", "packed-fp8-dynamic")],
         sources=dict.fromkeys(SOURCES, report.sources["chats.jsonl"]),
