@@ -29,6 +29,7 @@ from maskllm.report.verdict import BASELINES, ServingChoice
 log = logging.getLogger(__name__)
 
 TO_LABEL, HELD_OUT = "to-label.private.jsonl", "held-out.private.jsonl"
+NOT_DENSE = "--model was pruned or quantised already. Judge against its dense form, with `maskllm eval`."
 
 
 def check_judging(options: DecisionOptions) -> None:
@@ -73,15 +74,10 @@ class RunComparison:
                 row = self.sparse if format is formats[0] else ModelRow(Candidate(format.name))
                 self._add(model, format.name, row, packed, packed_rounding(format))
 
-    def decide(self, taught: bool) -> Decision:
+    def decide(self, taught: bool, doubts: Sequence[str] = ()) -> Decision:
         """`taught` says that the run learned from labels or from the text's next token."""
-        doubts = []
         if "fp8" not in self.rows:
-            doubts.append(
-                "--model was pruned or quantised already. Judge against its dense form, with `maskllm eval`."
-            )
-        if self.config.fp8_head:
-            doubts.append("It was judged with a 16-bit head. Judge the export's with `maskllm eval`.")
+            doubts = [*doubts, NOT_DENSE]
         decision = self.comparison.decide(self.sparse, self.rows.get("fp8"), True, doubts)
         more = [TAUGHT] * taught
         if self.private_files(decision):

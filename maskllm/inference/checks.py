@@ -50,9 +50,9 @@ def is_answer(reply: Reply, text: str | None, calls: Sequence[ToolCall] = ()) ->
     if reply.unreadable or reply.error:
         return False
     if calls or reply.calls:
-        return list(reply.calls) == list(calls)
+        return _typed(reply.calls) == _typed(calls)
     if (value := json_value(text or "")) is not None:
-        return json_value(reply.text) == value
+        return _typed(json_value(reply.text)) == _typed(value)
     return text is not None and _plain(reply.text) == _plain(text)
 
 
@@ -66,6 +66,15 @@ def json_value(text: str) -> dict[str, Any] | list[Any] | None:
         if isinstance(value, dict | list):
             return value
     return None
+
+
+def _typed(value: Any) -> Any:
+    """To Python, true equals 1. To a program that reads the reply, it does not."""
+    if isinstance(value, dict):
+        return {key: _typed(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_typed, value))
+    return isinstance(value, bool), value
 
 
 def _plain(text: str) -> str:

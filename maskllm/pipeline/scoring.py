@@ -76,7 +76,8 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
     prior = load_mask(str(run.folder.prior))
     selection = layers_to_prune(model, config, prior)
     comparison, mask, weights = compare(run, inputs.splits, source)
-    decision = comparison.decide(taught=config.loss != "distill")
+    head = "It was judged with a 16-bit head. Judge the export's with `maskllm eval`."
+    decision = comparison.decide(taught=config.loss != "distill", doubts=[head] * config.fp8_head)
     dense, learned = (row.figures.values["perplexity"] for row in (comparison.dense, comparison.sparse))
     notes = [*comparison.warnings(), *baseline.notes, *training.notes]
     for name, lines in comparison.private_files(decision).items():

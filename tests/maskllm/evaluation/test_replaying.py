@@ -215,3 +215,11 @@ def test_a_gain_on_the_task_does_not_make_up_for_failed_requests(decide):
 def test_a_judge_that_echoes_or_is_cut_off_declares_no_tie(decide, judge):
     found = decide(ESSAY.format, lambda n: ESSAY.format("rubbish"), judge=judge)
     assert (found["outcome"], found["failed_requests"]) == ("undecided", 50)
+
+
+@pytest.mark.parametrize(("reply", "outcome"), [('{"a": [1, 2]}', "fail"), ('{"a": [true, 2.0]}', "pass")])
+def test_a_number_is_not_a_truth_value(decide, reply, outcome):
+    def right(_):
+        return '{"a": [true, 2]}'
+
+    assert decide(right, lambda _: reply, right)["outcome"] == outcome
