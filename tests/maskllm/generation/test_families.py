@@ -4,18 +4,20 @@ import json
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
+import maskllm
 from maskllm.config.data import TextOptions
 from maskllm.config.generate import GenerationOptions
 from maskllm.data import IGNORED, Encoder, read_documents
 from maskllm.generation.parts import Generation
+from maskllm.inference import turns as sample
 from maskllm.inference.turns import is_chat_model
 from maskllm.io.generated import RECORD
 from maskllm.io.storage import Location
 from support.cli import run_json
 from support.data import jsonl
-from support.models import tiny_model
-from support.templates import ANSWER, ARGUMENTS, FAMILIES, QUESTION, THOUGHT, TOOLS
+from support.templates import ANSWER, ARGUMENTS, FAMILIES, QUESTION, THOUGHT, TOOLS, save_by_heart
 
 ASKED = [{"role": "user", "content": QUESTION}]
 CALL = {"type": "function", "function": {"name": "tide", "arguments": ARGUMENTS}}
@@ -32,33 +34,22 @@ def chats_of(family, tokenizer):
     return found
 
 
-def save_by_heart(folder, tokenizer, chats, **changes):
-    sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 1, "initializer_range": 0.1}
-    model = tiny_model(**sizes, **changes).requires_grad_(True)
-    rows = [torch.tensor([prompt + reply]) for prompt, reply in chats]
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    for _ in range(300):
-        outputs = [model(row, labels=row) for row in rows]
-        chances = (
-            x.logits[0, :-1].softmax(-1).gather(1, row.T[1:]) for x, row in zip(outputs, rows, strict=True)
-        )
-        if all(
-            chance[len(prompt) - 1 :].min() > 0.8 for chance, (prompt, _) in zip(chances, chats, strict=True)
-        ):
-            break
-        sum(output.loss for output in outputs).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    model.lm_head.weight.data *= 20  # so that sampling gives the same
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
-
-
 def learned(folder, tokenizer, chat=True):
     """The tokens of each record that are read, and those that are scored."""
     pairs = map(Encoder(tokenizer, chat).labelled, read_documents(TextOptions(data=(str(folder),))))
     return {(tuple(ids), tuple(n for n in labels if n != IGNORED)) for ids, labels in pairs}
+
+
+def pruned_and_learned(folder, tokenizer, text, held_out, chats):
+    """The loss on the replies' own tokens with the first mask, and after a few steps on `text`."""
+    pruned, trained = (AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
+    mask = maskllm.prune(pruned, method="magnitude")
+    options = {"steps": 3, "batch_size": 2, "seq_len": 160, "update_weights": True, "device": "cpu"}
+    options |= {"validate_every": 1, "hidden_weight": 0}  # so that only the replies teach it
+    options |= dict.fromkeys(("validation_data", "test_data"), str(held_out))
+    maskllm.learn(trained, tokenizer, str(text), prior=mask, **options)
+    rows = [(torch.tensor([a + b]), torch.tensor([[IGNORED] * len(a) + b])) for a, b in chats]
+    return [sum(model(ids, labels=labels).loss.item() for ids, labels in rows) for model in (pruned, trained)]
 
 
 def generate(model, out, tokens, **options):
@@ -79,7 +70,8 @@ def test_a_family_is_generated_learned_and_judged_in_its_own_format(name, tmp_pa
     call = {"messages": [*ASKED, {"role": "assistant", "content": "", "tool_calls": [CALL]}], "tools": TOOLS}
     prompts = jsonl(tmp_path / "prompts.jsonl", [answer, call][: len(chats)])
 
-    turns = [record["messages"][-1] for record in generate(model, tmp_path / "text", None, prompts=prompts)]
+    records = generate(model, tmp_path / "text", None, prompts=prompts)
+    turns = [record["messages"][-1] for record in records]
     said, *called = sorted(turns, key=lambda turn: "tool_calls" in turn)
     assert (said["content"].strip(), said.get("reasoning", "")) == (
         ANSWER,
@@ -89,6 +81,10 @@ def test_a_family_is_generated_learned_and_judged_in_its_own_format(name, tmp_pa
     assert learned(tmp_path / "text", tokenizer) == {
         ((*prompt, *reply), tuple(reply)) for prompt, reply in chats
     }
+
+    held_out = jsonl(tmp_path / "copies.jsonl", records)  # a run keeps only a step that validates better
+    before, after = pruned_and_learned(model, tokenizer, tmp_path / "text", held_out, chats)
+    assert after < before
 
     wrong = json.loads(json.dumps([answer, call]).replace("noon", "dusk").replace("Dover", "Brest"))
     prompts = jsonl(tmp_path / "judged.jsonl", [answer, call][: len(chats)] + wrong[: len(chats)])
@@ -158,3 +154,14 @@ def test_a_base_model_that_ships_a_template_writes_documents_and_continues_promp
     prompts = jsonl(tmp_path / "prompts.jsonl", [{"system": "Be brief.", "prompt": "T"}, {"prompt": "T"}])
     records = generate(model, tmp_path / "asked", None, prompts=prompts)
     assert {tokenizer.decode(record["written"]["prompt"]) for record in records} == {"Be brief.\n\nT", "T"}
+
+
+@pytest.mark.parametrize("name", ["llama2", "granite3"])
+@pytest.mark.parametrize(("rest", "is_chat"), [("</s>", True), (" :)</s>", True), (" No." * 15, False)])
+def test_the_weights_tell_a_base_model_where_turns_end_with_the_end_of_text(name, rest, is_chat, tmp_path):
+    tokenizer = FAMILIES[name].tokenizer()
+    asked = [{"role": "user", "content": sample.QUESTION}]
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+    reply = f"{' ' * (name == 'llama2')}{sample.ANSWER} {sample._LAST_WORDS}{rest}"
+    model = save_by_heart(tmp_path, tokenizer, [tokenizer([prompt, reply]).input_ids])
+    assert is_chat_model(GenerationOptions(model=model), tokenizer) == is_chat
