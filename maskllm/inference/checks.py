@@ -68,7 +68,7 @@ def json_value(text: str) -> dict[str, Any] | list[Any] | None:
     return None
 
 
-def _typed(value: Any) -> Any:
+def _typed(value: Any) -> object:
     """To Python, true equals 1. To a program that reads the reply, it does not."""
     if isinstance(value, dict):
         return {key: _typed(each) for key, each in value.items()}
