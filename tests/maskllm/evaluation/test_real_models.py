@@ -13,6 +13,8 @@ from maskllm.model.patterns import Pattern
 from support.cli import run_cli, run_json
 from support.models import download
 
+pytestmark = pytest.mark.slow
+
 GPT2, INSTRUCT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGES = 8
 
