@@ -1,4 +1,7 @@
-"""The vLLM plugin that loads packed exports. vLLM calls `register` in each of its processes."""
+"""The vLLM plugin that loads packed exports. vLLM calls `register` in each of its processes.
+
+Only vLLM imports this. It is not in serve/, since a script named serve.py that starts vLLM would hide that.
+"""
 
 from pathlib import Path
 from typing import Any

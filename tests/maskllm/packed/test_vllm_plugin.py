@@ -1,4 +1,4 @@
-"""Both engines on the rounded formats. test_contract.py has the 16-bit one, in both engines."""
+"""Both engines on the rounded formats. The server's tests have the 16-bit one."""
 
 import copy
 import importlib.util
@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from maskllm.exports import export_model
 from maskllm.model.weight_format import FP8, round_activations, weight_format
 from support.models import tiny_model
-from support.serving import VLLM_ENVIRONMENT, loaded, prompt_logprobs
+from support.serving import VLLM_ENVIRONMENT, loaded, prompt_logprobs, with_shadows
 from support.sparse import random_mask
 
 FORMATS = INT4, FP8_DYNAMIC = "packed-int4", "packed-fp8-dynamic"
@@ -76,9 +76,14 @@ def test_stock_vllm_fuses_and_shards_exports_with_an_adapter_or_as_a_draft(folde
     names = {"model": INT4, "draft": FP8_DYNAMIC, "adapter": "adapter", "damaged": "damaged", "out": "found"}
     job = json.dumps({key: str(folder / name) for key, name in names.items()} | {"ids": IDS})
     command = [sys.executable, "-P", Path(__file__).with_name("split_vllm.py"), job]
-    done = subprocess.run(command, env=os.environ | VLLM_ENVIRONMENT, capture_output=True, text=True)
+    path = os.pathsep.join(
+        [str(with_shadows(folder, "serve")), os.environ["PYTHONPATH"]]
+    )  # a script's folder
+    env = os.environ | VLLM_ENVIRONMENT | {"PYTHONPATH": path}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "maskllm packed layers run on" in done.stdout
+    assert not (folder / "ran").exists()
     found = json.loads((folder / "found").read_text())
     assert found["model"] == logprobs(oracles[INT4])
     assert found["adapted"] == logprobs(adapted) != found["model"]
