@@ -55,8 +55,6 @@ def advice(config: Settled, training: Training) -> str:
     """For a run that ends short of its margin."""
     if 2 * training.best_step > config.steps:
         remedy = "Late steps still gained, so more --max-hours would most likely help"
-    elif not config.update_weights:
-        remedy = "More steps no longer helped. Try a new run with --update-weights, or with more --data"
     else:
         remedy = "More steps no longer helped. Try more --data, or leave layers dense with --sparsity 0.4"
     return f"The validation split did not meet the margin. {remedy}."

@@ -11,6 +11,7 @@ from typing import Any
 
 from maskllm import data, learning
 from maskllm.config import Config
+from maskllm.config.data import DataOptions
 from maskllm.config.decision import DecisionOptions, examples_needed
 from maskllm.config.prune import METHODS
 from maskllm.config.settled import Settled
@@ -56,6 +57,12 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         given = replace(given, steps=max(given.steps, stored.settings["steps"]))
     given = learning.as_begun(given, begun := folder.begun_as(given.steps))
     answering = data.holds_only_prompts(given)
+    for name in ("validation_data", "test_data"):
+        if data.holds_only_prompts(given.section(DataOptions, data=getattr(given, name))):
+            raise UserError(
+                f"--{name.replace('_', '-')} holds prompts with no answers. Add the answers, or give these "
+                "prompts as a part of --data, which the dense model answers."
+            )
     # A run that has begun has its tokens, and a log of prompts is read as it is answered.
     if reads_text := given_text(given).data and not answering and (given.unloop or not begun):
         data.check_sources(given_text(given))

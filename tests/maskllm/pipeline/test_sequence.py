@@ -65,6 +65,9 @@ def test_a_log_of_prompts_is_answered_by_the_dense_model_and_learned_as_it_wrote
     asked = [[{"role": "user", "content": f"Is {n} even?"}] for n in range(24)]
     (tmp_path / "log.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in asked))
     options = SHORT | {"model": dense, "data": tmp_path / "log.jsonl", "out": tmp_path / "run", "seq_len": 64}
+    with pytest.raises(maskllm.UserError, match="validation_data holds prompts with no answers"):
+        maskllm.run(**options, validation_data=options["data"])
+    assert not options["out"].exists()
     report = maskllm.run(**options)
     assert any("prompts alone" in note for note in report.notes) and maskllm.run(**options) == report
 
