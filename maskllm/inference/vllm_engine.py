@@ -96,7 +96,9 @@ def _start(options: EngineOptions, context: int, cache_bytes: int, fp8: bool) ->
 def graph_settings(source: str, trust_remote_code: bool) -> dict[str, Any]:
     """A whole-model graph needs a recurrent state for each of `MOST_AT_ONCE` sequences, which may not fit."""
     from vllm.config import ModelConfig
+    from vllm.plugins import load_general_plugins
 
+    load_general_plugins()  # else the config of a packed export is refused
     model = ModelConfig(source, trust_remote_code=trust_remote_code)
     by_pieces = {"cudagraph_mode": "PIECEWISE"} if model.is_hybrid or model.is_attention_free else {}
     return {"cudagraph_capture_sizes": _GRAPH_SIZES} | by_pieces

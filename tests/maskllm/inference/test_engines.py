@@ -81,10 +81,19 @@ def choices_by_vllm(scratch):
     return engines, graph_settings(f"{scratch}/jamba", False).get("cudagraph_mode")
 
 
+def graphs_of_a_packed_export(scratch):
+    """Asked before any engine has started, and so before vLLM has loaded our plugin by itself."""
+    entry = {"quant_method": "maskllm", "version": 2, "format": "packed", "head": None, "modules": []}
+    config = AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], quantization_config=entry)
+    config.save_pretrained(Path(scratch, "packed"))
+    return graph_settings(f"{scratch}/packed", False)
+
+
 IN_TURN = f"""
 import json, runpy, sys
 sys.path.insert(0, {str(Path(__file__).parents[2])!r})
 tests, (model, scratch) = runpy.run_path({__file__!r}), sys.argv[1:]
+assert list(tests["graphs_of_a_packed_export"](scratch)) == ["cudagraph_capture_sizes"]
 found = [tests["observed"](model, "vllm", split) for split in (1, 2)]
 json.dump([found, *tests["choices_by_vllm"](scratch)], open(f"{{scratch}}/found.json", "w"))
 """
