@@ -83,13 +83,12 @@ def speed(args):
     os.environ.update(_ENVIRONMENT)
     job = bare_job(models, chats)
     torch.cuda.empty_cache()
-    for _ in range(args.warm_ups):
-        timed("-c", BARE, given=job)
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--reference", models[0], "--model", models[1], "--engine", "vllm", "--private-out", folder]
         flags += ["--prompts", write_chats(Path(folder, "prompts.jsonl"), chats), "--json"]
-        ours, result = timed("-m", "ray_jobs", "eval", *flags)
-    bare, writing = timed("-c", BARE, given=job)
+        for _ in range(args.warm_ups + 1):  # the last round counts
+            ours, result = timed("-m", "ray_jobs", "eval", *flags)
+            bare, writing = timed("-c", BARE, given=job)
     decision = result["decision"]
     print(f"\n{decision['examples']:,} prompts, decided as {decision['outcome']}. {HARDWARE}")
     rows = [["Bare vLLM", bare, 1.0], ["Of that, writing replies", writing, writing / bare]]
@@ -103,7 +102,7 @@ def main():
     parser.add_argument("--train", required=True)
     parser.add_argument("--test", help="the run's test file; without it, accuracies are not compared")
     parser.add_argument("--prompts", type=int, default=3000, help="how many to time; 0 skips the timing")
-    parser.add_argument("--warm-ups", type=int, default=1, help="0 if vLLM has compiled both models before")
+    parser.add_argument("--warm-ups", type=int, default=1, help="rounds that fill the compiler caches")
     args = parser.parse_args()
     if args.test:
         accuracies(args)

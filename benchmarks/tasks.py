@@ -3,7 +3,7 @@
 python benchmarks/tasks.py --model HuggingFaceTB/SmolLM2-360M-Instruct \\
     --smaller HuggingFaceTB/SmolLM2-135M-Instruct --train train.jsonl --test test.jsonl --out snips
 
-Both dense models are tuned on --train. `maskllm run` gets the same chats, less a few to validate on, and
+Both dense models are tuned on --train. `maskllm run` gets the same chats, less a few that are held out, and
 flags after `--` go to it. Every row is scored on all of --test, by a plain transformers loop. --out keeps the
 models, the runs and each row's replies, so the same command goes on where it stopped.
 """
@@ -30,7 +30,7 @@ from maskllm.io.tables import table
 from maskllm.model.layers import prunable_layers
 from maskllm.model.weight_format import FP8_DYNAMIC
 
-VALIDATION_SHARE, MARGIN = 0.05, 1
+VALIDATION_SHARE, TEST_PROMPTS, MARGIN = 0.05, 500, 1
 COLUMNS = ["", "Accuracy", "Against dense", "90 % interval", f"Margin of {MARGIN}", "Same answer", "Seconds"]
 
 
@@ -64,10 +64,15 @@ class Rows:
         """The seconds are the whole command's: Ray's start, generation, compiling, deciding and exports."""
         chats = [chat[:-1] if self.args.prompts_only else chat for chat in self.train]
         random.Random(0).shuffle(chats)
-        cut, out = round(VALIDATION_SHARE * len(chats)), self.args.out / format
-        flags = ["--model", self.source, "--format", format, "--out", out, "--test-data", self.args.test]
-        flags += ["--data", write_chats(f"{out}-train.jsonl", chats[cut:])]
-        flags += ["--validation-data", write_chats(f"{out}-validation.jsonl", chats[:cut])]
+        out = self.args.out / format
+        flags = ["--model", self.source, "--format", format, "--out", out]
+        if self.args.prompts_only:  # the run sees no label at all, so it holds out prompts of its own
+            flags += ["--test-examples", TEST_PROMPTS]
+        else:
+            cut = round(VALIDATION_SHARE * len(chats))
+            validation, chats = write_chats(f"{out}-validation.jsonl", chats[:cut]), chats[cut:]
+            flags += ["--validation-data", validation, "--test-data", self.args.test]
+        flags += ["--data", write_chats(f"{out}-train.jsonl", chats)]
         torch.cuda.empty_cache()
         start = time.perf_counter()
         command = [sys.executable, "-m", "ray_jobs", "run", *map(str, flags), *self.args.flags]
