@@ -14,6 +14,7 @@ from maskllm.model.patterns import Pattern
 from support.models import english, tiny_model
 
 
+@pytest.mark.slow
 def test_the_documented_example_runs_without_ray(tiny_llama, text_file, tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
     example = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))

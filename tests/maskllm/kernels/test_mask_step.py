@@ -67,6 +67,7 @@ def test_int16_logits_keep_updates_smaller_than_their_last_digit():
     assert state.logits.float().mean() == pytest.approx(0.1, abs=0.01)
 
 
+@pytest.mark.slow
 def test_kernels_match_their_reference_in_the_interpreter():
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "1"}

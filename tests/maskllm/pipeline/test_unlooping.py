@@ -28,6 +28,8 @@ from maskllm.model.head import Head
 from support import runs
 from support.models import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "replies-v1"
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
