@@ -24,6 +24,7 @@ def is_spare(worker):
     return worker == f"gw{cores()}"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_xdist_auto_num_workers(config):
     return cores() + (config.option.markexpr != "not slow")  # the quick tests do not wait
 
