@@ -41,7 +41,7 @@ def test_a_stored_report_with_a_good_perplexity_is_not_judged():
 
 def test_layers_that_stay_dense_take_their_share_of_the_time():
     whole = replace(choice("packed-fp8", 1, 1, 1), measured_speedups=[])
-    # In the benchmark a token takes 1/163 s dense, and 1/341 s packed.
+    # In the benchmark a token takes 1/212 s dense, and 1/368 s packed.
     assert replace(whole, packed_share=0.25).speedups[0] == pytest.approx(
-        (1 / 163) / (0.75 / 163 + 0.25 / 341)
+        (1 / 212) / (0.75 / 212 + 0.25 / 368)
     )
