@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import warnings
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
@@ -52,7 +53,11 @@ def in_order(
     context = ray.data.DataContext.get_current().copy()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_options.preserve_order = True
-    with ray.data.DataContext.current(context):
+    # Ray deprecates the limits on restarts, and has no others yet.
+    with (
+        ray.data.DataContext.current(context),
+        warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+    ):
         results = ray.data.from_items(list(items), override_num_blocks=len(items)).map(
             Actor,
             # One task at a time, so that no GPU queues an item while another has none.
