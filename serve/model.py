@@ -14,7 +14,8 @@ from maskllm.config.serve import USUAL_RUNNING, DeploymentOptions
 from maskllm.errors import UserError
 from maskllm.evaluation import encode
 from maskllm.inference.engines import engine_for
-from maskllm.inference.turns import declared_stops, end_settings
+from maskllm.inference.reading import ReplyReader
+from maskllm.inference.turns import end_settings
 from maskllm.kernels import kernel_name
 from maskllm.model import loading
 from maskllm.model.attention_sizes import common_heads
@@ -86,9 +87,9 @@ class ServedModel:
         self.tokenizer = loading.load_tokenizer(options)
         self.vocabulary = Vocabulary(self.tokenizer)
         self.vocabulary_size: int = config.get_text_config().vocab_size
-        settings = end_settings(options)[0]  # the generation config, if the model has one
-        self.end_tokens = frozenset(declared_stops(self.tokenizer, [settings]))
-        stated = {name: getattr(settings, name, None) for name in _SAMPLING_DEFAULTS}
+        read = ReplyReader(self.tokenizer, settings := end_settings(options))  # so replies end as in `eval`
+        self.end_tokens, self.end_words = frozenset(read.stops), read.end_words
+        stated = {name: getattr(settings[0], name, None) for name in _SAMPLING_DEFAULTS}
         self.defaults = {name: value for name, value in stated.items() if value is not None}
         self._large_jobs = ThreadPoolExecutor(1, "large-jobs")
         stored = cast(torch.dtype | None, config.dtype) or torch.float32

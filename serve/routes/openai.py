@@ -117,6 +117,8 @@ async def reply(
     """Generate `n` choices for each prompt. `render` gives a choice's fields from its index and a chunk."""
     param = "prompt" if kind == "text_completion" else "messages"
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    if param == "messages" and call.model.end_words and not body.ignore_eos:
+        stops = [*stops, call.model.end_words]
     copies = [sampling.seeded(body.seed, copy) for copy in range(body.n)]
     rooms = call.model.rooms(prompts, sampling.max_tokens, body.n, param)
     streams = [

@@ -38,6 +38,13 @@ class MeteredClient:
             params.max_tokens = max(1, min(params.max_tokens, room))
         self.tokens += params.n * (length + params.max_tokens)
         model.check_limits(self._param, tokens=self.tokens)
+        if not params.ignore_eos:  # vLLM knows only the ends that the model's files name
+            params.update_from_generation_config(
+                {"eos_token_id": model.end_tokens}, model.tokenizer.eos_token_id
+            )
+            if self._param != "prompt" and (words := model.end_words):
+                params.stop = [*params.stop, words]
+                params.output_text_buffer_length = max(params.output_text_buffer_length, len(words) - 1)
         streamed = params.output_kind == RequestOutputKind.DELTA
         if not streamed:  # so that the metrics see the first token
             params.output_kind = RequestOutputKind.CUMULATIVE
