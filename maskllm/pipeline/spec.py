@@ -57,10 +57,10 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         given = replace(given, steps=max(given.steps, stored.settings["steps"]))
     given = learning.as_begun(given, begun := folder.begun_as(given.steps))
     answering = data.holds_only_prompts(given)
-    for name in ("validation_data", "test_data"):
-        if data.holds_only_prompts(given.section(DataOptions, data=getattr(given, name))):
+    for flag, held_out in (("--validation-data", given.validation_data), ("--test-data", given.test_data)):
+        if data.holds_only_prompts(given.section(DataOptions, data=held_out)):
             raise UserError(
-                f"--{name.replace('_', '-')} holds prompts with no answers. Add the answers, or give these "
+                f"{flag} holds prompts with no answers. Add the answers, or give these "
                 "prompts as a part of --data, which the dense model answers."
             )
     # A run that has begun has its tokens, and a log of prompts is read as it is answered.
