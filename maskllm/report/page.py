@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from maskllm.report.verdict import with_more_tokens
 
 EXAMPLES_PAGE = "examples.private.html"
 SHOWN_EXAMPLES = 200
+_FOLDERS = re.compile(r"""(?<![^\s'"(])(?:'(?:\w+:/|~)?/[^']*/|(?:\w+:/|~)?/[^\s'"]*/)(?=[^/\s])""")
 
 
 def save_report(report: RunReport, folder: Path | Location) -> None:
@@ -55,10 +57,18 @@ def add_speedups(run: str, format: str, speedups: Mapping[int, float]) -> None:
         save_report(replace(report, choices=choices), Location(run))
 
 
+def _without_folders(value: Any) -> Any:
+    """The page is for sharing, and a folder or a bucket can name a customer. Markup is our own drawing."""
+    if type(value) is not str:
+        return value
+    return _FOLDERS.sub(lambda found: "'" * found[0].startswith("'") + ".../", value)
+
+
 def _render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
+        finalize=_without_folders if template == "page.html" else None,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -1,3 +1,4 @@
+import html
 import json
 import math
 import re
@@ -63,6 +64,17 @@ def test_a_ruined_model_still_gets_its_report(report, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_page_names_files_without_their_folders(report, tmp_path):
+    model, data = "/home/ann/acme/tuned", "s3://acme/logs/chats.jsonl"
+    command = f"maskllm run --model {model} --data {data} --out '/srv/for acme/run' --prior org/mask"
+    named = {"model": model, "data": [data], "prior": "~/acme/mask.pt", "notes": [f"See {data}."]}
+    sources = {data: report.sources["c4.jsonl.gz"]}
+    save_report(replace(report, command=command, sources=sources, **named), tmp_path)
+    page = html.unescape((tmp_path / "report.html").read_text())
+    assert "acme" not in page
+    assert "--model .../tuned --data .../chats.jsonl --out '.../run' --prior org/mask" in page
+
+
 def test_the_page_shows_the_run_and_keeps_text_as_text(report, tmp_path):
     replies = [report.replies[0] | {"prompt": MARKUP, "dense_reply": "one", "reply": MARKUP}] * 4
     sources = report.sources | {MARKUP: report.sources["c4.jsonl.gz"]}
