@@ -37,7 +37,7 @@ class ReplyReader:
             text = text.partition(self._end)[0]
             first = bisect_left(range(last), len(text), key=lambda count: len(decode(ids[:count])))
             ids, ending = ids[:first], ids[first:last]
-        reply = Reply(ids, text, bool(ending), ending=ending)
+        reply = Reply(ids, _whole_characters(text, bool(ending)), bool(ending), ending=ending)
         if prompt.has_end and self._role == "assistant":
             before = decode(list(prompt.ids[-_PREFILLED:] if self.format.reasoning else prompt.ids))
             reply = _parsed(reply, self.format, before, prompt.tools)
@@ -47,11 +47,16 @@ class ReplyReader:
         return reply._replace(text=text.strip() if reply.calls or reply.reasoning else text)
 
 
+def _whole_characters(text: str, stopped: bool) -> str:
+    """A limit can cut a character in two. vLLM leaves that half out, and other engines show it as U+FFFD."""
+    return text if stopped else text.rstrip("\ufffd")
+
+
 def read_text(
     text: str, stopped: bool = True, tools: list[Any] | None = None, form: ReplyFormat | None = None
 ) -> Reply:
     """A reply that comes without its tokens: from a server, or from a log."""
-    reply = _parsed(Reply([], text, stopped), form or USUAL_FORMAT, "", tools)
+    reply = _parsed(Reply([], _whole_characters(text, stopped), stopped), form or USUAL_FORMAT, "", tools)
     return reply._replace(text=reply.text.strip()) if reply.calls or reply.reasoning else reply
 
 
