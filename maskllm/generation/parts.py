@@ -1,5 +1,6 @@
 """A folder of generated text: numbered JSON Lines files, and a hidden record of those that are whole."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Callable, Generator
@@ -115,7 +116,8 @@ class Generation:
     def _add(self, part: WrittenPart) -> None:
         if not self.done.parts:
             self.done.save(self._out)  # first, since it shows that the folder is ours
-        part_file(self._out, len(self.done.parts)).write_bytes(part.lines)
+        (file := part_file(self._out, len(self.done.parts))).write_bytes(part.lines)
+        self.done.sha256[file.name] = hashlib.sha256(part.lines).hexdigest()
         self.done.parts.append([part.documents, part.tokens, len(part.lines)])
         self.done.engine = part.engine
         self.done.save(self._out)

@@ -25,6 +25,15 @@ def test_a_file_that_lost_whole_lines_is_refused(tmp_path, fixture, naming):
         check_sources(data)
 
 
+@pytest.mark.parametrize("fixture", ["generated-v2", "selection-v2"])
+def test_a_file_of_the_same_size_and_other_text_is_refused(tmp_path, fixture):
+    (file,) = shutil.copytree(FIXTURES / fixture, tmp_path / "copy").glob("*.jsonl")
+    assert check_sources(options(file.parent))
+    file.write_bytes(file.read_bytes().replace(b"e", b"a", 1))
+    with pytest.raises(UserError, match=f"{file.name} .*was changed"):
+        check_sources(options(file.parent))
+
+
 def test_a_missing_part_is_refused(tmp_path):
     for name in ("part-00000.jsonl", "part-00002.jsonl"):
         (tmp_path / name).write_text('"a"\n')

@@ -45,6 +45,16 @@ def test_a_newer_or_damaged_state_is_refused(folder, old, new, message):
         folder.load()
 
 
+def test_version_3_completes_the_swap_that_a_kill_cut_off(tmp_path):
+    folder = RunFolder(str(shutil.copytree(FIXTURE.with_name("run-v3"), tmp_path / "run")))
+    for place in (folder, folder.staged):
+        place.mask.write_bytes(place.root.name.encode())
+    folder.end_publishing()
+    assert folder.mask.read_bytes() == b"unfinished"
+    assert (tmp_path / "run/earlier/2-steps/mask.safetensors").read_bytes() == b"run"
+    assert (folder.load().finished["steps"], folder.load().publishing) == (4, [])
+
+
 def test_other_settings_start_afresh_only_while_nothing_is_learned(folder):
     stored = folder.load()
     other = stored.settings | {"data": "other", "keep_dense": ["q_proj"]}
