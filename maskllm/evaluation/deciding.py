@@ -132,7 +132,10 @@ def _advice(
         )
     titles = ", ".join(TITLES[check.metric].lower() for check in checks if check.outcome == UNDECIDED)
     if needed is None:
-        return None, f"A loss lies so near the margin that no number of examples would settle it ({titles})."
+        return (
+            None,
+            f"The loss found lies at the margin, so settling it may take very many examples ({titles}).",
+        )
     return needed, f"About {needed:,} more examples should settle it ({titles})."
 
 

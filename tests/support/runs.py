@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from support.ray import ROOT, STARTUP, kill_tree, started_by, wait_until
+from support.ray import ROOT, kill_tree, started_by, wait_until
 
 STEPS = 120
 # The default recipe and loss. Only the last mask is validated.
@@ -56,7 +56,7 @@ class Command:
 def started(command, env=None, cwd=ROOT):
     folder = Path(tempfile.mkdtemp(prefix="maskllm-", dir="/tmp"))  # also for what a killed run leaves
     env = {**(env or os.environ), "TMPDIR": str(folder), "OMP_NUM_THREADS": "1"}
-    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(STARTUP)])
+    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])  # conftest has added STARTUP
     with (folder / "stdout").open("w") as out, (folder / "stderr").open("w") as err:
         process = subprocess.Popen([str(word) for word in command], env=env, cwd=cwd, stdout=out, stderr=err)
     try:
