@@ -61,7 +61,7 @@ class EvalOptions(
         "Exit with 1 if --model is worse than this, as in `kl=0.5 loop_rate=0.1`. The figures are "
         f"{', '.join(FIGURES)}.",
     )
-    private_out: str = option(".", "The folder for the prompts whose labels would settle a decision.")
+    private_out: str = option("", "The folder for prompts that need a label. Default: the working folder.")
     harness: tuple[str, ...] = option(
         (), "Tasks of lm-evaluation-harness to run on every row: their names, or YAML files."
     )
