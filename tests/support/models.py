@@ -1,6 +1,7 @@
 """Tiny models of each family with random weights, a tokenizer for them, and real text."""
 
 from functools import cache
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -40,10 +41,15 @@ def _vocabulary():
     return bpe.to_str()
 
 
-def tiny_tokenizer():
+def stored_tokenizer():
+    """For tests that pin token ids: `english()`, and so its vocabulary, differs between Pythons."""
+    return tiny_tokenizer((Path(__file__).parents[1] / "fixtures/tokenizer.json").read_text("utf-8"))
+
+
+def tiny_tokenizer(vocabulary=None):
     """Byte-level BPE that has a BOS token and does not add it."""
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer.from_str(_vocabulary()),
+        tokenizer_object=tokenizers.Tokenizer.from_str(vocabulary or _vocabulary()),
         pad_token="<pad>",
         bos_token="<s>",
         eos_token="</s>",

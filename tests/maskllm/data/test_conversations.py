@@ -11,7 +11,7 @@ from maskllm.data.samples import conversations
 from maskllm.errors import UserError
 from maskllm.io.storage import Location
 from support.data import CHATML, everything, jsonl, options, write_store
-from support.models import tiny_tokenizer
+from support.models import stored_tokenizer, tiny_tokenizer
 
 # As Qwen3's does with thinking off, it opens only the last answer with an empty block.
 THINKING = (
@@ -128,7 +128,8 @@ def test_learned_prompts_are_known_and_never_given_to_judge(tmp_path):
         LearnedPrompts.load(file)
 
 
-def test_stored_runs_keep_their_splits(tmp_path, tokenizer):
+def test_stored_runs_keep_their_splits(tmp_path):
+    tokenizer = stored_tokenizer()
     store = write_store(tmp_path / "store", options(jsonl(tmp_path / "a.jsonl", pairs(range(40)))), tokenizer)
 
     def tested(**settings):

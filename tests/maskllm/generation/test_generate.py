@@ -17,7 +17,7 @@ from maskllm.io.generated import RECORD
 from maskllm.io.storage import Location
 from support.cli import run_cli, run_json
 from support.data import contents, jsonl
-from support.models import tiny_model, tiny_tokenizer
+from support.models import stored_tokenizer, tiny_model, tiny_tokenizer
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 TEMPLATE = (
@@ -177,10 +177,8 @@ def test_stored_folders_resume_and_a_newer_one_is_refused(base, tmp_path, monkey
 
 def test_stored_tokens_are_learned_as_they_were_written():
     documents = list(read_documents(TextOptions(data=(str(FIXTURES / "generated-v2"),))))
-    tokenizer, written = (
-        tiny_tokenizer(),
-        [each["written"]["reply"] for each in records(FIXTURES / "generated-v2")],
-    )
+    tokenizer = stored_tokenizer()
+    written = [each["written"]["reply"] for each in records(FIXTURES / "generated-v2")]
     assert Encoder(tokenizer).texts(documents) == [[*ids, tokenizer.eos_token_id] for ids in written]
     assert written != tokenizer([document.text for document in documents]).input_ids
 
