@@ -76,6 +76,9 @@ class MetricsWriter:
         self.close()
         kept = [line for earlier, line in self._stored().items() if earlier < step]
         Location(self._local / LINES).write_bytes(b"".join(kept))
+        # TensorBoard reads its files by name, and those of one second need not sort in their order.
+        while any((self._local / EVENTS).glob(f"*.tfevents.{int(time.time())}.*")):
+            time.sleep(0.05)
         return SummaryWriter(str(self._local / EVENTS), purge_step=step, flush_secs=10)
 
     def _upload(self) -> None:

@@ -34,6 +34,7 @@ def test_steps_that_come_again_replace_the_lost_ones(tmp_path):
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [(point.step, point.value) for point in board.Scalars("loss")] == expected
     assert board.Tags()["scalars"] == ["loss"]
+    assert len({file.name.split(".")[3] for file in (tmp_path / "tensorboard").iterdir()}) == 3  # seconds
 
 
 def test_lines_lost_in_a_kill_come_back_from_the_history(tmp_path):
