@@ -18,6 +18,7 @@ from maskllm.data import Batch
 log = logging.getLogger(__name__)
 
 MASKLESS = "maskllm_causal"
+_say_once = functools.cache(log.info)
 
 
 def wrap_blocks(
@@ -78,9 +79,11 @@ def _forbid_waiting(forbidden: bool) -> None:
         torch.cuda.set_sync_debug_mode("error" if forbidden else "default")
 
 
-def as_cuda_graph(work: Callable[[Batch], None], example: Batch) -> Callable[[Batch], None]:
+def as_cuda_graph(
+    work: Callable[[Batch], None], example: Batch, stream: torch.cuda.Stream | None = None
+) -> Callable[[Batch], None]:
     """Record `work` once and replay it, since a small model otherwise waits for its own launches."""
-    inputs, stream, graph = example.map(torch.clone), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    inputs, stream, graph = example.map(torch.clone), stream or torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     torch.cuda.empty_cache()  # a new stream cannot reuse what is cached for another
     try:
@@ -91,7 +94,7 @@ def as_cuda_graph(work: Callable[[Batch], None], example: Batch) -> Callable[[Ba
     except RuntimeError as error:
         if "synchronizing" not in str(error):
             raise
-        log.info("This model waits for the GPU in its forward pass, so it runs without a CUDA graph.")
+        _say_once("This model waits for the GPU in its forward pass, so it runs without a CUDA graph.")
         return work
     finally:
         _forbid_waiting(False)

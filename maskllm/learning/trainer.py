@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from maskllm.learning.parallel.flat_weights import FlatWeights, ModelWeight
 from maskllm.learning.parallel.ranks import Group, Ranks
 from maskllm.learning.plan import Plan
 from maskllm.learning.rounding import ROUND_FROM, ForwardRounding
+from maskllm.learning.sampler import Request, Sampler
 from maskllm.model.head import Head
 from maskllm.model.layers import Layer, decoder_blocks, text_decoder
 from maskllm.model.patterns import Pattern
@@ -87,6 +88,7 @@ class Trainer:
             weight_format(options.format), self.flat, packed, plan.compiled and device.type == "cuda"
         )
         self.loss = self._prepare_teacher(Head(model))
+        self.sampler = Sampler(model, self.loss.head, self.ranks, device)
         # Both stay on the device: reading one would wait for the GPU, and a CUDA graph must see them change.
         self.loss_sum, self._token_weight = torch.zeros((), device=device), torch.zeros((), device=device)
         blocks, hidden_weight = decoder_blocks(model), self.recipe.hidden_weight
@@ -123,12 +125,29 @@ class Trainer:
             self.embeddings.step()
 
     @torch.no_grad()
-    def validate(self, samples: Samples, choices: Tensor) -> Validation:
-        """Score a hard mask, rounded as its export will be."""
+    def harden(self, choices: Tensor) -> None:
+        """Until the next step, the model has this hard mask, and is rounded as its export will be."""
         self.flat.write(self.optimizer.values, choices)
         self.rounding.round_weights()
         if self.embeddings:
             self.embeddings.write()
+
+    def replies(
+        self, prompts: Sequence[Sequence[int]], limit: int, stops: Sequence[int], dense: bool = False
+    ) -> list[list[int]]:
+        """Greedy replies of the hardened model, or of the teacher in its place. Every worker calls this."""
+        requests = [Request(prompt, limit) for prompt in prompts]
+        if not dense:
+            return self.sampler(requests, stops)
+        for flat in (optimizer.flat for optimizer in self.optimizers):
+            flat.masked.copy_(flat.frozen)
+        with self.rounding.exact_inputs():
+            return self.sampler(requests, stops)
+
+    @torch.no_grad()
+    def validate(self, samples: Samples, choices: Tensor) -> Validation:
+        """Score a hard mask, and leave the model hardened."""
+        self.harden(choices)
         totals = torch.zeros(2, device=self.device)
         for micro in self._micro_batches(samples.batch(0, min(len(samples), self.options.eval_windows))):
             hidden = self._hidden_with(self._student, micro)
@@ -138,6 +157,12 @@ class Trainer:
         loss, divergence = (self.ranks.data.sum(totals) / self.ranks.data.size).tolist()
         # On a task, perplexity rewards a model that is less sure than the dense one.
         return Validation(loss, divergence if self._hidden_loss else loss)
+
+    @torch.no_grad()
+    def hidden_states(self, samples: Samples, count: int) -> Iterator[tuple[Batch, Tensor, Tensor]]:
+        """This worker's micro-batches of the first windows, with the model's and the teacher's states."""
+        for micro in self._micro_batches(samples.batch(0, min(len(samples), count))):
+            yield micro, self._hidden_with(self._student, micro), self._taught(micro)
 
     def _forward_backward(self, batch: Batch) -> None:
         matching: Any = nullcontext()

@@ -10,6 +10,7 @@ from maskllm import data
 from maskllm.config import Config
 from maskllm.config.common import ModelOptions
 from maskllm.config.settled import Settled
+from maskllm.inference.turns import end_settings, stop_tokens
 from maskllm.learning.identity import Identity
 from maskllm.learning.recipes import Recipe
 from maskllm.model import loading
@@ -71,5 +72,6 @@ class RunInputs:
     @cached_property
     def splits(self) -> data.Splits:
         """The text, as this model can take it."""
-        loaded = self.run.loaded
-        return fit_splits(loaded.model, self.stores.open(self.run.config, loaded.tokenizer))
+        config, loaded = self.run.config, self.run.loaded
+        splits = fit_splits(loaded.model, self.stores.open(config, loaded.tokenizer))
+        return replace(splits, stops=stop_tokens(loaded.tokenizer, end_settings(config)))

@@ -147,6 +147,7 @@ class Splits:
     validation: Samples
     test: Samples
     stretches: Mapping[str, Sequence[Stretch]] = field(default_factory=dict)  # that each split is made of
+    stops: Sequence[int] = ()  # the tokens that end a reply, where the caller knows them
 
     def learned(self) -> LearnedPrompts:
         """The prompts that shaped the model: those of training, and those that picked the best mask."""

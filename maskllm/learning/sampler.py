@@ -1,0 +1,112 @@
+"""Replies of the model that a worker holds. Noise comes from counters, so every layout writes the same."""
+
+import hashlib
+import sys
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from maskllm.learning import decoding
+from maskllm.learning.parallel.ranks import Ranks
+from maskllm.model.attention import changing_lengths
+from maskllm.model.attention_sizes import cached_values
+from maskllm.model.head import Head
+from maskllm.model.layers import text_decoder
+from maskllm.model.loading import max_positions
+
+MOST_ROWS = 1024
+MOST_GPU_BYTES, CPU_BYTES = 16 << 30, 1 << 29  # for a batch's cache and logits
+STAGES = 32, 128  # the fewest and the most tokens after which the unfinished replies form new batches
+_DRAWS = 1 << 20  # places in the table of noise at which a token's share may start
+
+
+class Request(NamedTuple):
+    prompt: Sequence[int]
+    limit: int  # of new tokens
+    seed: str = ""  # decides the noise of sampling at temperature 1; without one the reply is greedy
+
+
+def _words(seed: str, count: int) -> NDArray[np.int64]:
+    return np.frombuffer(hashlib.shake_128(seed.encode()).digest(4 * count), "<u4").astype(np.int64)
+
+
+class Sampler:
+    def __init__(self, model: Any, head: Head, ranks: Ranks, device: torch.device) -> None:
+        self._model, self._decoder, self._head = model, text_decoder(model), head
+        self._ranks, self._device = ranks, device
+        self._positions = max_positions(model.config) or sys.maxsize
+
+    @torch.no_grad()
+    def __call__(self, requests: Sequence[Request], stops: Sequence[int]) -> list[list[int]]:
+        """Every worker calls this, and gets all replies, each with its stop token if it came to one."""
+        data = self._ranks.data
+        # The blocks are compiled for the shape of a training batch.
+        with torch.compiler.set_stance("force_eager"), changing_lengths():
+            parts = data.exchange(self._replies(requests[data.rank :: data.size], stops))
+        torch.cuda.empty_cache()
+        return [parts[index % data.size][index // data.size] for index in range(len(requests))]
+
+    def _replies(self, requests: Sequence[Request], stops: Sequence[int]) -> list[list[int]]:
+        texts, room = [list(each.prompt) for each in requests], self._bytes()
+        ends = [min(len(each.prompt) + each.limit, self._positions) for each in requests]
+        waiting = [n for n, text in enumerate(texts) if len(text) < ends[n]]
+        stage = min(max(max((each.limit for each in requests), default=0) // 4, STAGES[0]), STAGES[1])
+        if decoding.takes_our_cache(self._decoder, max(ends, default=0), self._device):
+            graph = self._device.type == "cuda" and self._ranks.tensor.size == 1
+            decode = partial(decoding.with_our_cache, self._decoder, self._head, graph=graph)
+        else:
+            decode = partial(decoding.with_its_own_cache, self._model)
+        stop_ids = torch.tensor(stops, dtype=torch.long, device=self._device)
+        while waiting:
+            waiting.sort(key=lambda n: len(texts[n]))  # the shortest go first, and then join the longer
+            fits = (
+                n for n, at in enumerate(waiting, 1) if n * self._row_bytes(len(texts[at]) + stage) <= room
+            )
+            size = min(max(fits, default=1), MOST_ROWS)
+            batch, waiting = waiting[:size], waiting[size:]
+            rows = [torch.tensor(texts[n]) for n in batch]
+            ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+            count = min(stage, max(ends[n] - len(texts[n]) for n in batch), self._positions - ids.shape[1])
+            done = [(requests[n].seed, len(texts[n]) - len(requests[n].prompt)) for n in batch]
+            written = decode(ids.to(self._device), count, stop_ids, self._noise(done, count))
+            for n, new in zip(batch, written.tolist(), strict=True):
+                stop = next((place for place, token in enumerate(new, 1) if token in stops), count)
+                texts[n] += new[: min(stop, ends[n] - len(texts[n]))]
+                if texts[n][-1] not in stops and len(texts[n]) < ends[n]:
+                    waiting.append(n)
+        return [text[len(each.prompt) :] for text, each in zip(texts, requests, strict=True)]
+
+    def _noise(self, rows: Sequence[tuple[str, int]], count: int) -> decoding.Noise:
+        """For rows with these seeds and so many tokens written. The largest noisy logit is a sample."""
+        if not any(seed for seed, _ in rows):
+            return lambda logits, _: logits
+        starts = torch.tensor(np.stack([_words(seed, done + count)[done:] % _DRAWS for seed, done in rows]))
+        sampled = torch.tensor([[float(bool(seed))] for seed, _ in rows], device=self._device)
+        starts, table = starts.to(self._device), self._gumbel
+        return lambda logits, step: logits.addcmul(table[starts[:, step][:, 0]], sampled)
+
+    @cached_property
+    def _gumbel(self) -> Tensor:
+        """[draws, vocabulary], as overlapping windows of one row: reading noise is cheaper than making it."""
+        uniform = (torch.tensor(_words("gumbel", _DRAWS + self._head.vocabulary)).double() + 0.5) / 2**32
+        return (-(-uniform.log()).log()).float().to(self._device).unfold(0, self._head.vocabulary, 1)
+
+    def _bytes(self) -> int:
+        if self._device.type != "cuda":
+            return CPU_BYTES
+        torch.cuda.empty_cache()
+        free = min(self._ranks.tensor.exchange(torch.cuda.mem_get_info(self._device)[0]))
+        return min(free // 2, MOST_GPU_BYTES)
+
+    def _row_bytes(self, tokens: int) -> int:
+        return tokens * self._token_bytes + 16 * self._head.vocabulary
+
+    @cached_property
+    def _token_bytes(self) -> int:
+        return int(cached_values(self._model.config) * self._model.dtype.itemsize // self._ranks.tensor.size)
