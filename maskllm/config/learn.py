@@ -18,6 +18,7 @@ _FOR_WEIGHTS = (
     "weight_learning_rate",
     "embedding_learning_rate",
 )
+_FOR_WHOLE_MODELS = ("tensor_parallel", "hidden_weight", "distill_temperature", "embedding_learning_rate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +28,8 @@ class RecipeOptions(Options):
     recipe: str = option(
         "auto",
         "A named set of learning settings. auto picks task for chats and prompts, and otherwise graded. "
-        "fixed keeps the mask and trains the weights.",
-        choices=("auto", "graded", "task", "paper", "sr-ste", "fixed"),
+        "blockwise holds one block on the GPU at a time. fixed keeps the mask and trains the weights.",
+        choices=("auto", "graded", "task", "blockwise", "paper", "sr-ste", "fixed"),
         unlisted=FORMER_RECIPES,
     )
     loss: str | None = option(
@@ -109,6 +110,9 @@ class LearnOptions(
     batch_size: int = option(
         4, "Windows (sequences of --seq-len tokens) in a step, over all workers.", minimum=1
     )
+    block_windows: int = option(
+        1024, "With --recipe blockwise: the most windows that a block learns from, in turns.", minimum=1
+    )
     prior: str = option(
         "sparsegpt", "The mask to start from: magnitude, wanda, sparsegpt, a mask file or a finished run."
     )
@@ -139,9 +143,21 @@ class LearnOptions(
                         f"{spec.flag} is for a mask's logits, and the {self.recipe} recipe has none. Drop "
                         "it; the weights' rate is --weight-learning-rate."
                     )
+        if self.recipe == "blockwise":
+            self._check_blockwise()
         if self.loss == "next-token" and (self.hidden_weight or self.distill_temperature not in (None, 1)):
             raise UserError("--hidden-weight and --distill-temperature need a teacher. Use --loss distill.")
         for name in ("weight_learning_rate", "embedding_learning_rate"):
             if getattr(self, name) and not self.update_weights:
                 flag = options_of(RecipeOptions)[name].flag
                 raise UserError(f"{flag} does nothing while the weights are frozen. Add --update-weights.")
+
+    def _check_blockwise(self) -> None:
+        if self.loss == "next-token":
+            raise UserError(
+                "The blockwise recipe learns from the dense model's blocks, so it has no next-token loss. "
+                "Give the dense original as --model, and leave out --loss."
+            )
+        for name in _FOR_WHOLE_MODELS:
+            if getattr(self, name) not in (0, (spec := options_of(LearnOptions)[name]).default):
+                raise UserError(f"{spec.flag} does not apply to the blockwise recipe. Leave it out.")

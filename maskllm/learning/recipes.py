@@ -12,7 +12,7 @@ L = TypeVar("L", bound=LearnOptions)
 
 USUAL_STEPS = 500  # of a run that takes the graded recipe's rate as it stands
 SHORT_RUN = 100  # steps; a shorter run cannot undo the bad choices where saliency overrides the prior
-DEFAULTS = ("graded", "task")  # what `auto` picks from. Their rates follow the length of the run
+DEFAULTS = ("graded", "task", "blockwise")  # what `auto` picks from. Their rates follow the run's length
 FULL_MOMENTUM = 0.9  # the paper's, which its state brings to a recipe that has none
 
 
@@ -43,6 +43,10 @@ class Recipe:
     def has_logits(self) -> bool:
         return self.name not in WITHOUT_LOGITS
 
+    @property
+    def by_blocks(self) -> bool:
+        return self.name == "blockwise"
+
 
 # The default's settings do not depend on the size of the weights, so it suits any model.
 _GRADED = Recipe(
@@ -62,6 +66,7 @@ RECIPES = {
     "task": replace(
         _GRADED, name="task", hidden_weight=64, distill_temperature=2, weight_learning_rate=1.2e-3
     ),
+    "blockwise": replace(_GRADED, name="blockwise"),
     "paper": Recipe(
         "paper",
         loss="next-token",
@@ -93,7 +98,7 @@ def recipe_of(options: LearnOptions) -> Recipe:
         shortfall = max(SHORT_RUN / options.steps, 1) if options.prior in METHODS else 1
         strength = round(recipe.prior_strength * math.sqrt(shortfall), 2)
         recipe = replace(recipe, learning_rate=rate, prior_strength=strength)
-    if options.update_weights:
+    if options.update_weights and not recipe.by_blocks:
         recipe = replace(
             recipe, embedding_learning_rate=(options.weight_learning_rate or recipe.weight_learning_rate) / 2
         )
