@@ -38,6 +38,10 @@ def naming_a_full_disk(place: object) -> Iterator[None]:
         ) from error
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskllm"
+
+
 def is_partial(name: str) -> bool:
     """Whether a name is one of our temporary ones, which a killed process may leave behind."""
     return name.startswith(".") and name.endswith(PARTIAL)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from maskllm.io.digest import digest
-from maskllm.io.files import atomic_file
+from maskllm.io.files import atomic_file, cache_folder
 
 _IN_USE = ".maskllm-in-use"  # beside a cached copy; its readers lock it
 
@@ -20,7 +20,7 @@ def cached(
     """The path at which `download` has put this version of `url`. `exists` asks about other URLs."""
     from filelock import FileLock
 
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskllm" / "objects" / store
+    cache = cache_folder() / "objects" / store
     versions = cache / digest(url)
     copy = versions / version / url.rpartition("/")[2]
     cache.mkdir(parents=True, exist_ok=True)
