@@ -8,21 +8,10 @@ import wrapt
 from maskllm.errors import UserError
 
 if TYPE_CHECKING:
-    from maskllm.api import (
-        Mask,
-        RunReport,
-        Score,
-        evaluate,
-        export,
-        keep_sparse,
-        learn,
-        load_mask,
-        prune,
-        run,
-    )
+    from maskllm.api import *  # noqa: F403
 
 __version__ = "0.1.0"
-__all__ = [
+__all__ = [  # noqa: F405
     "Mask",
     "RunReport",
     "Score",

@@ -1,7 +1,7 @@
 """The config as a YAML file."""
 
-import codecs
 import difflib
+import json
 import re
 import shlex
 from collections.abc import Iterable
@@ -67,8 +67,7 @@ def parse_config(content: bytes, source: str) -> dict[str, object]:
 def _entries(content: bytes, source: str) -> list[tuple[yaml.Node, yaml.Node]]:
     # Nodes, not values: YAML's own typing reads 2:4 as 124 and 1e-4 as text. The schema knows the types.
     try:
-        utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
         # Editors and web pages leave these where a space was meant. YAML refuses one, and keeps the other.
         root = yaml.compose(re.sub("[\t\u00a0]", " ", text), yaml.BaseLoader)
     except (UnicodeDecodeError, yaml.reader.ReaderError) as error:

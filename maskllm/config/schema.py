@@ -4,10 +4,10 @@ import dataclasses
 import math
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from maskllm.errors import UserError
 
@@ -19,21 +19,9 @@ _NULLS = ("", "~", "null")
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 
 
-def option(
-    default: T,
-    help: str,
-    *,
-    choices: Sequence[str] = (),
-    unlisted: Sequence[str] = (),
-    minimum: float | None = None,
-    maximum: float | None = None,
-    above: float | None = None,
-    positional: bool = False,
-) -> T:
-    """Declare a field of an `Options` class. `minimum` and `maximum` are allowed values; `above` is not."""
-    rules = {"choices": tuple(choices), "minimum": minimum, "maximum": maximum, "above": above}
-    rules["unlisted"] = tuple(unlisted)
-    return dataclasses.field(default=default, metadata={"help": help, "positional": positional, **rules})
+def option(default: T, help: str, **rules: Any) -> T:
+    """Declare a field of an `Options` class. `rules` are the fields of `Option` that have a default."""
+    return dataclasses.field(default=default, metadata={"help": help, **rules})
 
 
 @dataclass(frozen=True)
@@ -44,12 +32,12 @@ class Option:
     optional: bool
     default: object
     help: str
-    positional: bool
-    choices: tuple[str, ...]
-    unlisted: tuple[str, ...]  # taken, but not offered
-    minimum: float | None
-    maximum: float | None
-    above: float | None
+    positional: bool = False
+    choices: tuple[str, ...] = ()
+    unlisted: tuple[str, ...] = ()  # taken, but not offered
+    minimum: float | None = None
+    maximum: float | None = None
+    above: float | None = None  # unlike the other two bounds, not itself allowed
 
     @property
     def flag(self) -> str:
@@ -77,7 +65,7 @@ class Option:
             raise UserError(f"{self.flag} must be {_KINDS[self.kind]}, not {given!r}.")
         if self.choices:
             value = str(value).strip().lower()
-            if value not in self.choices + self.unlisted:
+            if value not in (*self.choices, *self.unlisted):
                 raise UserError(f"{self.flag} must be one of {', '.join(self.choices)}, not {given!r}.")
         if isinstance(value, int | float):
             if self.minimum is not None and value < self.minimum:
@@ -112,11 +100,6 @@ def _parse(value: object, kind: type) -> object:
     return number
 
 
-def options_of(section: type) -> dict[str, Option]:
-    return _options_of(section)
-
-
-@cache
 def _options_of(section: type) -> dict[str, Option]:
     found = {}
     hints = typing.get_type_hints(section)
@@ -131,6 +114,9 @@ def _options_of(section: type) -> dict[str, Option]:
             **field.metadata,
         )
     return found
+
+
+options_of: Callable[[type], dict[str, Option]] = cache(_options_of)
 
 
 @dataclass(frozen=True, kw_only=True)

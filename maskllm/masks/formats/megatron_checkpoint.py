@@ -1,5 +1,6 @@
 """The masks in a Megatron-LM checkpoint of a Llama-shaped model, on any number of ranks and stages."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -64,7 +65,7 @@ def _iteration(path: Path) -> Path:
     if not (path / LATEST).is_file():
         return path
     raw = (path / LATEST).read_bytes()
-    latest = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip().lower()
+    latest = raw.decode(json.detect_encoding(raw)).strip().lower()
     return path / (latest if latest == "release" else f"iter_{int(latest):07d}")
 
 
