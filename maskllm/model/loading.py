@@ -22,6 +22,7 @@ from maskllm.io.files import read_json
 from maskllm.io.progress import progress_bar
 from maskllm.io.storage import Location, is_url
 from maskllm.model.adapters import merge_adapter
+from maskllm.model.host import loading_within_memory
 from maskllm.model.stored_weights import require_plain_weights, source_folder, stored_tensors
 
 log = logging.getLogger(__name__)
@@ -135,7 +136,7 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
 
 
 def load_model(options: ModelOptions) -> PreTrainedModel:
-    """The model on the CPU, in evaluation mode. In its stored dtype the weights are mapped, not copied."""
+    """The model on the CPU, in evaluation mode. Its weights are mapped, or else copied as `host` has room."""
     source, config = model_source(options.model), load_config(options)
     base = _base_source(source)
     weights_source(base)
@@ -176,7 +177,7 @@ def _loaded(
     """The model as each class that finds all its weights in the files. There is at least one."""
     faults, classes = [], _auto_classes(config)
     for kind in classes:
-        with explaining_failure("weights", options.model):
+        with explaining_failure("weights", options.model), loading_within_memory():
             model, info = kind.from_pretrained(
                 source,
                 revision=revision or "main",
