@@ -60,23 +60,25 @@ def candidates(options: EvalOptions) -> list[Candidate]:
 
 
 @contextmanager
-def running(options: EvalOptions, candidate: Candidate, device: torch.device) -> Iterator[tuple[Any, str]]:
+def running(
+    options: EvalOptions, candidate: Candidate, device: torch.device, by_blocks: bool = False
+) -> Iterator[tuple[Any, str]]:
     """The model on `device`, and the method of its rounding if it is a baseline."""
     model: Any = load_model(replace(options, model=candidate.model))
     if is_packed(model.config) and (candidate.mask is not None or device.type == "cpu"):
         log.info("%s is unpacked to be scored, so no 2:4 kernel runs.", candidate.model)
         _unpack_to_score(model)
-    if candidate.mask is not None:
-        apply_with_weights(model, candidate.mask, run_weights(candidate.mask_name, candidate.mask, model))
+    weights = {} if candidate.mask is None else run_weights(candidate.mask_name, candidate.mask, model)
     if is_packed(model.config):
         log.info("%s runs on %s.", candidate.model, kernel_name(device, model.dtype))
     method = ""
     with ExitStack() as stack:
-        if is_packed(model.config) or fits(model, device):
-            model.to(device)
-        else:
-            log.info("%s is larger than the GPU, so it goes there a block at a time.", candidate.model)
-            stack.enter_context(placed(model, device))
+        if by_blocks := by_blocks or not fits(model, device):
+            log.info("The GPU has no room for %s, so it goes there a block at a time.", candidate.model)
+        if by_blocks or device.type != "cpu":
+            stack.enter_context(placed(model, device, by_blocks))
+        if candidate.mask is not None:
+            apply_with_weights(model, candidate.mask, weights)
         if options.dtype == "auto":
             stack.enter_context(fast_dtype(model))
         if candidate.baseline:

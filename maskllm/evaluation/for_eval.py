@@ -28,6 +28,7 @@ from maskllm.inference.replies import Prompt, Reply
 from maskllm.inference.transformers_engine import InMemory
 from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import max_positions, pick_device
+from maskllm.model.placement import fits, goes_by_blocks
 from maskllm.report.decision import TAUGHT, Decision
 
 log = logging.getLogger(__name__)
@@ -130,6 +131,10 @@ class _Work:
                     fp8 = ModelRow(replace(dense.candidate, baseline="fp8"))
                     with rounded(layers := prunable_layers(reference), baseline_rounding("fp8", layers)):
                         self._answer(fp8, reference)
+                if not (self.task and (goes_by_blocks(reference) or fits(reference, self.device))):
+                    stack.close()  # the others need its room more: they write too, and are often several
+                    again = running(self.options, dense.candidate, self.device, by_blocks=True)
+                    reference = stack.enter_context(again)[0] if self.task else None
             for row in self.rows:
                 if row.candidate.model in self.inputs and (not row.replies or self.task or self.harness):
                     fill(row)

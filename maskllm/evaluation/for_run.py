@@ -20,7 +20,6 @@ from maskllm.evaluation.rounding import Rounding, baseline_rounding, packed_roun
 from maskllm.evaluation.uncertainty import small_test_warning
 from maskllm.inference.transformers_engine import InMemory
 from maskllm.model.layers import Layer, prunable_layers
-from maskllm.model.placement import goes_by_blocks
 from maskllm.model.precision import fast_dtype
 from maskllm.model.weight_format import WeightFormat
 from maskllm.report.decision import TAUGHT, Decision
@@ -48,12 +47,10 @@ class RunComparison:
         self.comparison = Comparison(config, self.dense)
         self.rows: dict[str, ModelRow] = {}  # by format
         self.choices: list[ServingChoice] = []
-        self._reply_tokens, self._too_large = 0, False
+        self._reply_tokens = 0
 
     def add_dense(self, model: Any) -> None:
-        # Replies need causal attention. Each of their tokens would also copy a large model to the GPU anew.
-        self._too_large = goes_by_blocks(model)
-        if not (self.splits.test.prompted or self._too_large):
+        if not self.splits.test.prompted:  # replies need causal attention
             self._choose_prompts(model)
         layers = prunable_layers(model)
         with fast_dtype(model):
@@ -124,8 +121,6 @@ class RunComparison:
                 "Only targets were scored, after prompts that attend both ways. No replies were judged: "
                 "`maskllm serve` and `eval --prompts` read prompts from left to right."
             )
-        elif self._too_large:
-            found.append("The model is larger than one GPU, so no replies were judged. Use `maskllm eval`.")
         elif self.tokenizer.chat_template and not any(prompt.has_end for prompt in self.comparison.prompts):
             found.append("The test split has no chats, so judge this model's answers with `eval --prompts`.")
         return [warning for warning in found if warning]

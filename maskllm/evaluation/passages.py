@@ -16,9 +16,11 @@ from maskllm.evaluation.tokens import encode
 from maskllm.evaluation.windows import Window, sliding_windows
 from maskllm.model.attention import changing_lengths
 from maskllm.model.checks import fit_samples
+from maskllm.model.placement import spare_bytes
 
 # Tokens in one forward pass. Their logits are most of the memory, and a CPU gains nothing from more.
 BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+LOGIT_COPIES = 6  # of both models and of a soft cap, and as much again for all else
 
 
 class Passage(NamedTuple):
@@ -48,6 +50,9 @@ class Task:
 
     def score(self, model: Any, reference: Any = None) -> Score:
         tokens = BATCH_TOKENS.get(model.device.type, BATCH_TOKENS["cuda"])
+        logits = model.config.get_text_config().vocab_size * model.dtype.itemsize
+        while tokens > 1 and LOGIT_COPIES * tokens * logits > spare_bytes(model.device):
+            tokens //= 2
         with changing_lengths() if self.samples is None else nullcontext():  # samples have one length
             return score(model, self.batches(tokens), self.windows, reference)
 

@@ -1,7 +1,7 @@
 """The one loop that scores a model on batches of tokens."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from maskllm.errors import UserError
 from maskllm.evaluation.uncertainty import exp
 from maskllm.io.progress import progress_bar
 from maskllm.model.checks import require_known_tokens
-from maskllm.model.placement import blocks_run_ahead, goes_by_blocks
+from maskllm.model.placement import blocks_run_ahead
 
 LOGIT_ROWS = 512  # widened to float32 at a time
 
@@ -45,17 +45,14 @@ def score(model: Any, batches: Iterable[Batch], windows: int, reference: Any = N
     """`windows` is the number of rows in `batches`. Each label is scored given the tokens before it."""
     sums: list[WindowSums] = []
     right = last_right = 0
+    models = list(filter(None, [model, reference]))
+    known = (require_known_tokens(model, batch) for batch in batches)
     with ExitStack() as stack:
-        for each in filter(None, [model, reference]):
+        for each in models:
             stack.callback(each.train, each.training)
             each.eval()
-            if goes_by_blocks(each):
-                batches = list(batches)
-                require_known_tokens(model, torch.stack([batch.input_ids.max() for batch in batches]))
-                stack.enter_context(blocks_run_ahead(each, list(map(_read_part, batches))))
         bar: Any = stack.enter_context(progress_bar(total=windows, desc="Scoring", unit="window"))
-        for batch in batches:
-            require_known_tokens(model, batch.input_ids)
+        for batch in stack.enter_context(closing(blocks_run_ahead(models, known, _read_part))):
             batch = batch.to(model.device)
             scored = batch.labels[:, 1:] != IGNORED
             totals, hits = _score_batch(model, reference, batch, scored)

@@ -16,7 +16,7 @@ from maskllm.io.progress import progress_bar
 from maskllm.model.attention import changing_lengths
 from maskllm.model.attention_sizes import cached_values
 from maskllm.model.loading import max_positions
-from maskllm.model.placement import gpu_capacity
+from maskllm.model.placement import goes_by_blocks, gpu_capacity, held_by_blocks, placed, size_of, spare_bytes
 from maskllm.model.precision import fast_dtype
 
 # Prompt and reply tokens in one batch. They set the size of the attention cache.
@@ -27,7 +27,7 @@ class InMemory:
     name = "transformers"
 
     def __init__(self, model: Any, tokenizer: Any, alone: bool = False) -> None:
-        """A model that is `alone` on its device takes larger batches, and the device's fastest dtype."""
+        """A model that is `alone` on its device counts on all of its memory, and takes its fastest dtype."""
         self._model, self._tokenizer, self._alone = model, tokenizer, alone
 
     def __call__(self, prompts: Sequence[Prompt], limit: int, how: Decoding = GREEDY) -> list[Reply]:
@@ -49,7 +49,7 @@ class InMemory:
         with bar, precision, changing_lengths(), _generating(model, settings, how.seed):
             while waiting:
                 room = rooms[waiting[0]]
-                size = self._batch_size(len(prompts[waiting[0]].ids) + room)
+                size = self._batch_size(len(prompts[waiting[0]].ids), room)
                 # A batch stops when its longest prompt runs out of positions, so that goes with its equals.
                 batch = [index for index in waiting[:size] if rooms[index] == room]
                 del waiting[: len(batch)]
@@ -62,14 +62,34 @@ class InMemory:
         self._model = None
         torch.cuda.empty_cache()
 
-    def _batch_size(self, tokens: int) -> int:
+    def _batch_size(self, prompt: int, reply: int) -> int:
         """From the GPU's size and not from what is free, so that a resumed run makes the same batches."""
-        model, config = self._model, self._model.config.get_text_config()
-        if not self._alone or model.device.type != "cuda":
-            return max(1, BATCH_TOKENS.get(model.device.type, BATCH_TOKENS["cuda"]) // tokens)
-        row = tokens * (cached_values(config) * model.dtype.itemsize + 64 * config.hidden_size)
-        room = 0.6 * (gpu_capacity(model.device) - model.get_memory_footprint())
-        return int(max(1, min(MOST_AT_ONCE, room // (row + 32 * config.vocab_size))))
+        model, device = self._model, self._model.device
+        if device.type != "cuda" or not (self._alone or goes_by_blocks(model)):
+            return max(1, BATCH_TOKENS.get(device.type, BATCH_TOKENS["cuda"]) // (prompt + reply))
+        held = held_by_blocks(model) if goes_by_blocks(model) else size_of(model)
+        spare = gpu_capacity(device) - held if self._alone else spare_bytes(device) - held
+        return rows_at_once(model.config, model.dtype.itemsize, spare, prompt, reply)
+
+
+class ByBlocks(InMemory):
+    """For a model that is larger than its GPU. Each new token takes all the blocks there once."""
+
+    def __init__(self, model: Any, tokenizer: Any, device: torch.device) -> None:
+        super().__init__(model, tokenizer, alone=True)
+        self._device = device
+
+    def __call__(self, prompts: Sequence[Prompt], limit: int, how: Decoding = GREEDY) -> list[Reply]:
+        with placed(self._model, self._device, by_blocks=True):
+            return super().__call__(prompts, limit, how)
+
+
+def rows_at_once(model_config: Any, itemsize: int, spare: float, prompt: int, reply: int) -> int:
+    """How many replies are written together in the `spare` bytes that the weights leave."""
+    config, tokens = model_config.get_text_config(), prompt + reply
+    read = max(prompt, tokens // 2)  # in one pass: the prompts, or all tokens of the half that goes on
+    row = tokens * cached_values(config) * itemsize + read * 64 * config.hidden_size
+    return int(max(1, min(MOST_AT_ONCE, 0.6 * spare // (row + 32 * config.vocab_size))))
 
 
 def _continue(

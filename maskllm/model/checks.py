@@ -38,8 +38,9 @@ def fit_splits(model: Any, splits: Splits) -> Splits:
     return replace(splits, train=train, validation=validation, test=test)
 
 
-def require_known_tokens(model: Any, input_ids: Tensor) -> None:
-    require_token_below(int(input_ids.max()), _vocabulary(model))
+def require_known_tokens(model: Any, batch: Batch) -> Batch:
+    require_token_below(int(batch.input_ids.max()), _vocabulary(model))
+    return batch
 
 
 def require_gradients(model: Any) -> None:

@@ -88,7 +88,8 @@ def test_a_model_that_goes_to_its_device_by_blocks_gets_the_same_scores(
     visits, visit = [], placement._Visiting.on_device
     monkeypatch.setattr(placement._Visiting, "on_device", lambda self: visits.append(self) or visit(self))
     by_blocks = maskllm.run(**settings, out=tmp_path / "blocks")
-    assert len(visits) <= 3 * (3 + len(whole.choices))  # each block once a score, and the first to look at it
+    passes = 3 + len(whole.choices) + 2 * whole.reply_tokens  # one a score, and one for each new token
+    assert 2 * whole.reply_tokens < len(visits) <= 3 * passes  # each block, and the first to look at it
     assert by_blocks.perplexity == pytest.approx(whole.perplexity, rel=1e-5)
     assert [x.perplexity for x in by_blocks.choices] == pytest.approx(
         [x.perplexity for x in whole.choices], 1e-5
@@ -97,6 +98,9 @@ def test_a_model_that_goes_to_its_device_by_blocks_gets_the_same_scores(
         contents(tmp_path / "blocks/model")["model.safetensors"]
         == contents(tmp_path / "whole/model")["model.safetensors"]
     )
-    assert whole.replies and not by_blocks.replies and "larger than one GPU" in " ".join(by_blocks.notes)
+    assert whole.replies and (by_blocks.replies, by_blocks.decision.outcome) == (
+        whole.replies,
+        whole.decision.outcome,
+    )
     for found, row in zip(run_json("eval", *flags)["results"], expected, strict=True):
         assert (found["perplexity"], found["kl"]) == pytest.approx((row["perplexity"], row["kl"]), rel=1e-4)
