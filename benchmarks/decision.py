@@ -25,8 +25,7 @@ from transformers import AutoTokenizer
 
 from maskllm.config.engine import EngineOptions
 from maskllm.evaluation.for_eval import REPLY_TOKENS
-from maskllm.inference.replies import MOST_AT_ONCE
-from maskllm.inference.vllm_engine import _ENVIRONMENT, graph_settings
+from maskllm.inference.vllm_engine import _ENVIRONMENT, batch_settings
 from maskllm.inference.vllm_settings import vllm_arguments
 from maskllm.io.tables import table
 from maskllm.report import RunReport
@@ -64,8 +63,8 @@ def bare_job(models, chats):
     context = max(map(len, prompts)) + REPLY_TOKENS
     engines = [vllm_arguments(EngineOptions(model=model), context, on_cpu=not GPU) for model in models]
     for engine in engines if GPU else ():
-        engine |= {"max_num_seqs": MOST_AT_ONCE, "gpu_memory_utilization": 0.4}
-        engine["compilation_config"] = graph_settings(engine["model"], trust_remote_code=False)
+        options = EngineOptions(model=engine["model"])
+        engine |= batch_settings(options, context, len(prompts), *torch.cuda.mem_get_info())
     return json.dumps({"engines": engines, "prompts": prompts, "reply_tokens": REPLY_TOKENS})
 
 

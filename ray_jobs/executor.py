@@ -92,14 +92,17 @@ class OnRay:
 
         def write(assignment: GenerationJob, parts: range) -> Parts:
             from maskllm.generation.part_writer import PartWriter
+            from maskllm.generation.parts import in_place
             from maskllm.inference.engines import shards
 
             device = self.device(self._options)
             split = shards(assignment.options, device == "cuda")
             options = replace(assignment.options, device=device, tensor_parallel=split)
             most = math.ceil(len(parts) / 8)
+            if most == split == 1 and self._beside:  # spares starting Ray Data, and the workers once more
+                return in_place(assignment, parts)
             engines = self._engines_per_gpu(options, most) if device == "cuda" else 1
-            start = partial(PartWriter, replace(assignment, options=options, alone=engines == 1))
+            start = partial(PartWriter, replace(assignment, options=options))
             return self._in_pool(start, parts, most, whole_nodes=True, gpus=split, sharing=engines)
 
         return generation.run(write)

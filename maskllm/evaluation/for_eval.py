@@ -111,7 +111,8 @@ class _Work:
                 inputs = self.inputs[name]
                 context = max(len(prompt.ids) for prompt in inputs.prompts) + self.reply_tokens
                 context = min(context, max_positions(inputs.config) or context)
-                with closing(open_engine(self.options.section(EngineOptions, model=name), context)) as engine:
+                own = self.options.section(EngineOptions, model=name)
+                with closing(open_engine(own, context, len(inputs.prompts))) as engine:
                     self._add_replies(row, engine(inputs.prompts, self.reply_tokens), engine.name)
 
     def run_models(self) -> ModelRow | None:

@@ -29,7 +29,7 @@ class PartWriter:
         self.job = job
         self.tokenizer: Any = loading.load_tokenizer(job.options)
         self._encoder = Encoder(self.tokenizer)
-        self.engine = open_engine(job.options, job.context, job.alone)
+        self.engine = open_engine(job.options, job.context, job.documents)
 
     def __call__(self, part: int) -> WrittenPart:
         job, seeds = self.job, random.Random(f"{self.job.options.seed} {part}")

@@ -10,16 +10,15 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from maskllm.config.engine import EngineOptions
 from maskllm.errors import UserError
-from maskllm.inference.replies import MOST_AT_ONCE, TextEngine
+from maskllm.inference.engine_sizes import TAKEN, TYPICAL_TOKENS, WORKING_BYTES, EngineSizes
+from maskllm.inference.replies import TextEngine
 from maskllm.inference.transformers_engine import InMemory
-from maskllm.inference.vllm_engine import TAKEN, OnVllm
+from maskllm.inference.vllm_engine import OnVllm
 from maskllm.model import loading
 from maskllm.model.attention_sizes import cached_values, common_key_value_heads
 from maskllm.model.placement import gpu_capacity, gpus_needed
 
 MOST_ENGINES = 4  # on one GPU
-_TYPICAL_TOKENS = 512  # of a sequence that is being written
-_WORKING_BYTES = 3 << 30  # of an engine: its CUDA context, graphs and logits
 
 
 def engine_for(options: EngineOptions, gpu: bool) -> str:
@@ -46,8 +45,8 @@ def _against_vllm(options: EngineOptions) -> str:
     return "" if known else f"vLLM cannot run {config.model_type} models. Give another --model"
 
 
-def open_engine(options: EngineOptions, context: int, alone: bool = True, fp8: bool = False) -> TextEngine:
-    """`context` is the most tokens of a prompt and its reply. Unless `alone`, other engines share the GPU.
+def open_engine(options: EngineOptions, context: int, requests: int, fp8: bool = False) -> TextEngine:
+    """`context` is the most tokens of a prompt and its reply. A call brings up to so many `requests`.
 
     With `fp8`, which needs vLLM, weights are rounded by row and activations by token.
     """
@@ -56,7 +55,7 @@ def open_engine(options: EngineOptions, context: int, alone: bool = True, fp8: b
         require_room(options, gpu_capacity(device))
     if fp8 or engine_for(options, gpu) == "vllm":
         split = options.section(EngineOptions, tensor_parallel=shards(options, gpu))
-        return OnVllm(split, context, 0 if alone else _engine_bytes(options)[1], fp8)
+        return OnVllm(split, context, requests, fp8)
     model: Any = loading.load_model(options)
     return InMemory(model.to(device), loading.load_tokenizer(options), alone=True)
 
@@ -70,28 +69,21 @@ def shards(options: EngineOptions, gpu: bool) -> int:
 
 def typical_cache_bytes(model_config: Any, itemsize: int = 2) -> int:
     """The keys and values of a sequence that is being written. Each new token reads them all."""
-    return _TYPICAL_TOKENS * cached_values(model_config) * itemsize
-
-
-def _engine_bytes(options: EngineOptions) -> tuple[int, int]:
-    """The weights, and the keys and values of a full batch."""
-    model = loading.empty_model(loading.load_config(options), options.trust_remote_code)
-    itemsize = 4 if options.dtype == "float32" else 2
-    return model.num_parameters() * itemsize, MOST_AT_ONCE * typical_cache_bytes(model.config, itemsize)
+    return TYPICAL_TOKENS * cached_values(model_config) * itemsize
 
 
 def engines_per_gpu(options: EngineOptions, free_bytes: float | None = None) -> int:
     """As many as fit with full batches. A small model's GPU would wait for a single engine's Python."""
     if engine_for(options, gpu=True) != "vllm" or shards(options, gpu=True) > 1:
         return 1
-    free = free_bytes or torch.cuda.mem_get_info()[0]
-    return max(1, min(MOST_ENGINES, int(TAKEN * free // (sum(_engine_bytes(options)) + _WORKING_BYTES))))
+    free, sizes = free_bytes or torch.cuda.mem_get_info()[0], EngineSizes.of(options)
+    return max(1, min(MOST_ENGINES, int(TAKEN * free // (sizes.weights + sizes.full_batch + WORKING_BYTES))))
 
 
 def require_room(options: EngineOptions, gpu_bytes: float) -> None:
     if hasattr(loading.load_config(options), "quantization_config"):  # its weights' number is not their size
         return
-    size, gpus = _engine_bytes(options)[0], shards(options, gpu=True)
+    size, gpus = EngineSizes.of(options).weights, shards(options, gpu=True)
     if (needed := gpus_needed(size, gpu_bytes)) > gpus:
         raise UserError(
             f"To write text, the model's {size / 2**30:.1f} GiB of weights must fit {gpus} x "

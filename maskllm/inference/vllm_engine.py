@@ -11,15 +11,16 @@ import transformers
 
 from maskllm.config.engine import EngineOptions
 from maskllm.errors import UserError
+from maskllm.inference.engine_sizes import EngineSizes
 from maskllm.inference.reading import ReplyReader
 from maskllm.inference.replies import GREEDY, MOST_AT_ONCE, Decoding, Prompt, Reply
 from maskllm.inference.turns import end_settings
 from maskllm.inference.vllm_settings import vllm_arguments
 from maskllm.io.progress import progress_bar
 from maskllm.model import loading
+from maskllm.model.placement import gpu_capacity
 from maskllm.model.precision import is_slow
 
-TAKEN = 0.85  # of a GPU's free memory, by all its engines
 # Left alone, vLLM records many small batches as CUDA graphs, and none above 512.
 _GRAPH_SIZES = [1, 4, 16, 32, *range(64, MOST_AT_ONCE + 1, 64)]
 _ENVIRONMENT = {
@@ -32,19 +33,22 @@ _ENVIRONMENT = {
 
 class OnVllm:
     name = "vllm"
+    otherwise = "use --engine transformers"
 
-    def __init__(self, options: EngineOptions, context: int, cache_bytes: int = 0, fp8: bool = False) -> None:
-        """An engine that shares its GPU is given `cache_bytes`: it cannot measure while the others start."""
+    def __init__(
+        self, options: EngineOptions, context: int, requests: int, fp8: bool = False, **changes: Any
+    ) -> None:
+        """A call brings up to so many `requests`. `changes` are arguments of vLLM's own."""
         self._tokenizer, self._settings = loading.load_tokenizer(options), end_settings(options)
         self._before = set(os.environ), torch.get_num_threads()
         os.environ.update(_ENVIRONMENT | dict(os.environ))
         try:
-            self.llm = _start(options, context, cache_bytes, fp8)
+            self.llm = _start(options, context, requests, fp8, changes)
         except UserError:
             raise
         except Exception as error:  # vLLM raises many types, bare assertions among them
             cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
-            raise UserError(f"vLLM did not start. {cause}. Fix it, or use --engine transformers.") from error
+            raise UserError(f"vLLM did not start. {cause}. Fix it, or {self.otherwise}.") from error
 
     def __call__(self, prompts: Sequence[Prompt], limit: int, how: Decoding = GREEDY) -> list[Reply]:
         import vllm
@@ -73,35 +77,49 @@ class OnVllm:
             del os.environ[name]
 
 
-def _start(options: EngineOptions, context: int, cache_bytes: int, fp8: bool) -> Any:
+def _start(options: EngineOptions, context: int, requests: int, fp8: bool, changes: dict[str, Any]) -> Any:
     device = loading.pick_device(options)
-    own: dict[str, Any] = {"max_num_seqs": MOST_AT_ONCE, "quantization": "fp8_per_channel" if fp8 else None}
+    own: dict[str, Any] = {"quantization": "fp8_per_channel" if fp8 else None}
     if device.type == "cpu":
         own["max_num_seqs"] = 128
         if options.dtype == "auto" and is_slow(torch.bfloat16, device):
             own["dtype"] = "float32"
-    else:  # vLLM asks for a share of the whole GPU, and fails if another program holds some of it
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        own["gpu_memory_utilization"] = (cache_bytes or TAKEN * free) / total
-        own["kv_cache_memory_bytes"] = cache_bytes or None
     arguments = vllm_arguments(options, context, device.type == "cpu", **own)
     import vllm
 
     if device.type == "cuda":
-        arguments["compilation_config"] = graph_settings(arguments["model"], options.trust_remote_code)
-    return vllm.LLM(**arguments, disable_log_stats=True)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        arguments |= batch_settings(options, context, requests, min(free, gpu_capacity(device)), total)
+    return vllm.LLM(**arguments | changes, disable_log_stats=True)
 
 
-def graph_settings(source: str, trust_remote_code: bool) -> dict[str, Any]:
-    """A whole-model graph needs a recurrent state for each of `MOST_AT_ONCE` sequences, which may not fit."""
+def batch_settings(
+    options: EngineOptions, context: int, requests: int, free: int, total: int
+) -> dict[str, Any]:
+    """For a GPU with `free` of its `total` bytes, on which other programs may come and go.
+
+    vLLM's own way to size its cache is to measure, and it fails if any of them frees memory meanwhile.
+    """
     from vllm.config import ModelConfig
     from vllm.plugins import load_general_plugins
 
+    sizes = EngineSizes.of(options)
+    cache = sizes.cache(context, requests, free, options.tensor_parallel)
+    settings = {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": cache / total}  # which must be free
+    settings["max_num_seqs"] = at_once = min(requests, MOST_AT_ONCE)
+    graphs = {"cudagraph_capture_sizes": [*(size for size in _GRAPH_SIZES if size < at_once), at_once]}
     load_general_plugins()  # else the config of a packed export is refused
-    model = ModelConfig(source, trust_remote_code=trust_remote_code)
-    by_pieces = {"cudagraph_mode": "PIECEWISE"} if model.is_hybrid or model.is_attention_free else {}
-    return {"cudagraph_capture_sizes": _GRAPH_SIZES} | by_pieces
+    model = ModelConfig(loading.model_source(options.model), trust_remote_code=options.trust_remote_code)
+    if model.is_hybrid or model.is_attention_free:
+        # A whole-model graph needs a recurrent state for each sequence, which may not fit.
+        return settings | {"compilation_config": graphs | {"cudagraph_mode": "PIECEWISE"}}
+    # Compiling and warming up kernels take a minute, which large batches hardly repay. Latent attention
+    # needs the warm-up, which sizes its workspace.
+    return settings | {
+        "compilation_config": graphs | {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        "kernel_config": {"enable_jit_warmup": model.use_mla, "enable_flashinfer_autotune": False},
+    }
 
 
 def _bar(items: Any = None, **settings: Any) -> Any:

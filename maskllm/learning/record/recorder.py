@@ -36,6 +36,7 @@ class Progress:
     best_step: int = 0  # 0: nothing has beaten the prior
     best_loss: float = math.inf  # as `Validation.rank`
     history: list[Event] = field(default_factory=list)
+    replies: list[list[int]] = field(default_factory=list)  # the own ones being learned; prompts as ~id
 
 
 class Recorder:

@@ -15,9 +15,10 @@ from maskllm.config.generate import GenerationOptions
 from maskllm.errors import UserError
 from maskllm.generation.job import GenerationJob
 from maskllm.generation.part_writer import PartWriter
+from maskllm.inference.engine_sizes import GIB, EngineSizes
 from maskllm.inference.engines import engine_for, engines_per_gpu, require_room
 from maskllm.inference.replies import Decoding, Prompt
-from maskllm.inference.vllm_engine import graph_settings
+from maskllm.inference.vllm_engine import batch_settings
 from support.models import tiny_model, tiny_tokenizer
 from support.runs import started
 
@@ -78,7 +79,17 @@ def choices_by_vllm(scratch):
         AutoConfig.for_model(family).save_pretrained(Path(scratch, family))
         engines.append(engine_for(GenerationOptions(model=f"{scratch}/{family}"), gpu=True))
     AutoConfig.for_model("jamba", architectures=["JambaForCausalLM"]).save_pretrained(Path(scratch, "jamba"))
-    return engines, graph_settings(f"{scratch}/jamba", False).get("cudagraph_mode")
+    return engines, on_a_gpu(f"{scratch}/jamba")["compilation_config"]["cudagraph_mode"]
+
+
+def on_a_gpu(model):
+    """The settings, once vLLM's own classes have accepted them."""
+    from vllm.config import CompilationConfig, KernelConfig
+
+    settings = batch_settings(GenerationOptions(model=model), 100, 20, 500 * GIB, 800 * GIB)
+    CompilationConfig(**settings["compilation_config"]), KernelConfig(**settings.get("kernel_config", {}))
+    assert settings["kv_cache_memory_bytes"] < GIB and settings["max_num_seqs"] == 20
+    return settings
 
 
 def graphs_of_a_packed_export(scratch):
@@ -86,14 +97,14 @@ def graphs_of_a_packed_export(scratch):
     entry = {"quant_method": "maskllm", "version": 2, "format": "packed", "head": None, "modules": []}
     config = AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], quantization_config=entry)
     config.save_pretrained(Path(scratch, "packed"))
-    return graph_settings(f"{scratch}/packed", False)
+    return on_a_gpu(f"{scratch}/packed")["compilation_config"]["cudagraph_capture_sizes"]
 
 
 IN_TURN = f"""
 import json, runpy, sys
 sys.path.insert(0, {str(Path(__file__).parents[2])!r})
 tests, (model, scratch) = runpy.run_path({__file__!r}), sys.argv[1:]
-assert list(tests["graphs_of_a_packed_export"](scratch)) == ["cudagraph_capture_sizes"]
+assert tests["graphs_of_a_packed_export"](scratch) == [1, 4, 16, 20]
 found = [tests["observed"](model, "vllm", split) for split in (1, 2)]
 json.dump([found, *tests["choices_by_vllm"](scratch)], open(f"{{scratch}}/found.json", "w"))
 """
@@ -144,3 +155,20 @@ def test_only_engines_with_room_for_full_batches_share_a_gpu(tmp_path, shape, gi
     )
     LlamaConfig(**dict(zip(names, shape, strict=True))).save_pretrained(tmp_path)
     assert engines_per_gpu(GenerationOptions(model=str(tmp_path), **options), gibs << 30) == engines
+
+
+def test_the_cache_is_what_the_requests_can_fill_as_far_as_it_pays_and_fits():
+    small, large = EngineSizes(GIB // 2, 1 << 15), EngineSizes(16 * GIB, 1 << 17)
+    assert large.cache(512, 256, 79 * GIB) == 256 * 512 << 17
+    assert large.cache(512, 256, 79 * GIB, gpus=2) == 256 * 512 << 16
+    assert small.cache(1024, 4096, 79 * GIB) == small.cache(1024, 4096, 139 * GIB) == 8 * GIB
+    assert 40 * GIB < large.cache(1024, 4096, 79 * GIB) < (79 - 16 - 8) * GIB
+    assert 32_768 << 17 < large.cache(32_768, 4096, 22 * GIB) < 6 * GIB  # never less than one request
+    with pytest.raises(UserError, match=r"needs 20.4 GiB on a GPU, and 18.0 GiB are free"):
+        large.cache(32_768, 1, 18 * GIB)
+
+
+def test_a_quantised_model_counts_by_its_files(tmp_path):
+    LlamaConfig(quantization_config={"quant_method": "awq"}).save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(bytes(1000))
+    assert EngineSizes.of(GenerationOptions(model=str(tmp_path))) == (1000, 2 * 2 * 32 * 4096)
