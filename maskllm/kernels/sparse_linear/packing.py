@@ -84,9 +84,9 @@ def pack(weight: Tensor, keep: Tensor | None = None, format: WeightFormat = PACK
     return _encode(weight, join_nibbles(first | second << 2), format)
 
 
-def pack_dense(weight: Tensor) -> PackedWeight:
-    """Round every weight of a matrix to FP8."""
-    return _encode(weight.detach(), None, FP8)
+def pack_dense(weight: Tensor, format: WeightFormat = FP8) -> PackedWeight:
+    """Round every weight of a matrix."""
+    return _encode(weight.detach(), None, format)
 
 
 def unpack(weight: PackedWeight) -> Tensor:
