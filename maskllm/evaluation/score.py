@@ -12,6 +12,7 @@ from maskllm.data import IGNORED, Batch
 from maskllm.errors import UserError
 from maskllm.evaluation.uncertainty import exp
 from maskllm.io.progress import progress_bar
+from maskllm.model.attributes import evaluating
 from maskllm.model.checks import require_known_tokens
 from maskllm.model.placement import blocks_run_ahead
 
@@ -40,7 +41,6 @@ class Score:
     by_window: tuple[WindowSums, ...] = field(default=(), repr=False, compare=False)
 
 
-@torch.no_grad()
 def score(model: Any, batches: Iterable[Batch], windows: int, reference: Any = None) -> Score:
     """`windows` is the number of rows in `batches`. Each label is scored given the tokens before it."""
     sums: list[WindowSums] = []
@@ -49,8 +49,7 @@ def score(model: Any, batches: Iterable[Batch], windows: int, reference: Any = N
     known = (require_known_tokens(model, batch) for batch in batches)
     with ExitStack() as stack:
         for each in models:
-            stack.callback(each.train, each.training)
-            each.eval()
+            stack.enter_context(evaluating(each))
         bar: Any = stack.enter_context(progress_bar(total=windows, desc="Scoring", unit="window"))
         for batch in stack.enter_context(closing(blocks_run_ahead(models, known, _read_part))):
             batch = batch.to(model.device)

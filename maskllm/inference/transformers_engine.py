@@ -15,6 +15,7 @@ from maskllm.inference.replies import GREEDY, MOST_AT_ONCE, Decoding, Prompt, Re
 from maskllm.io.progress import progress_bar
 from maskllm.model.attention import changing_lengths
 from maskllm.model.attention_sizes import cached_values
+from maskllm.model.attributes import evaluating, holding
 from maskllm.model.loading import max_positions
 from maskllm.model.placement import goes_by_blocks, gpu_capacity, held_by_blocks, placed, size_of, spare_bytes
 from maskllm.model.precision import fast_dtype
@@ -123,14 +124,9 @@ def _continue(
 @contextmanager
 def _generating(model: Any, settings: GenerationConfig, seed: int) -> Iterator[None]:
     """Afterwards the model has its own settings and mode again, and torch its random state."""
-    own, training = model.generation_config, model.training
     gpus = [model.device] if model.device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
+    with torch.random.fork_rng(gpus), evaluating(model), holding(model, "generation_config", settings):
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             torch.cuda.default_generators[gpu.index].manual_seed(seed)
-        model.eval().generation_config = settings
-        try:
-            yield
-        finally:
-            model.train(training).generation_config = own
+        yield

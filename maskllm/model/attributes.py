@@ -1,7 +1,10 @@
-"""Changing one attribute of a module or a tensor for a while."""
+"""Changing attributes of a module or a tensor for a while."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
 
 
 @contextmanager
@@ -14,3 +17,14 @@ def holding(owner: object, name: str, value: object) -> Iterator[None]:
     finally:
         del vars(owner)[name]
         vars(owner).update(before)
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """In evaluation mode, with no gradients, and with no router's loss, which takes only a padding mask."""
+    with ExitStack() as stack, torch.no_grad():
+        stack.callback(model.train, model.training)
+        for config in (model.eval().config, model.config.get_text_config()):
+            if getattr(config, "output_router_logits", False):
+                stack.enter_context(holding(config, "output_router_logits", False))
+        yield

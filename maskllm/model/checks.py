@@ -6,7 +6,7 @@ They run the model on a few tokens and watch what it does, so they hold for any 
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from maskllm.data import Batch, Samples, Splits
 from maskllm.data.samples.segments import KnownTokens, OneExamplePerRow, require_token_below
 from maskllm.errors import UserError
+from maskllm.model.attributes import evaluating
 from maskllm.model.layers import StopForward, decoder_blocks, text_decoder
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ def require_known_tokens(model: Any, batch: Batch) -> Batch:
 
 
 def require_gradients(model: Any) -> None:
-    with _evaluating(model):
+    with evaluating(model):
         if _input_gradient(model, lambda: _logits(model)(_rows(model, slice(0))[:1, :2])) is None:
             raise UserError(
                 f"{type(model).__name__} gives no gradients in evaluation mode, and learning needs them. "
@@ -54,7 +55,7 @@ def require_gradients(model: Any) -> None:
 
 def _fit(model: Any, parts: list[Samples]) -> list[Samples]:
     if not model.get_input_embeddings().weight.is_meta:
-        with _evaluating(model):
+        with evaluating(model):
             _require_causal(model)
             _require_window(model, parts[0].seq_len)
             if parts[0].prompted:
@@ -71,17 +72,6 @@ def _fit(model: Any, parts: list[Samples]) -> list[Samples]:
 def _vocabulary(model: Any) -> int:
     rows = len(model.get_input_embeddings().weight)
     return min(rows, getattr(model.get_output_embeddings(), "out_features", rows))
-
-
-@contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    training = model.training
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        model.train(training)
 
 
 def _rows(model: Any, changed: slice) -> Tensor:
@@ -156,7 +146,7 @@ def _sees(
 
     def outputs(part: nn.Module, ids: Tensor) -> Any:
         found = part(**Batch(ids, ids, positions, last_visible).to(ids.device).inputs())
-        return getattr(found, "logits", found[0]).float()  # a router's loss may come before the logits
+        return found[0].float()
 
     for run in (partial(outputs, model), partial(outputs, text_decoder(model))):
         yield _depends(model, run, run(_rows(model, changed)), watched, changed)

@@ -6,6 +6,7 @@ import torch
 from maskllm import UserError
 from maskllm.config.data import DataOptions
 from maskllm.data import IGNORED, open_samples, open_splits, token_samples
+from maskllm.evaluation import perplexity
 from maskllm.model import loading
 from maskllm.model.checks import fit_samples, fit_splits
 from maskllm.model.head import Head
@@ -97,9 +98,12 @@ def test_the_longest_window_is_found_whatever_the_config_calls_it():
             fit_samples(model, token_samples([5] * 256, 256))
 
 
-def test_a_routers_loss_is_not_taken_for_the_logits(pairs, tokenizer):
+@pytest.mark.parametrize("objective", ["causal", "prefix"])
+def test_a_routers_loss_changes_nothing(pairs, tokenizer, objective):
     model = tiny_model("mixtral", output_router_logits=True)  # as a fine-tune's config often has it
-    assert fit_samples(model, open_samples(DataOptions(data=[pairs]), tokenizer, 64)).packed
+    samples = fit_samples(model, open_samples(DataOptions(data=[pairs], objective=objective), tokenizer, 64))
+    assert samples.packed and perplexity(model, samples, 2) == perplexity(tiny_model("mixtral"), samples, 2)
+    assert model.config.output_router_logits
 
 
 def test_a_model_that_sees_later_tokens_is_refused():
