@@ -165,3 +165,5 @@ def _doubts(
     by_place = sum(pair.by_place for pair in chosen)
     if by_place > MOST_BY_PLACE * len(chosen) and 100 * by_place / len(judged) > margin:
         yield "The judge mostly chose a reply by its place, so it cannot tell them apart. Use a stronger one."
+    if 100 * sum(pair.blind for pair in judged) / len(judged) > margin:
+        yield "The judge mostly found ties, and does not prefer a reply to an empty one. Use a stronger one."

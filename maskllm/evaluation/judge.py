@@ -26,11 +26,13 @@ Reply B: {b}
 End with [[A]] or [[B]] for the better reply, or with [[C]] if neither is better."""
 _CHOICE = re.compile(r"\[\[([ABC])\]\]|\A\W*([ABC])\W*\Z")
 _FOR_FIRST = {"A": 1, "B": -1, "C": 0}
+CONTROLS = 16  # pairs whose answer is known, for a judge that mostly finds a tie
 
 
 class Judgement(NamedTuple):
     preference: int  # 1 if both orders favour the sparse reply, -1 if both favour the dense one, else 0
     by_place: bool = False  # both orders favour the same place
+    blind: bool = False  # a tie, from a judge that cannot tell a reply from none either
 
 
 def require_judge(options: DecisionOptions) -> None:
@@ -43,6 +45,15 @@ def judgements(
     options: DecisionOptions, cases: Sequence[tuple[Prompt, Reply, Reply]]
 ) -> list[Judgement | None]:
     """For each prompt with its dense and sparse reply. None where the judge failed or made no choice."""
+    found = _asked(options, cases)
+    controls = [(prompt, dense, Reply([], "", True)) for prompt, dense, _ in cases if dense.shown.strip()]
+    controls = controls[:CONTROLS] if 2 * found.count(Judgement(0)) > len(found) else []
+    if controls and 2 * _asked(options, controls).count(Judgement(-1)) <= len(controls):
+        return [Judgement(0, blind=True) if each == Judgement(0) else each for each in found]
+    return found
+
+
+def _asked(options: DecisionOptions, cases: Sequence[tuple[Prompt, Reply, Reply]]) -> list[Judgement | None]:
     questions = [
         _question(prompt, *order)
         for prompt, dense, sparse in cases

@@ -22,6 +22,7 @@ class Pair:
     scores: tuple[float, float] = (0, 0)  # of the dense reply and of the sparse one
     by_place: bool = False  # the judge chose whichever reply stood in one place
     judge_failed: bool = False
+    blind: bool = False  # the judge found a tie, and also finds one between a reply and none
 
     @property
     def failed(self) -> bool:
@@ -106,5 +107,6 @@ def scored(pairs: Sequence[Pair], grader: Grader, options: DecisionOptions) -> l
             found[n] = replace(pairs[n], metric="same_answer", scores=(1, 0), judge_failed=True)
         else:
             lead = judged.preference / 2
-            found[n] = replace(found[n], scores=(0.5 - lead, 0.5 + lead), by_place=judged.by_place)
+            scores = 0.5 - lead, 0.5 + lead
+            found[n] = replace(found[n], scores=scores, by_place=judged.by_place, blind=judged.blind)
     return found

@@ -123,7 +123,8 @@ def test_a_few_short_answers_do_not_stand_for_a_log_of_free_text(decide):
 
 def test_a_judge_is_asked_in_both_orders(decide):
     def fair(question):
-        a, b = ("rubbish" in part for part in question.split("Reply A:")[1].split("Reply B:"))
+        parts = question.split("Reply A:")[1].split("Reply B:")
+        a, b = ("rubbish" in part or '""' in part for part in parts)
         return f"Thinking of [[A]]... [[{'C' if a == b else 'B' if a else 'A'}]]"
 
     def half_rubbish(n):
@@ -137,6 +138,8 @@ def test_a_judge_is_asked_in_both_orders(decide):
         "model_judged",
         0,
     )
+    blind = decide(ESSAY.format, half_rubbish, judge=lambda _: "[[C]]")
+    assert blind["outcome"] == "undecided" and "an empty one" in blind["reasons"]
     silent = decide(ESSAY.format, half_rubbish, judge=lambda _: None)
     assert (silent["outcome"], silent["failed_requests"]) == ("undecided", 50)
 
