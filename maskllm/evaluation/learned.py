@@ -5,13 +5,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from maskllm.data import LearnedPrompts
 from maskllm.errors import UserError
 from maskllm.inference.prompts import asked
 from maskllm.inference.replies import Prompt
+from maskllm.io.files import cache_folder
 from maskllm.io.storage import Location, is_url
 from maskllm.report.card import RUN_MARK
 from maskllm.report.decision import TAUGHT
@@ -74,6 +74,4 @@ def _existing(files: Iterable[Location]) -> Iterator[Location]:
 
 
 def _pointer(run_id: str) -> Location:
-    return Location(
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskllm/runs" / run_id
-    )
+    return Location(cache_folder() / "runs" / run_id)

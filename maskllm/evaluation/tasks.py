@@ -171,8 +171,7 @@ def _lambada(options: EvalOptions, tokenizer: Tokenizer, window: int) -> Task:
 
 def _read(options: EvalOptions, **settings: bool) -> Iterator[Document]:
     """A text file is read no further than it can be scored."""
-    longest = LONGEST_TOKEN * (options.max_tokens + 100) if options.max_tokens else MAX_CHARACTERS + 1
-    return read_documents(options, longest=min(longest, MAX_CHARACTERS + 1), **settings)
+    return read_documents(options, longest=MAX_CHARACTERS + 1, **settings)
 
 
 def _running_text(options: EvalOptions, documents: Iterator[Document]) -> Iterator[str]:
