@@ -10,6 +10,6 @@ from maskllm.config.schema import option
 class EngineOptions(TensorParallelOptions, ModelOptions):
     engine: str = option(
         "auto",
-        "What generates text. auto takes vLLM on a GPU if it is installed, and transformers elsewhere.",
+        "What runs the model. auto takes vLLM if it is installed; on a CPU, only to serve.",
         choices=("auto", "vllm", "transformers"),
     )

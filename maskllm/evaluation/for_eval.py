@@ -22,7 +22,7 @@ from maskllm.evaluation.pairs import conversations_of
 from maskllm.evaluation.passages import Passage, Task, passage_task
 from maskllm.evaluation.rounding import baseline_rounding, rounded
 from maskllm.evaluation.uncertainty import FEW_PROMPTS, small_test_warning
-from maskllm.inference.engines import engine_for, open_engine
+from maskllm.inference.engines import open_engine, takes_vllm
 from maskllm.inference.http_engine import OverHttp, is_server
 from maskllm.inference.replies import Prompt, Reply
 from maskllm.inference.transformers_engine import InMemory
@@ -187,8 +187,7 @@ class _Work:
         pair = [x for x in (self.comparison.dense, self.rows[0]) if x and x.candidate.model in self.inputs]
         return all(
             not (each.mask_name or each.baseline)
-            and engine_for(self.options.section(EngineOptions, model=each.model), self.device.type == "cuda")
-            == "vllm"
+            and takes_vllm(self.options.section(EngineOptions, model=each.model), self.device)
             for each in (x.candidate for x in (row, *pair))
         )
 

@@ -13,7 +13,7 @@ from maskllm.data import Splits
 from maskllm.evaluation.candidates import Candidate, looks_dense
 from maskllm.evaluation.comparison import Comparison, ModelRow
 from maskllm.evaluation.grading import Grader, as_lines
-from maskllm.evaluation.held_out import held_out, with_records
+from maskllm.evaluation.held_out import run_prompts
 from maskllm.evaluation.judge import require_judge
 from maskllm.evaluation.passages import samples_task
 from maskllm.evaluation.rounding import Rounding, baseline_rounding, packed_rounding, rounded
@@ -51,7 +51,8 @@ class RunComparison:
 
     def add_dense(self, model: Any) -> None:
         if not self.splits.test.prompted:  # replies need causal attention
-            self._choose_prompts(model)
+            found = run_prompts(self.config, self.splits, model, self.tokenizer)
+            self.comparison.prompts, self.comparison.conversations, self._reply_tokens = found
         layers = prunable_layers(model)
         with fast_dtype(model):
             self._add(model, "dense", self.dense)
@@ -124,16 +125,6 @@ class RunComparison:
         elif self.tokenizer.chat_template and not any(prompt.has_end for prompt in self.comparison.prompts):
             found.append("The test split has no chats, so judge this model's answers with `eval --prompts`.")
         return [warning for warning in found if warning]
-
-    def _choose_prompts(self, model: Any) -> None:
-        config = self.config
-        files = config.test_data or config.validation_data or config.data or config.prompts
-        labels = bool(config.validation_data or (config.data and not config.answers_prompts))
-        found = held_out(self.splits, model, self.tokenizer, config, labels)
-        prompts, self.comparison.conversations, self._reply_tokens = found
-        if files and any(x.has_end for x in prompts) and (config.scorer or not labels):
-            prompts = with_records(prompts, files, config, self.tokenizer)
-        self.comparison.prompts = prompts
 
     def _add(
         self,

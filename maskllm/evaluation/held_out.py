@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from maskllm.config.decision import DecisionOptions
 from maskllm.config.evaluate import EvalOptions
 from maskllm.config.schema import Options
+from maskllm.config.settled import Settled
 from maskllm.data import Splits
 from maskllm.errors import UserError
 from maskllm.evaluation.grading import Grader
@@ -60,6 +61,16 @@ def held_out(
     tokens = options.reply_tokens or min(tokens, positions // 2)
     openings = [x for x in split_prompts(splits.test, tokenizer, few, positions // 2) if not x.has_end]
     return HeldOutPrompts(prompts + openings, [*conversations, *range(len(openings))], tokens)
+
+
+def run_prompts(config: Settled, splits: Splits, model: Any, tokenizer: Any) -> HeldOutPrompts:
+    """Those of a run's test split, with their records where the decision reads them."""
+    files = config.test_data or config.validation_data or config.data or config.prompts
+    labels = bool(config.validation_data or (config.data and not config.answers_prompts))
+    found = held_out(splits, model, tokenizer, config, labels)
+    if files and any(x.has_end for x in found.prompts) and (config.scorer or not labels):
+        return found._replace(prompts=with_records(found.prompts, files, config, tokenizer))
+    return found
 
 
 def with_records(

@@ -1,5 +1,6 @@
 """Choosing the engine for a model's folder, and how many GPUs or engines it takes."""
 
+import logging
 import math
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,11 +13,13 @@ from maskllm.config.engine import EngineOptions
 from maskllm.errors import UserError
 from maskllm.inference.engine_sizes import TAKEN, TYPICAL_TOKENS, WORKING_BYTES, EngineSizes
 from maskllm.inference.replies import TextEngine
-from maskllm.inference.transformers_engine import InMemory
+from maskllm.inference.transformers_engine import ByBlocks, InMemory
 from maskllm.inference.vllm_engine import OnVllm
 from maskllm.model import loading
 from maskllm.model.attention_sizes import cached_values, common_key_value_heads
-from maskllm.model.placement import gpu_capacity, gpus_needed
+from maskllm.model.placement import fits, gpu_capacity, gpus_needed
+
+log = logging.getLogger(__name__)
 
 MOST_ENGINES = 4  # on one GPU
 
@@ -51,13 +54,22 @@ def open_engine(options: EngineOptions, context: int, requests: int, fp8: bool =
     With `fp8`, which needs vLLM, weights are rounded by row and activations by token.
     """
     device = loading.pick_device(options)
-    if gpu := device.type == "cuda":
-        require_room(options, gpu_capacity(device))
-    if fp8 or engine_for(options, gpu) == "vllm":
-        split = options.section(EngineOptions, tensor_parallel=shards(options, gpu))
+    if fp8 or takes_vllm(options, device):
+        split = options.section(EngineOptions, tensor_parallel=shards(options, device.type == "cuda"))
         return OnVllm(split, context, requests, fp8)
     model: Any = loading.load_model(options)
-    return InMemory(model.to(device), loading.load_tokenizer(options), alone=True)
+    if fits(model, device):
+        return InMemory(model.to(device), loading.load_tokenizer(options), alone=True)
+    log.info("%s is larger than the GPU, so its blocks go there anew for each token.", options.model)
+    return ByBlocks(model, loading.load_tokenizer(options), device)
+
+
+def takes_vllm(options: EngineOptions, device: torch.device) -> bool:
+    if engine_for(options, gpu := device.type == "cuda") != "vllm":
+        return False
+    if gpu:
+        require_room(options, gpu_capacity(device))
+    return not gpu or _fits_gpus(options, gpu_capacity(device))
 
 
 def shards(options: EngineOptions, gpu: bool) -> int:
@@ -80,13 +92,16 @@ def engines_per_gpu(options: EngineOptions, free_bytes: float | None = None) -> 
     return max(1, min(MOST_ENGINES, int(TAKEN * free // (sizes.weights + sizes.full_batch + WORKING_BYTES))))
 
 
+def _fits_gpus(options: EngineOptions, gpu_bytes: float) -> bool:
+    return gpus_needed(EngineSizes.of(options).weights, gpu_bytes) <= shards(options, gpu=True)
+
+
 def require_room(options: EngineOptions, gpu_bytes: float) -> None:
-    if hasattr(loading.load_config(options), "quantization_config"):  # its weights' number is not their size
-        return
-    size, gpus = EngineSizes.of(options).weights, shards(options, gpu=True)
-    if (needed := gpus_needed(size, gpu_bytes)) > gpus:
+    """A model that does not fit goes by blocks, unless the user has asked for vLLM or for several GPUs."""
+    if (options.engine == "vllm" or shards(options, gpu=True) > 1) and not _fits_gpus(options, gpu_bytes):
+        size = EngineSizes.of(options).weights
         raise UserError(
-            f"To write text, the model's {size / 2**30:.1f} GiB of weights must fit {gpus} x "
-            f"{gpu_bytes / 2**30:.1f} GiB of GPU memory, with room to spare. Use vLLM with "
-            f"--tensor-parallel {2 ** math.ceil(math.log2(needed))}, or learn on --data alone."
+            f"For vLLM, the model's {size / 2**30:.1f} GiB of weights must fit {shards(options, gpu=True)} x "
+            f"{gpu_bytes / 2**30:.1f} GiB of GPU memory, with room to spare. Use --tensor-parallel "
+            f"{2 ** math.ceil(math.log2(gpus_needed(size, gpu_bytes)))}, or the slower --engine transformers."
         )

@@ -16,7 +16,7 @@ from maskllm.errors import UserError
 from maskllm.generation.job import GenerationJob
 from maskllm.generation.part_writer import PartWriter
 from maskllm.inference.engine_sizes import GIB, EngineSizes
-from maskllm.inference.engines import engine_for, engines_per_gpu, require_room
+from maskllm.inference.engines import engine_for, engines_per_gpu, require_room, takes_vllm
 from maskllm.inference.replies import Decoding, Prompt
 from maskllm.inference.vllm_engine import batch_settings
 from support.models import tiny_model, tiny_tokenizer
@@ -124,13 +124,17 @@ def test_two_vllm_engines_in_turn_do_the_same_and_vllm_is_asked_only_for_what_it
 
 
 @needs_vllm
-def test_a_model_that_is_larger_than_one_gpu_must_be_split_by_vllm(tmp_path):
+def test_a_model_that_is_larger_than_one_gpu_is_split_by_vllm_or_goes_by_blocks(tmp_path, monkeypatch):
     LlamaConfig(num_key_value_heads=8).save_pretrained(tmp_path)  # 11.1 GiB
     require_room(GenerationOptions(model=str(tmp_path), tensor_parallel=4), 4 << 30)
     # vLLM cuts the eight key/value heads into equal parts, so 6 GPUs count as 2.
-    for options in ({}, {"tensor_parallel": 6}, {"tensor_parallel": 4, "engine": "transformers"}):
-        with pytest.raises(UserError, match="Use vLLM with --tensor-parallel 4"):
+    for options in ({"engine": "vllm"}, {"tensor_parallel": 6}):
+        with pytest.raises(UserError, match="Use --tensor-parallel 4"):
             require_room(GenerationOptions(model=str(tmp_path), **options), 4 << 30)
+    for gibs, split, expected in ((4, 1, False), (4, 4, True), (16, 1, True)):
+        monkeypatch.setattr("maskllm.inference.engines.gpu_capacity", lambda _, size=gibs << 30: size)
+        options = GenerationOptions(model=str(tmp_path), tensor_parallel=split)
+        assert takes_vllm(options, torch.device("cuda")) == expected
 
 
 @needs_vllm
