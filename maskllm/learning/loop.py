@@ -19,6 +19,8 @@ from maskllm.data import Batch, Samples, Splits
 from maskllm.errors import UserError
 from maskllm.io.storage import Location
 from maskllm.kernels.mask_step import kernels_for
+from maskllm.learning.blockwise.journal import Journal
+from maskllm.learning.blockwise.walk import BlockWalk
 from maskllm.learning.costs import GIB
 from maskllm.learning.identity import identity_of
 from maskllm.learning.parallel.ranks import Group
@@ -86,6 +88,14 @@ def learn(
             memory = f", about {plan.memory / GIB:.1f} GiB a GPU" if device.type == "cuda" else ""
             log.info("Learning with %s: %s%s.", how, plan, memory)
         try:
+            if recipe.by_blocks:
+                journal = Journal(checkpoints, identity, host, observe, should_stop)
+                undo.callback(journal.finish_writing)
+                if not (
+                    walk := BlockWalk(model, layers, splits, prior, options, plan, host, journal)
+                ).learn():
+                    raise Interrupted(f"Stopped after {len(journal.history)} blocks.")
+                return walk.result()
             inputs = input_sizes(model, layers, splits.train, device, plan.dtype) if recipe.saliency else {}
             example, workers = splits.train.batch(0, options.batch_size), host if distributed else None
             trainer = Trainer(model, layers, options, plan, device, example, undo, workers)
@@ -128,6 +138,8 @@ def _fingerprints(layers: Sequence[Layer], splits: Splits, prior: Mask) -> dict[
 def _memory_advice(plan: Plan, layers: Sequence[Layer]) -> str:
     if plan.micro_batch > 1:
         return "Set --micro-batch 1."
+    if plan.recipe.by_blocks:
+        return "Use a shorter --seq-len, or more GPUs with --workers."
     if plan.recompute < (blocks := max(layer.block for layer in layers) + 1):
         return f"Raise --recompute, up to {blocks}."
     return "Use more GPUs with --workers and --tensor-parallel, or a shorter --seq-len."

@@ -15,6 +15,7 @@ from maskllm.learning.optim.embeddings import embedding_layers
 from maskllm.learning.plan import learnable, learned_pattern
 from maskllm.learning.recipes import recipe_of
 from maskllm.masks import Mask, changed_weights, load_mask
+from maskllm.model import host
 from maskllm.model.layers import Layer, Selection
 from maskllm.model.loading import pick_device
 from maskllm.oneshot import sparsity_budget
@@ -103,11 +104,12 @@ def one_shot_prior(
 ) -> Prior:
     """A one-shot mask; SparseGPT's comes with its updated weights."""
     weights, update = {}, method == "sparsegpt"
+    total_bytes = sum(layer.weight.nbytes for layer in selection.pruned)
 
     def keep(solution: Solution) -> Tensor:
         if not update:
             return solution.layer.weight
-        weights[solution.layer.name] = solution.weight.to("cpu", solution.layer.weight.dtype)
+        weights[solution.layer.name] = host.kept(solution.weight.to(solution.layer.weight.dtype), total_bytes)
         return weights[solution.layer.name]
 
     settings = options.section(PruneOptions, method=method, update_weights=update)

@@ -83,24 +83,9 @@ def as_cuda_graph(
     work: Callable[[Batch], None], example: Batch, stream: torch.cuda.Stream | None = None
 ) -> Callable[[Batch], None]:
     """Record `work` once and replay it, since a small model otherwise waits for its own launches."""
-    inputs, stream, graph = example.map(torch.clone), stream or torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    torch.cuda.empty_cache()  # a new stream cannot reuse what is cached for another
-    try:
-        with torch.cuda.stream(stream):
-            work(inputs)
-            _forbid_waiting(True)
-            work(inputs)
-    except RuntimeError as error:
-        if "synchronizing" not in str(error):
-            raise
-        _say_once("This model waits for the GPU in its forward pass, so it runs without a CUDA graph.")
+    inputs = example.map(torch.clone)
+    if not (graph := record_graph(functools.partial(work, inputs), stream or torch.cuda.Stream())):
         return work
-    finally:
-        _forbid_waiting(False)
-        torch.cuda.synchronize()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        work(inputs)
 
     def replay(batch: Batch) -> None:
         for name, field in vars(inputs).items():
@@ -109,3 +94,26 @@ def as_cuda_graph(
         graph.replay()
 
     return replay
+
+
+def record_graph(work: Callable[[], None], stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph | None:
+    """It runs `work` twice beforehand. None if that waits for the GPU."""
+    graph = torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    torch.cuda.empty_cache()  # a new stream cannot reuse what is cached for another
+    try:
+        with torch.cuda.stream(stream):
+            work()
+            _forbid_waiting(True)
+            work()
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        _say_once("This model waits for the GPU in its forward pass, so it runs without a CUDA graph.")
+        return None
+    finally:
+        _forbid_waiting(False)
+        torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        work()
+    return graph

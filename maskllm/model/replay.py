@@ -6,7 +6,8 @@ hands to each is recorded.
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from maskllm.data import Batch
 from maskllm.errors import UserError
+from maskllm.model.activations import Activations
 from maskllm.model.attributes import holding
 from maskllm.model.layers import StopForward, decoder_blocks
 from maskllm.model.precision import converted, is_slow
@@ -51,7 +53,7 @@ class Workspace:
     def move(self, value: Any, copy: bool = False) -> Any:
         if isinstance(value, Tensor):
             dtype = self.computed if value.dtype == self.stored else value.dtype
-            return value.to(self.device, dtype, copy=copy)
+            return value.to(self.device, dtype, non_blocking=self.device.type == "cuda", copy=copy)
         # Not dicts: blocks use them to hand state to later blocks, so they must stay the same object.
         return type(value)(map(self.move, value)) if type(value) in (tuple, list) else value
 
@@ -69,52 +71,112 @@ class Workspace:
 
 
 class Replay:
-    """The hidden states of the calibration batches, on their way through the blocks."""
+    """The hidden states of some batches, on their way through the blocks."""
 
-    def __init__(self, model: nn.Module, batches: Iterable[Batch], workspace: Workspace) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Batch],
+        workspace: Workspace,
+        hidden: Activations | None = None,
+    ) -> None:
         self.blocks, self.workspace = decoder_blocks(model), workspace
-        self.hidden: list[Tensor] = []
+        self.hidden = Activations() if hidden is None else hidden
         self.calls: list[dict[int, BlockCall]] = []  # for each batch, by block. Text may skip a block.
         home = next(model.parameters()).device
         self._template = template = _first_output(model, self.blocks[0], home)
         for batch in batches:
-            hidden, calls = _record(model, self.blocks, batch.to(home), template)
-            self.hidden.append(workspace.move(hidden))
-            self.calls.append(calls)
+            first, calls = _record(model, self.blocks, batch.to(home), template)
+            self.hidden.append(workspace.move(first))
+            self.calls.append(_changed(calls, _pinned) if workspace.device.type == "cuda" else calls)
 
-    def run(self, block: int, batch: int) -> tuple[Any, ...]:
-        """The block's hidden states, and whatever else it returns."""
-        if (call := self.calls[batch].get(block)) is None:
-            return (self.hidden[batch],)
-        move = self.workspace.move
-        kwargs = {name: move(value) for name, value in call.kwargs.items()}
-        output = self.blocks[block](self.hidden[batch], *move(call.args), **kwargs)
-        return (output,) if isinstance(output, Tensor) else tuple(output)
+    def fork(self, hidden: Activations) -> Self:
+        """A copy that goes its own way from here, with its states in `hidden`."""
+        twin = copy.copy(self)
+        twin.hidden, twin.calls = hidden, [_changed(calls, _own_copy) for calls in self.calls]
+        for states in self.hidden:
+            hidden.append(states)
+        return twin
 
-    def advance(self, block: int) -> None:
+    def arguments(self, block: int, batch: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What the block takes after its hidden states, on the device."""
+        call, move = self.calls[batch][block], self.workspace.move
+        return move(call.args), {name: move(value) for name, value in call.kwargs.items()}
+
+    def run(
+        self, block: int, batch: int, hidden: Tensor | None = None, forward: Callable[..., Any] | None = None
+    ) -> tuple[Any, ...]:
+        """The block's hidden states, and whatever else it returns. `forward` stands in for the block."""
+        hidden = self.hidden[batch] if hidden is None else hidden
+        if block not in self.calls[batch]:
+            return (hidden,)
+        args, kwargs = self.arguments(block, batch)
+        return outputs_of((forward or self.blocks[block])(hidden, *args, **kwargs))
+
+    @torch.no_grad()
+    def advance(self, block: int, forward: Callable[..., Any] | None = None) -> None:
         """Replace the hidden states by the block's outputs."""
-        for batch, calls in enumerate(self.calls):
-            self.hidden[batch], *extras = self.run(block, batch)
+        extremes = [torch.zeros((), device=self.workspace.device)]
+        for batch, (calls, hidden) in enumerate(zip(self.calls, self.hidden, strict=True)):
+            output, *extras = self.run(block, batch, hidden, forward)
+            self.hidden[batch] = output
+            extremes += output.aminmax()
             if (done := calls.pop(block, None)) and done.extras:
                 real = {id(x): extra for x, extra in zip(done.extras, extras, strict=False) if x is not None}
                 for call in calls.values():
                     call.args = tuple(real.get(id(x), x) for x in call.args)
                     call.kwargs = {name: real.get(id(x), x) for name, x in call.kwargs.items()}
-        self.workspace.require_finite(f"The output of block {block}", *self.hidden)
+        self.workspace.require_finite(f"The output of block {block}", torch.stack(extremes))
+
+    @contextmanager
+    def skipping_blocks(self, output: Callable[[Tensor], Tensor] = lambda given: given) -> Iterator[None]:
+        """No block computes. Each hands on `output` of its input."""
+
+        def stub(hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+            states = output(hidden_states)
+            return states if isinstance(self._template, Tensor) else (states, *self._template[1:])
+
+        with ExitStack() as stubs:
+            for block in self.blocks:
+                stubs.enter_context(holding(block, "forward", stub))
+            yield
 
     @contextmanager
     def in_place_of_blocks(self, model: nn.Module) -> Iterator[None]:
         """Each forward pass of `model` skips its blocks, and goes on from the next batch's hidden states."""
-        waiting, now = iter(self.hidden), list[Tensor]()
-
-        def stub(*_: Any, **__: Any) -> Any:
-            return now[-1] if isinstance(self._template, Tensor) else (now[-1], *self._template[1:])
-
-        with ExitStack() as stubs:
-            stubs.enter_context(model.register_forward_pre_hook(lambda *_: now.append(next(waiting))))
-            for block in self.blocks:
-                stubs.enter_context(holding(block, "forward", stub))
+        waiting, now = iter(self.hidden), deque[Tensor](maxlen=1)
+        hook = model.register_forward_pre_hook(lambda *_: now.append(next(waiting)))
+        with hook, self.skipping_blocks(lambda _: now[0]):
             yield
+
+
+def outputs_of(returned: Any) -> tuple[Any, ...]:
+    """A block returns its hidden states, or a tuple that starts with them."""
+    return (returned,) if isinstance(returned, Tensor) else tuple(returned)
+
+
+def _changed(calls: dict[int, BlockCall], change: Callable[[Any], Any]) -> dict[int, BlockCall]:
+    """What blocks share, they still share afterwards."""
+    made: dict[int, Any] = {}
+
+    def once(value: Any) -> Any:
+        if id(value) not in made:
+            made[id(value)] = type(value)(map(once, value)) if type(value) in (tuple, list) else change(value)
+        return made[id(value)]
+
+    return {
+        block: BlockCall(once(call.args), {k: once(v) for k, v in call.kwargs.items()}, once(call.extras))
+        for block, call in calls.items()
+    }
+
+
+def _pinned(value: Any) -> Any:
+    """So that its copy to the GPU does not wait for the work before it."""
+    return value.contiguous().pin_memory() if isinstance(value, Tensor) and value.is_cpu else value
+
+
+def _own_copy(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, MutableMapping) else value
 
 
 def _first_output(model: nn.Module, block: nn.Module, device: torch.device) -> Any:

@@ -12,6 +12,7 @@ from maskllm.data import Samples
 from maskllm.errors import UserError
 from maskllm.io.progress import progress_bar
 from maskllm.masks import Mask
+from maskllm.model import host
 from maskllm.model.layers import Layer, Selection, decoder_blocks, select_layers
 from maskllm.model.patterns import parse_pattern
 from maskllm.model.replay import Replay, Workspace
@@ -51,6 +52,8 @@ def prune(
 
     SparseGPT picks the same mask whether or not its update is kept.
     """
+
+    host.make_writable(model)
 
     def keep(solution: Solution) -> Tensor:
         weight = solution.layer.weight
@@ -109,6 +112,7 @@ def solve_layers(
     blocks = decoder_blocks(model)[: layers[-1].block + 1]
     for index, block in enumerate(progress_bar(blocks, desc=options.method, unit="block")):
         own = [layer for layer in layers if layer.block == index]
+        host.read_ahead(blocks[min(index + 1, len(blocks) - 1)])
         with workspace.scratch_copy(block):
             moments = collect(replay, index, own, options.method == "sparsegpt") if replay and own else {}
             solutions = solve_block(own, moments, options, workspace)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ def input_sizes(
     model: Any, layers: Sequence[Layer], samples: Samples, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """By weight name, norms [in] or [experts, in] on the CPU; none if the blocks cannot be run one by one."""
-    workspace, sizes = Workspace.of(layers[0].weight.dtype, device, dtype), {}
+    workspace, sizes = Workspace.of(layers[0].weight.dtype, device, dtype), dict[str, Tensor]()
     batches = (samples.batch(index, 1) for index in range(min(WINDOWS, len(samples))))
     try:
         replay = Replay(model.eval(), batches, workspace)
@@ -64,21 +65,34 @@ def input_sizes(
     for index, block in enumerate(decoder_blocks(model)[: layers[-1].block + 1]):
         own = [layer for layer in layers if layer.block == index]
         with workspace.scratch_copy(block):
-            moments = collect(replay, index, own, full=False) if own else {}
+            sizes |= {name: input_norms(x) for name, x in input_squares(replay, index, own).items()}
             replay.advance(index)
-        for layer in own:
-            norms = torch.ones(*layer.weight.shape[:-2], layer.inputs)  # for an expert that saw no token
-            for expert, row in enumerate(norms.view(-1, layer.inputs)):
-                if seen := moments.get((layer.name, expert)):
-                    row.copy_(seen.sums.sqrt())
-            sizes[layer.name] = norms
     return sizes
 
 
-def collect(replay: Replay, block: int, layers: list[Layer], full: bool) -> dict[Key, Moments]:
-    """Run the block on every batch. Layers with one input (q, k and v, say) share one `Moments`.
+def input_squares(replay: Replay, block: int, layers: list[Layer], batches: int = 0) -> dict[str, Tensor]:
+    """By weight name, each input's sum of squares: [in] or [experts, in], on the device."""
+    moments, squares = collect(replay, block, layers, False, batches) if layers else {}, {}
+    for layer in layers:
+        squares[layer.name] = sums = layer.weight.new_zeros(*layer.weight.shape[:-2], layer.inputs).float()
+        for expert, row in enumerate(sums.view(-1, layer.inputs)):
+            if seen := moments.get((layer.name, expert)):
+                row.copy_(seen.sums)
+    return squares
 
-    A matrix that no token reached has no entry.
+
+def input_norms(squares: Tensor) -> Tensor:
+    """On the CPU. For an expert that saw no token, all inputs count the same."""
+    return squares.sqrt().where(squares.any(-1, keepdim=True), 1).cpu()
+
+
+@torch.no_grad()
+def collect(
+    replay: Replay, block: int, layers: list[Layer], full: bool, batches: int = 0
+) -> dict[Key, Moments]:
+    """Run the block on the first `batches`, or with 0 on all of them.
+
+    Layers with one input (q, k and v, say) share one `Moments`. A matrix that no token reached has no entry.
     """
     moments: dict[Key, Moments] = {}
     borrowers: set[Key] = set()
@@ -114,10 +128,10 @@ def collect(replay: Replay, block: int, layers: list[Layer], full: bool) -> dict
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         if unhooked:
             hooks.enter_context(_ExpertProducts(unhooked, observe))
-        for batch in range(len(replay.hidden)):
+        for batch, hidden in enumerate(islice(replay.hidden, batches or None)):
             waiting.update(names)
             with suppress(StopForward):
-                replay.run(block, batch)
+                replay.run(block, batch, hidden)
     return moments
 
 

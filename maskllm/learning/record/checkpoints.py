@@ -151,8 +151,9 @@ def stored_identity(folder: Location) -> Identity:
 
 
 def newest_checkpoint(folder: Location) -> tuple[int, Identity]:
-    """Its steps and its identity."""
-    for file in (files[0] for step in _steps(folder) if (files := _files(step))):
+    """Its steps and its identity. A blockwise run has a folder for each block, and its first is furthest."""
+    blocks = sorted((x for x in folder.children() if x.name.startswith("block-")), key=str)
+    for file in (files[0] for step in _steps(blocks[0] if blocks else folder) if (files := _files(step))):
         # Only the header is read, since a cluster's head has no room for the state. `restore` names damage.
         with suppress(ValueError, KeyError, TypeError), file.open() as stream:
             size = min(int.from_bytes(stream.read(8), "little"), LONGEST_HEADER)

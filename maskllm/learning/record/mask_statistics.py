@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from maskllm.kernels.mask_step.state import TILE, every_tile
-from maskllm.learning.trainer import Trainer
+from maskllm.learning.optim.mask_optimizer import FlatOptimizer
 
 SAMPLED_TILES = 1024
 
 
 class MaskStatistics:
-    def __init__(self, trainer: Trainer, prior: Tensor) -> None:
-        self.optimizer, self.world, device = trainer.optimizer, trainer.ranks.world, trainer.device
+    def __init__(self, optimizer: FlatOptimizer, prior: Tensor) -> None:
+        self.optimizer, self.world, device = optimizer, optimizer.flat.ranks.world, optimizer.values.device
         self._stride = max(len(prior) // TILE // SAMPLED_TILES, 1)
         self._prior = self._last = every_tile(prior, self._stride).to(device, copy=True)
         real = torch.ones_like(prior, dtype=torch.bool)
-        for span in trainer.flat.layout.padding():
+        for span in optimizer.flat.layout.padding():
             real[span] = False
         self._real = every_tile(real, self._stride).to(device)
 

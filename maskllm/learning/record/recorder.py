@@ -56,7 +56,7 @@ class Recorder:
         self.best = Best(trainer, prior, model_name)
         self._gathered: dict[int, Callable[[], Prior]] = {}
         self._firm, self._learned = bool(prior.weights), prior.mask.method not in METHODS
-        self._statistics = MaskStatistics(trainer, self.best.choices)
+        self._statistics = MaskStatistics(trainer.optimizer, self.best.choices)
 
     def start(self, folder: Location | None, identity: Identity, inputs: Mapping[str, Tensor]) -> None:
         """Resume from `folder`, or else start at the prior. `inputs` is as `StartingPoint` has it."""

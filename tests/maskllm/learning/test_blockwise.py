@@ -1,0 +1,203 @@
+"""The blockwise recipe, against whole forward and backward passes of stock models."""
+
+import copy
+
+import pytest
+import torch
+
+from maskllm.config.learn import LearnOptions
+from maskllm.data import IGNORED, Batch, Splits, token_samples
+from maskllm.errors import UserError
+from maskllm.io.storage import Location
+from maskllm.learning import Interrupted, apply_with_weights, learn, make_prior
+from maskllm.learning.blockwise import error, experts
+from maskllm.learning.blockwise.text import Storage, counted_tokens, training_order
+from maskllm.learning.plan import learnable, make_plan
+from maskllm.model import host
+from maskllm.model.layers import decoder_blocks
+from maskllm.model.replay import Workspace
+from maskllm.model.weight_format import round_activations, weight_format
+from support.learning import english_splits, magnitude_prior, trained_model
+from support.mixtures import KNOWN, trained_mixture
+from support.models import tiny_model, tiny_tokenizer
+
+
+def splits_of(ids):
+    """The tiny models know only their training text, so it is validated too: on other text no mask hurts."""
+    held = token_samples(ids[:256], 32)
+    return Splits(token_samples(ids, 32, 0), held, held)
+
+
+SPLITS = splits_of(english_splits().train.batch(0, 32).input_ids.flatten())
+KNOWN_SPLITS = splits_of(torch.tensor(tiny_tokenizer()(KNOWN).input_ids))
+VALIDATION, KNOWN_IDS = (splits.validation.batch(0, 8).input_ids for splits in (SPLITS, KNOWN_SPLITS))
+
+
+def by_blocks(model, prior=None, keywords=(), splits=SPLITS, **settings):
+    settings = {"steps": 20, "device": "cpu", "calibration_samples": 16} | settings
+    options = LearnOptions(recipe="blockwise", **settings)
+    prior = prior or make_prior(model, splits, options).for_run(model, options)
+    return learn(model, splits, prior, options, **dict(keywords))
+
+
+def sparse(model, result):
+    apply_with_weights(model := copy.deepcopy(model), result.mask, result.weights)
+    return model
+
+
+def loss_of(model):
+    return float(model(VALIDATION, labels=VALIDATION).loss)
+
+
+def assert_same(a, b):
+    assert a.mask.fingerprint() == b.mask.fingerprint() and a.weights.keys() == b.weights.keys()
+    assert all(torch.equal(a.weights[name], b.weights[name]) for name in a.weights)
+
+
+@pytest.mark.parametrize("update_weights", [False, True])
+def test_it_beats_its_prior_by_the_loss_that_it_reports_and_leaves_the_model_alone(update_weights):
+    model, events = trained_model(400), []
+    before, prior = copy.deepcopy(model.state_dict()), magnitude_prior(model)
+    result = by_blocks(model, prior, {"observe": events.append}, update_weights=update_weights)
+    first, *blocks = result.history
+    assert first.validation_loss == pytest.approx(loss_of(sparse(model, prior)), abs=1e-5)
+    assert blocks[-1].validation_loss == pytest.approx(loss_of(sparse(model, result)), abs=1e-5)
+    assert blocks[-1].validation_loss < first.validation_loss
+    assert [(x.block, x.step, x.steps) for x in blocks] == [(0, 20, 40), (1, 40, 40)]
+    assert all(x.error < x.start_error for x in blocks) and events[-1] == blocks[-1]
+    assert bool(result.weights) == result.mask.weights_changed == update_weights
+    assert all(torch.equal(before[name], value) for name, value in model.state_dict().items())
+    assert not any(x.requires_grad or x.grad is not None for x in model.parameters())
+
+
+@pytest.mark.parametrize(("format", "update_weights"), [("packed-int4", True), ("packed-fp8-dynamic", False)])
+def test_it_validates_the_very_weights_that_a_format_exports(format, update_weights):
+    model, rounding = trained_model(400), weight_format(format)
+    result = by_blocks(model, format=format, update_weights=update_weights, prior=magnitude_prior(model))
+    exported = sparse(model, result)
+    for layer in result.mask.layers(exported):
+        assert torch.equal(rounding.round(layer.weight), layer.weight)
+        if rounding.rounds_activations:
+            layer.module.register_forward_pre_hook(lambda _, inputs: round_activations(inputs[0]))
+    assert result.best_step and result.best_loss == pytest.approx(loss_of(exported), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bloom", "gemma2"])
+def test_other_families_and_blocks_that_stay_dense(family):
+    depth = {"n_layer" if family == "bloom" else "num_hidden_layers": 4}
+    model = tiny_model(family, **depth)
+    result = by_blocks(model, magnitude_prior(model, keep_dense=("0", "2")), steps=4)
+    assert [event.block for event in result.history[1:]] == [1, 3]
+    assert result.best_loss == pytest.approx(loss_of(sparse(model, result)), abs=1e-5)
+
+
+def test_a_run_that_only_does_harm_returns_its_prior():
+    model = trained_model(400)
+    options = LearnOptions(recipe="blockwise", update_weights=True, calibration_samples=16, device="cpu")
+    prior = make_prior(model, SPLITS, options)
+    result = by_blocks(model, prior, steps=3, update_weights=True, weight_learning_rate=10)
+    assert result.best_step == 0 and "the result is the prior" in result.notes[0]
+    assert_same(result, prior)
+
+
+def test_a_stopped_run_resumes_at_its_block_and_ends_the_same(tmp_path):
+    model, settings = trained_model(400).bfloat16(), {"update_weights": True, "format": "packed-int4"}
+    keywords, events = {"checkpoints": Location(tmp_path)}, []
+    in_second_block = {"should_stop": lambda: len(events) > 0 and next(looks) > 0, "observe": events.append}
+    looks = iter(range(99))
+    with pytest.raises(Interrupted):
+        by_blocks(model, keywords=keywords | in_second_block, **settings)
+    assert [file.parts[-3] for file in tmp_path.glob("*/*/rank-*")] == ["block-0000"]
+    events.clear()
+    resumed = by_blocks(model, keywords=keywords | {"observe": events.append}, **settings)
+    assert {event.block for event in events} == {1} and resumed.best_step == 40
+    assert_same(resumed, by_blocks(model, **settings))
+    with pytest.raises(UserError, match="--seed was"):
+        by_blocks(model, keywords=keywords, seed=1, **settings)
+
+
+def test_more_steps_go_on_from_each_learned_block(tmp_path):
+    model, keywords = trained_model(400), {"checkpoints": Location(tmp_path)}
+    prior = magnitude_prior(model)
+    short, long = (by_blocks(model, prior, keywords, steps=n, update_weights=True) for n in (10, 40))
+    assert long.history[1].start_error == pytest.approx(short.history[1].error)
+    assert long.history[2].error < short.history[2].error and long.seconds > short.seconds
+    with pytest.raises(UserError, match="has learned 40 steps"):
+        by_blocks(model, prior, keywords, steps=20, update_weights=True)
+
+
+def test_scratch_files_and_micro_batches_change_nothing(monkeypatch, tmp_path):
+    model = trained_model(400)
+    expected = by_blocks(model, prior := magnitude_prior(model), steps=6)
+    monkeypatch.setattr(host, "MOST_TAKEN", 0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert_same(by_blocks(model, prior, steps=6), expected)
+    split = by_blocks(model, prior, steps=6, micro_batch=1)
+    assert [x.error for x in split.history[1:]] == pytest.approx(
+        [x.error for x in expected.history[1:]], rel=0.02
+    )
+
+
+def test_the_metric_is_the_second_moment_of_the_whole_models_gradient():
+    model, batch, outputs = trained_model(400), SPLITS.train.batch(0, 4), []
+    options = LearnOptions(recipe="blockwise")
+    plan = make_plan(model, learnable(model, options).pruned, options, 32, None)
+    storage = Storage(model, Workspace.of(torch.float32, torch.device("cpu")), plan, 1)
+    metrics = error.error_metrics(model, [SPLITS.train.batch(i, 2) for i in (0, 2)], storage, 0)
+    for block in decoder_blocks(model.requires_grad_()):
+        block.register_forward_hook(lambda _, __, output: outputs.append(output))
+    gradients = torch.autograd.grad(model(batch.input_ids, labels=batch.labels).loss, outputs)
+    for index, (output, gradient) in enumerate(zip(outputs, gradients, strict=True)):
+        moment = torch.einsum("bti,btj,bt->ij", gradient, gradient, output.detach().square().sum(-1))
+        expected = (moment * 64 / moment.trace() + error.DAMPING * torch.eye(64)) / (1 + error.DAMPING)
+        torch.testing.assert_close(metrics[index], expected, atol=1e-4, rtol=1e-3)
+
+
+def test_prompts_count_and_padding_does_not():
+    labels = torch.tensor([[IGNORED, IGNORED, 5, IGNORED, 6, IGNORED, IGNORED]])
+    assert counted_tokens(Batch(labels, labels)).tolist() == [[True] * 5 + [False] * 2]
+
+
+def test_each_epoch_reads_every_step_once():
+    order = list(training_order(kept=12, each=2, steps=12, seed=0))
+    assert sorted(order[:12]) == sorted(order[12:]) == list(range(12)) and order[:12] != order[12:]
+    assert all(second == first + 1 for first, second in zip(order[::2], order[1::2], strict=True))
+
+
+def test_routers_stay_and_the_change_in_routing_is_that_of_the_whole_model():
+    model = trained_mixture("mixtral")
+    result = by_blocks(model, magnitude_prior(model), splits=KNOWN_SPLITS, update_weights=True)
+    assert not any(name.endswith("gate.weight") for name in (*result.mask.names, *result.weights))
+    ours = sparse(model, result)
+    logits = (x(KNOWN_IDS, output_router_logits=True).router_logits for x in (model, ours))
+    for event, dense, learned in zip(result.history[1:], *logits, strict=True):
+        pairs = zip(dense.topk(2).indices.tolist(), learned.topk(2).indices.tolist(), strict=True)
+        assert 0 < event.rerouted == pytest.approx(sum(len({*b} - {*a}) for a, b in pairs) / (2 * len(dense)))
+    assert result.best_step and any("choices of experts differ" in note for note in result.notes)
+
+
+def test_an_expert_that_no_token_chooses_learns_too(monkeypatch):
+    model = trained_mixture("mixtral")
+    block, seen = decoder_blocks(model)[0], []
+    block.mlp.gate.weight[3] = block.mlp.gate.weight[:2].mean(0)  # so another always scores higher
+    block.mlp.gate.top_k = 1
+    with block.mlp.experts.register_forward_pre_hook(lambda _, args: seen.extend(args)):
+        model(KNOWN_IDS)
+    states, chosen, _ = seen
+    assert not (chosen == 3).any()
+
+    def error_of_the_expert():
+        result = by_blocks(model, magnitude_prior(model), splits=KNOWN_SPLITS, steps=40, update_weights=True)
+        routed = states, torch.full((len(states), 1), 3), torch.ones(len(states), 1)
+        ours = decoder_blocks(sparse(model, result))[0].mlp.experts
+        return result.history[1].rare_experts, (ours(*routed) - block.mlp.experts(*routed)).square().sum()
+
+    rare, rehearsed = error_of_the_expert()
+    monkeypatch.setattr(experts, "RARE", 0)
+    assert rare >= 1 and rehearsed < 0.9 * error_of_the_expert()[1]
+
+
+@pytest.mark.parametrize("settings", [{"loss": "next-token"}, {"tensor_parallel": 2}, {"hidden_weight": 1}])
+def test_settings_of_whole_model_learning_are_refused(settings):
+    with pytest.raises(UserError, match="blockwise recipe"):
+        LearnOptions(recipe="blockwise", **settings).check()
