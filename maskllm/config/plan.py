@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from maskllm.config.schema import Options, option
 
+PROMPT_TOKENS, REPLY_TOKENS = 256, 256  # of a request, where nothing better is known
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(Options):
@@ -13,4 +15,16 @@ class PlanOptions(Options):
         None,
         "The price of one GPU hour, in any currency. Adds the run's cost, and when it pays back.",
         above=0,
+    )
+    prompt_tokens: int = option(
+        PROMPT_TOKENS, "The mean length of your prompts, less an opening that all share.", minimum=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanCommandOptions(Options):
+    """`plan` alone gives this name this meaning, so `Config` does not inherit this section."""
+
+    reply_tokens: int | None = option(
+        None, f"The mean length of your replies. Default: {REPLY_TOKENS}.", minimum=1
     )

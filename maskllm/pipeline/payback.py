@@ -1,9 +1,10 @@
-"""What a run takes besides GPU memory: disk, host memory and money, and when serving repays the money."""
+"""What a run takes besides GPU memory: disk, host memory, and the hours to write its text."""
 
 import os
-from typing import NamedTuple
+from typing import Any
 
 from maskllm import data, learning
+from maskllm.config.export import FormatOptions
 from maskllm.config.learn import LearnOptions
 from maskllm.model import loading
 from maskllm.pipeline.inputs import Run
@@ -11,12 +12,7 @@ from maskllm.pipeline.needs import Needs
 from maskllm.report import speeds
 
 PROCESS_BYTES = 4e9  # allowed for each process's Python, torch and CUDA libraries
-
-
-class Payback(NamedTuple):
-    format: str  # the fastest of the packed formats
-    speedup: float  # over dense FP8
-    tokens: float | None  # served until the run is repaid; None if it never is
+MOST_GENERATED_A_SECOND = 100_000  # on one GPU, however small the model: SmolLM2-135M's rate
 
 
 def disk_bytes(model_bytes: int, checkpoint_bytes: int, options: LearnOptions) -> int:
@@ -48,20 +44,8 @@ def needs_of(run: Run, writer: str, learned: bool) -> Needs:
     )
 
 
-def generation_hours(tokens: int, weights: int, cache_bytes: int) -> float:
-    """The GPU hours in which the dense model writes `tokens`. Each meets `weights`, and reads its cache."""
-    seconds = _token_seconds("dense", weights) + cache_bytes / speeds.BYTES_A_SECOND
-    return tokens * max(seconds, 1 / speeds.MOST_GENERATED_A_SECOND) / 3600
-
-
-def payback(gpu_hours: float, weights: int) -> Payback:
-    """Against serving in dense FP8 on the same kind of GPU, so the price of an hour cancels out."""
-    seconds = {format: _token_seconds(format, weights) for format in speeds.TOKENS_PER_SECOND}
-    best = min((format for format in seconds if format.startswith("packed")), key=seconds.__getitem__)
-    saved = seconds["fp8"] - seconds[best]
-    return Payback(best, seconds["fp8"] / seconds[best], gpu_hours * 3600 / saved if saved > 0 else None)
-
-
-def _token_seconds(format: str, weights: int) -> float:
-    """The benchmark's time at its largest batch, in proportion to the `weights` that a token meets."""
-    return weights / speeds.BENCHMARK_WEIGHTS / speeds.TOKENS_PER_SECOND[format][-1]
+def generation_hours(tokens: int, model: Any) -> float:
+    """The GPU hours in which the dense model writes `tokens`, in texts of 1,024 and 64 at a time."""
+    estimate, batch = speeds.Estimate(model, speeds.Load(1, 1024), FormatOptions()), speeds.BATCHES[-1]
+    seconds = estimate.step_seconds(estimate.products("dense"), batch) / batch
+    return tokens * max(seconds, 1 / MOST_GENERATED_A_SECOND) / 3600

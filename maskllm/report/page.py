@@ -2,9 +2,9 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,11 @@ from maskllm.io.storage import Location
 from maskllm.report import charts, speeds
 from maskllm.report.decision import CHECK_COLUMNS
 from maskllm.report.run import EXAMPLES, FILE_NAME, VERSION, RunReport
+from maskllm.report.sharing import without_folders
 from maskllm.report.verdict import with_more_tokens
 
 EXAMPLES_PAGE = "examples.private.html"
 SHOWN_EXAMPLES = 200
-_FOLDERS = re.compile(r"""(?<![^\s'"(])(?:'(?:\w+:/|~)?/[^']*/|(?:\w+:/|~)?/[^\s'"]*/)(?=[^/\s])""")
 
 
 def save_report(report: RunReport, folder: Path | Location) -> None:
@@ -47,28 +47,20 @@ def report_to_update(run: str, format: str) -> RunReport:
     return report
 
 
-def add_speedups(run: str, format: str, speedups: Mapping[int, float]) -> None:
-    """Put speed-ups that were measured on a run's own model, by batch size, in place of the benchmark's."""
+def add_speedups(run: str, format: str, speedups: Mapping[int, float], against: str, on: str) -> None:
+    """Put speed-ups into a run's report that were measured, by batch size, `on` what its words say."""
     with lease.writing(Location(run)):
         report, measured = report_to_update(run, format), [speedups[batch] for batch in speeds.BATCHES]
-        choices = [
-            replace(x, measured_speedups=measured) if x.format == format else x for x in report.choices
-        ]
+        timed = partial(replace, measured_speedups=measured, measured_against=against, measured_on=on)
+        choices = [timed(x) if x.format == format else x for x in report.choices]
         save_report(replace(report, choices=choices), Location(run))
-
-
-def _without_folders(value: Any) -> Any:
-    """The page is for sharing, and a folder or a bucket can name a customer. Markup is our own drawing."""
-    if type(value) is not str:
-        return value
-    return _FOLDERS.sub(lambda found: "'" * found[0].startswith("'") + ".../", value)
 
 
 def _render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
-        finalize=_without_folders if template == "page.html" else None,
+        finalize=without_folders if template == "page.html" else None,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -103,11 +95,10 @@ def _plots(report: RunReport) -> dict[str, str]:
         return {}
     size = [(x.label, 100 * x.bytes / report.choices[0].bytes, x.perplexity, x.is_sparse) for x in shown]
     speed = [(x.label + x.mark, x.speedups[-1], x.perplexity, x.is_sparse) for x in shown if x.speedups]
+    across = f"Speed at batch {speeds.BATCHES[-1]}, times dense FP8"
     return {
         "Size: best at the bottom left": charts.scatter(size, "Weights, % of dense", "Perplexity"),
-        "Speed: best at the bottom right": charts.scatter(
-            speed, f"Speed at batch {speeds.BATCHES[-1]}, times dense", "Perplexity"
-        ),
+        "Speed: best at the bottom right": charts.scatter(speed, across, "Perplexity") if speed else "",
     }
 
 

@@ -9,11 +9,14 @@ from typing import Any
 from maskllm.config.decision import DEFAULT_MARGIN
 from maskllm.io import record
 from maskllm.io.storage import Location
+from maskllm.model.origin import shareable_name
 from maskllm.report.decision import Decision, by_perplexity
+from maskllm.report.sharing import without_folders
 from maskllm.report.verdict import ServingChoice, Verdict, verdict_on
 
 # Version 1 has none of the fields from `choices` on. Version 2 has no decision. Both hold `replies`.
-VERSION = 3
+# Up to version 3 there are no estimates of speed, and paths keep their folders.
+VERSION = 4
 FILE_NAME = "report.json"
 EXAMPLES = "examples.private.json"  # the only field that quotes the user's text is stored apart
 LABELS = {
@@ -31,7 +34,7 @@ class RunReport:
     pattern: str
     prior: str  # a one-shot method, or the path of a mask
     recipe: str
-    command: str  # repeats the run
+    command: str  # repeats the run, but report.json leaves out the folders
 
     perplexity: dict[str, float]  # on the test split, by the keys of LABELS
     test_tokens: int
@@ -65,6 +68,7 @@ class RunReport:
     reply_tokens: int = 0  # the most in one of them
 
     decision: Decision | None = None
+    speed_basis: str = ""  # the GPU and the load that the choices' speeds are estimated for
     run_id: str = ""  # by which `eval` finds the prompts that were learned
 
     @property
@@ -79,7 +83,7 @@ class RunReport:
             return None
         outcome, reason = by_perplexity(self.served.ratio, self.served.ratio_interval, self.test_tokens)
         unjudged = Decision(metric="perplexity", outcome=outcome, margin=DEFAULT_MARGIN, reasons=[reason])
-        return verdict_on(self.decision or unjudged, self.served.format, self.choices)
+        return verdict_on(self.decision or unjudged, self.served.format, self.choices, self.speed_basis)
 
     @property
     def gpu_hours(self) -> float:
@@ -96,6 +100,7 @@ class RunReport:
     def to_dict(self) -> dict[str, Any]:
         """The contents of report.json. JSON has no NaN or infinity, so a ruined model's figures are null."""
         public = {name: value for name, value in asdict(self).items() if name != "replies"}
+        public = without_folders(public | {"model": shareable_name(self.model)})
         return {"version": VERSION, **json.loads(json.dumps(public), parse_constant=lambda _: None)}
 
     @classmethod
@@ -114,7 +119,9 @@ class RunReport:
             stored["decision"] = stored.get("decision") and Decision.from_dict(stored["decision"])
             scores = stored["perplexity"].items()
             stored["perplexity"] = {key: math.inf if value is None else float(value) for key, value in scores}
-            stored["choices"] = [ServingChoice(**choice) for choice in stored.get("choices", ())]
+            for choice in (choices := stored.get("choices", ())):
+                choice.pop("packed_share", None)  # version 3 scaled a benchmark's speed by it
+            stored["choices"] = [ServingChoice(**choice) for choice in choices]
             return cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
 
 

@@ -1,25 +1,151 @@
-"""The serving speeds that the report and `plan` quote. docs/kernels.md has the method."""
+"""How fast vLLM serves a model on one GPU, estimated from its shapes. docs/when-to-use.md has the method."""
 
-BENCHMARK = "decoding Llama-3-8B in vLLM on an H200, with 256 tokens of context"
-BENCHMARK_WEIGHTS = 7.5e9  # that each token is multiplied by
-BATCHES = (1, 64)
-# Tokens a second at each of BATCHES, from benchmarks/vllm_speed.py.
-TOKENS_PER_SECOND = {
-    "fp8": (300, 13_900),
-    "int4": (313, 13_094),  # Humming, the fastest of vLLM's kernels
-    "packed-fp8-dynamic": (395, 15_886),
-    "packed-int4": (388, 16_075),
-    # Calculated: a step of fp8, or for a packed format of packed-fp8-dynamic, plus the difference between
-    # their products' times in benchmarks/sparse_linear.py.
-    "dense": (212, 10_310),
-    "packed": (300, 13_830),
-    "packed-fp8": (368, 16_040),
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from maskllm.config.export import PACKED_FORMATS, FormatOptions
+from maskllm.config.plan import PROMPT_TOKENS, REPLY_TOKENS
+from maskllm.model.attention_sizes import cached_values, common_heads, common_key_value_heads
+from maskllm.model.layers import Layer, decoder_blocks, prunable_layers
+from maskllm.packed.spec import fused_set
+
+GPU = "H200"
+BATCHES = (1, 64)  # requests at once. The last stands for a busy server
+LEAST_GAIN = 1.1  # a smaller one is within the estimate's error
+
+# Fitted to benchmarks/sparse_linear.py and benchmarks/vllm_speed.py.
+BYTES_A_SECOND = 4.1e12
+# For each format: the bits read for a weight, and operations a second under lasting load. Those of dense int4
+# are what its kernel's time amounts to.
+KERNELS = {
+    "dense": (16, 600e12),
+    "fp8": (8, 1000e12),
+    "int4": (8, 600e12),
+    "packed": (9, 900e12),
+    "packed-fp8": (5, 830e12),
+    "packed-fp8-dynamic": (5, 1400e12),
+    "packed-int4": (3.25, 880e12),
 }
-MOST_GENERATED_A_SECOND = 100_000  # on one GPU, however small the model: SmolLM2-135M's rate
-BYTES_A_SECOND = 3.0e12  # of an H100's memory, from benchmarks/mask_kernels.py
+_UNROUNDED = {"hf": "dense", "keep": "dense"}
+ATTENTION_OPERATIONS = 600e12
+PRODUCT_SECONDS, BLOCK_SECONDS = 5e-6, 22e-6  # whatever their size
+OUTPUT_BYTES = 4  # moved for each output of a product, by the norms and activations that follow
+# The engine's Python runs beside the GPU: for a step, for each request in it, and for each block of a step
+# that holds a prompt, which no single CUDA graph covers.
+HOST_STEP_SECONDS, HOST_REQUEST_SECONDS, HOST_BLOCK_SECONDS = 1e-3, 30e-6, 150e-6
 
 
-def speedups(format: str) -> tuple[float, ...]:
-    """Times the dense model's speed, at each of BATCHES. Empty for a format that was not measured."""
-    pairs = zip(TOKENS_PER_SECOND.get(format, ()), TOKENS_PER_SECOND["dense"], strict=False)
-    return tuple(speed / dense for speed, dense in pairs)
+class Load(NamedTuple):
+    """The mean request."""
+
+    prompt_tokens: int = PROMPT_TOKENS
+    reply_tokens: int = REPLY_TOKENS
+
+    @classmethod
+    def of(cls, prompts: Sequence[Sequence[int]], reply_lengths: Sequence[int]) -> "Load":
+        """vLLM reads an opening that all prompts share only once."""
+        first, last = min(map(tuple, prompts)), max(map(tuple, prompts))
+        shared = next((n for n, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), 0)
+        return cls(max(round(fmean(map(len, prompts))) - shared, 1), max(round(fmean(reply_lengths)), 1))
+
+    def __str__(self) -> str:
+        return f"prompts of {self.prompt_tokens:,} tokens and replies of {self.reply_tokens:,}"
+
+
+class Product(NamedTuple):
+    """One call of a kernel: a layer, layers that vLLM joins, or one matrix of all a block's experts."""
+
+    format: str
+    weights: int
+    share: float = 1.0  # of the weights, that one token meets
+
+    def seconds(self, tokens: float) -> float:
+        bits, operations = KERNELS[self.format]
+        read = self.weights * (1 - (1 - self.share) ** tokens) * bits / 8 / BYTES_A_SECOND
+        # Reading and multiplying overlap, but not wholly.
+        return PRODUCT_SECONDS + math.hypot(read, 2 * self.weights * self.share * tokens / operations)
+
+
+class Estimate:
+    """Speeds of one model, which needs no weights, under a steady load."""
+
+    def __init__(self, model: Any, load: Load, options: FormatOptions) -> None:
+        self.options = options
+        config, self.load, self.blocks = model.config.get_text_config(), load, len(decoder_blocks(model))
+        self.layers = [(layer, _share(model, layer)) for layer in prunable_layers(model)]
+        self.outputs = sum(layer.weight.numel() / layer.inputs * share for layer, share in self.layers)
+        self.head = Product(
+            "fp8" if options.fp8_head else "dense", model.get_input_embeddings().weight.numel()
+        )
+        self.cached = cached_values(config)
+        self.queries_a_key = common_heads(config) / common_key_value_heads(config)
+        window = getattr(config, "sliding_window", None) or math.inf
+        self.windows = [
+            0 if re.search("linear|mamba|conv", kind) else math.inf if "full" in kind else window
+            for kind in getattr(config, "layer_types", None) or [""]
+        ]
+
+    def products(self, format: str, packed: Collection[str] = ()) -> Counter[Product]:
+        """A packed format holds the layers that `packed` names, and --dense-layers says how the rest are."""
+        rest = format
+        if format in PACKED_FORMATS:
+            rest = "keep"
+        weights = Counter[tuple[str, str, float]]()
+        for layer, share in self.layers:
+            call = re.sub(r"experts\.\d+", "experts", fused_set(layer.name)[0])
+            own = format if layer.name in packed else rest
+            weights[call, own, share] += layer.weight.numel()
+        return Counter(
+            Product(_UNROUNDED.get(own, own), count, share) for (_, own, share), count in weights.items()
+        )
+
+    def speedups(self, products: Counter[Product], batches: Sequence[int] = BATCHES) -> list[float]:
+        """Over dense FP8."""
+        peer = self.products("fp8")
+        return [self.token_seconds(peer, batch) / self.token_seconds(products, batch) for batch in batches]
+
+    def token_seconds(self, products: Counter[Product], batch: int) -> float:
+        """For each token of the replies, with `batch` requests running. Reading their prompts is counted."""
+        host = HOST_STEP_SECONDS + HOST_REQUEST_SECONDS * batch
+        mixed = 1 - (1 - 1 / self.load.reply_tokens) ** batch  # the share of steps that hold a prompt
+        prompts = batch / self.load.reply_tokens / mixed
+        reading = max(self.step_seconds(products, batch, prompts), host + HOST_BLOCK_SECONDS * self.blocks)
+        return (mixed * reading + (1 - mixed) * max(self.step_seconds(products, batch), host)) / batch
+
+    def step_seconds(self, products: Counter[Product], batch: int, prompts: float = 0) -> float:
+        """The GPU's time for a step in which `prompts` of the `batch` requests are new."""
+        prompt, reply = self.load
+        read, decoded = prompts * prompt, batch - prompts
+        moved = 2 * self.cached * self._seen(prompt + reply / 2) * decoded
+        moved += OUTPUT_BYTES * self.outputs * (read + decoded)
+        attended = 2 * self.cached * self.queries_a_key * self._seen(prompt / 2) * read
+        return (
+            sum(count * product.seconds(read + decoded) for product, count in products.items())
+            + self.head.seconds(batch)
+            + self.blocks * BLOCK_SECONDS
+            + moved / BYTES_A_SECOND
+            + attended / ATTENTION_OPERATIONS
+        )
+
+    def _seen(self, context: float) -> float:
+        return fmean(min(context, window) for window in self.windows)
+
+
+def basis(load: Load) -> str:
+    return f"vLLM on one {GPU}, with {load}"
+
+
+def in_words(speedup: float) -> str:
+    gain = "" if speedup >= LEAST_GAIN else ", which is no real gain" if speedup >= 1 else ", which is slower"
+    return f"{speedup:.2f} times the speed of dense FP8{gain}"
+
+
+def _share(model: Any, layer: Layer) -> float:
+    listed = re.match(r"(.*experts)\.\d+\.", layer.name)
+    experts = len(model.get_submodule(listed[1])) if listed else math.prod(layer.weight.shape[:-2])
+    routed = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+    return min(routed / experts, 1.0)

@@ -9,7 +9,6 @@ from maskllm.report import speeds
 from maskllm.report.decision import MOST_LOSS, PASS, Decision
 
 BASELINES = {"fp8": "Dense FP8", "int4": "Dense int4"}
-LEAST_EDGE = 1.1  # in speed or size, for which a sparse model is worth more than a quantised one
 # What is left of log(perplexity / dense) after four times the tokens: SmolLM2-135M, from 4M to 65M.
 LEFT_AFTER_FOURFOLD = 0.76
 
@@ -24,8 +23,12 @@ class ServingChoice:
     ratio: float  # to the dense model's perplexity
     ratio_interval: list[float] = field(default_factory=list)  # 95 %; empty if there was only one window
     bytes: int  # of the weights, with 16 bits for all that is not rounded
-    measured_speedups: list[float] = field(default_factory=list)  # on this model, at speeds.BATCHES
-    packed_share: float = 1.0  # of the decoder's weights; the rest stay dense, in 16 bits
+    # Both are at speeds.BATCHES. The estimate is over dense FP8, and reports before version 4 have none.
+    estimated_speedups: list[float] = field(default_factory=list)
+    measured_speedups: list[float] = field(default_factory=list)
+    measured_against: str = "dense"  # or fp8
+    measured_on: str = "one decoding step in transformers"
+    packed_share: float = 1.0
 
     @property
     def is_sparse(self) -> bool:
@@ -37,15 +40,12 @@ class ServingChoice:
 
     @property
     def mark(self) -> str:
-        """Beside a speed that is the benchmark's, and not this model's."""
-        return "†" * (self.format != "dense" and not self.measured_speedups)
+        """Beside an estimate. Only a timing against the same peer replaces one."""
+        return "†" * (self.measured_against != "fp8" and self.format != "fp8")
 
     @property
     def speedups(self) -> Sequence[float]:
-        # Zeros that are not packed run at the dense speed.
-        wholly = speeds.speedups("dense" if self.format == "hf" else self.format)
-        share = self.packed_share
-        return self.measured_speedups or [1 / (share / speedup + 1 - share) for speedup in wholly]
+        return self.measured_speedups if self.measured_against == "fp8" else self.estimated_speedups
 
 
 class Verdict(NamedTuple):
@@ -54,7 +54,7 @@ class Verdict(NamedTuple):
     pick: str  # the format that it recommends
 
 
-def verdict_on(decision: Decision, format: str, choices: Sequence[ServingChoice]) -> Verdict:
+def verdict_on(decision: Decision, format: str, choices: Sequence[ServingChoice], basis: str) -> Verdict:
     """The decision on the sparse model in `format`, and what else could be served.
 
     No rival is ranked against it by perplexity, which a sparse model can gain just by learning the text.
@@ -64,6 +64,10 @@ def verdict_on(decision: Decision, format: str, choices: Sequence[ServingChoice]
         (x for x in choices if x.format in BASELINES and x.ratio <= MOST_LOSS), key=lambda x: x.ratio
     )
     reasons = list(decision.reasons)
+    if sparse.speedups:
+        how = f"Estimated for {basis}" if sparse.mark else f"Measured for {sparse.measured_on}"
+        speed = speeds.in_words(sparse.speedups[-1])
+        reasons.append(f"{how}: with {speeds.BATCHES[-1]} requests at once, {format} has {speed}.")
     if decision.outcome != PASS:
         if rivals:
             reasons.append(
@@ -83,10 +87,8 @@ def with_more_tokens(dense: float, learned: float, times: float) -> float:
 
 def _matches(rival: ServingChoice, sparse: ServingChoice) -> bool:
     edges = [ours / theirs for ours, theirs in zip(sparse.speedups, rival.speedups, strict=False)]
-    return max([rival.bytes / sparse.bytes, *edges]) < LEAST_EDGE
+    return bool(edges) and max(rival.bytes / sparse.bytes, *edges) < speeds.LEAST_GAIN
 
 
 def _offer(choice: ServingChoice) -> str:
-    where = "" if choice.measured_speedups else ", going by our benchmark"
-    speed = f", and decodes {choice.speedups[-1]:.2f} times as fast{where}" if choice.speedups else ""
-    return f"it changes perplexity by {choice.ratio - 1:+,.1%}{speed}."
+    return f"it changes perplexity by {choice.ratio - 1:+,.1%}."

@@ -5,13 +5,15 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from maskllm.config import Config
-from maskllm.inference.engines import typical_cache_bytes
+from maskllm.config.export import PACKED_FORMATS
+from maskllm.config.plan import REPLY_TOKENS
 from maskllm.io.tables import table
 from maskllm.learning import check_run, checkpoint_bytes
-from maskllm.learning.costs import GIB, Shape
-from maskllm.learning.plan import usable_memory
-from maskllm.model.layers import prunable_layers
+from maskllm.learning.costs import GIB
+from maskllm.learning.plan import learned_pattern, usable_memory
+from maskllm.model.layers import select_layers
 from maskllm.model.loading import empty_model, load_config, window_length
+from maskllm.packed.choice import packable_layers
 from maskllm.pipeline import payback
 from maskllm.pipeline.text import tokens_to_generate
 from maskllm.report import speeds
@@ -19,6 +21,7 @@ from ray_jobs.commands import Result
 
 SOLD_GB = 0.99 * GIB  # a GPU sold with 80 GB has 79.2 GiB
 GPU = "H100 80GB"
+_BATCHES = (1, 16, 64, 256)
 
 
 def main(given: Config) -> Result:
@@ -38,9 +41,10 @@ def main(given: Config) -> Result:
         "disk": payback.disk_bytes(*sizes, config),
         "host_memory": payback.host_bytes(*sizes, plan.workers),
     }
-    weights = _weights_per_token(model)
-    written = tokens_to_generate(config, seq_len)
-    data["generation_hours"] = payback.generation_hours(written, weights, typical_cache_bytes(model_config))
+    data["generation_hours"] = payback.generation_hours(tokens_to_generate(config, seq_len), model)
+    load = speeds.Load(config.prompt_tokens, config.reply_tokens or REPLY_TOKENS)
+    data |= _serving(config, model, load, plan.h100_hours)
+    by_batch = ", ".join(f"{speedup:.2f} at {batch}" for batch, speedup in data["speedups"].items())
     rows = [
         ("Run", f"{data['recipe']} recipe, {config.steps:,} steps, {data['tokens']:,} tokens"),
         ("Layout", plan),
@@ -52,10 +56,19 @@ def main(given: Config) -> Result:
             f"{plan.h100_hours / plan.workers:,.2f} hours, or {plan.h100_hours:,.2f} GPU hours",
         ),
         ("Without --data", f"{data['generation_hours']:,.2f} GPU hours more, to generate the text with vLLM"),
+        (f"Served as {data['format']}", speeds.in_words(data["speedup"])),
+        ("By requests at once", by_batch),
     ]
     notes = [
-        "The time is for learning alone, at a large model's efficiency and with no waiting between GPUs."
+        "The time is for learning alone, at a large model's efficiency and with no waiting between GPUs.",
+        f"The speed is an estimate for {speeds.basis(load)}, {speeds.BATCHES[-1]} requests at once. "
+        "--prompt-tokens and --reply-tokens give your own lengths.",
     ]
+    if data["speedup"] < speeds.LEAST_GAIN:
+        notes.append(
+            "For speed alone, serve dense FP8. Sparsity gains little on a small model, with few layers "
+            "pruned, or where long contexts make attention most of the work."
+        )
     if sizes[0] > usable_memory(gpu_bytes):
         notes.append(
             "The model is larger than one GPU. It is scored a block at a time, and to generate text it needs "
@@ -65,17 +78,10 @@ def main(given: Config) -> Result:
         data["cost"] = plan.h100_hours * config.gpu_price
         more = f"and {data['generation_hours'] * config.gpu_price:,.2f} more without --data"
         rows.append(("Cost", f"{data['cost']:,.2f} at {config.gpu_price:,.2f} for a GPU hour, {more}"))
-    if config.gpu_price and config.pattern == "2:4":
-        repaid = payback.payback(plan.h100_hours, weights)
-        data |= {"payback_tokens": repaid.tokens, "payback_format": repaid.format}
-        when = f"after {repaid.tokens / 1e6:,.0f} million generated tokens" if repaid.tokens else "never"
-        rows.append(
-            ("Repaid against dense FP8", f"{when} ({repaid.format} is {repaid.speedup:.2f} times as fast)")
-        )
-        notes.append(
-            f"Payback scales our benchmark ({speeds.BENCHMARK}, batch {speeds.BATCHES[-1]}) to this model's "
-            "size. Small models gain less, and it leaves out generating text and the lost quality."
-        )
+        tokens = data["payback_tokens"]
+        when = f"after {tokens / 1e6:,.0f} million tokens of replies" if tokens else "never"
+        rows.append(("Repaid against dense FP8", when))
+        notes.append("Payback assumes a busy GPU, and leaves out generating text and the lost quality.")
     flags = (
         f"--workers {plan.workers} --tensor-parallel {plan.tensor_parallel} "
         f"--batch-size {config.batch_size} --micro-batch {plan.micro_batch} "
@@ -93,6 +99,23 @@ def _batch_size(config: Config) -> int:
     return math.ceil(config.batch_size / shares) * shares
 
 
-def _weights_per_token(model: Any) -> int:
-    shape = Shape.of(model, layers := prunable_layers(model), layers)
-    return shape.active + shape.hidden * shape.vocabulary
+def _serving(config: Config, model: Any, load: speeds.Load, gpu_hours: float) -> dict[str, Any]:
+    """The speed in --format. A run that packs nothing can still be exported in the fastest format."""
+    pattern, estimate = learned_pattern(config), speeds.Estimate(model, load, config)
+    pruned = select_layers(model, pattern, config.keep_dense, config.prune_only).pruned
+    packed = {layer.name for layer in packable_layers(model, pruned)} if pattern.accelerated else set()
+    formats = [config.format] if config.format in PACKED_FORMATS else PACKED_FORMATS
+    products = {x: estimate.products(x, packed) for x in (formats if packed else ["hf"])}
+    seconds = {x: estimate.token_seconds(own, speeds.BATCHES[-1]) for x, own in products.items()}
+    best = min(seconds, key=seconds.__getitem__)
+    speedups = dict(zip(_BATCHES, estimate.speedups(products[best], _BATCHES), strict=True))
+    # Both sides run on the same kind of GPU, so the price of an hour cancels out.
+    saved = seconds[best] * ((speedup := speedups[speeds.BATCHES[-1]]) - 1)
+    return load._asdict() | {
+        "format": best,
+        "speedup": speedup,
+        "speedups": speedups,
+        "speed_gpu": speeds.GPU,
+        "payback_format": best,
+        "payback_tokens": gpu_hours * 3600 / saved if saved > 0 else None,
+    }

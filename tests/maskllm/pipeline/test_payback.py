@@ -17,35 +17,55 @@ def command(tmp_path):
     return ("plan", "--model", tmp_path)
 
 
-@pytest.fixture
-def round_speeds(monkeypatch):
-    """A million tokens take 200 s dense, 100 s in FP8 and 80 s in the best packed format. int4 is no peer."""
-    rates = {"dense": 5000, "fp8": 10_000, "int4": 50_000, "packed": 11_000, "packed-int4": 12_500}
-    monkeypatch.setattr(speeds, "TOKENS_PER_SECOND", {name: (1, rate) for name, rate in rates.items()})
-    monkeypatch.setattr(speeds, "BYTES_A_SECOND", 640 << 30)
-
-
-def test_a_gpu_hour_is_repaid_by_180_million_tokens_if_each_million_saves_20_seconds(command, round_speeds):
-    found = run_json(*command, "--gpu-price", 2.5)
+def test_the_run_is_repaid_when_the_time_saved_equals_its_hours(command):
+    found = run_json(*command, "--gpu-price", 2.5, "--format", "packed-fp8-dynamic", "--prompt-tokens", 1)
     assert found["cost"] == pytest.approx(2.5 * found["h100_hours"])
-    assert found["payback_format"] == "packed-int4"
-    assert found["payback_tokens"] / found["h100_hours"] == pytest.approx(180e6, rel=1e-3)
-    assert payback.payback(1, 750_000_000).tokens == pytest.approx(1800e6)  # a tenth of the model
+    # Dense FP8 was timed at 13,900 tokens a second on an H200, and an H100 is up to a third slower.
+    saved = found["payback_tokens"] / 13_900 * (1 - 1 / found["speedup"]) / 3600
+    assert 0.6 < saved / found["h100_hours"] < 1.2
     assert found["disk"] > found["host_memory"] > 2 * 16e9
-    out = run_cli(*command, "--gpu-price", 2.5)[1]
-    assert all(words in out for words in ("Time on H100", "Repaid against dense FP8", "Disk", "Host memory"))
-    assert "packed-int4 is 1.25 times as fast" in out
+    out = run_cli(*command, "--gpu-price", 2.5, "--format", "packed")[1]
+    assert all(
+        words in out for words in ("Time on H100", "Disk", "Host memory", "| never", "which is slower")
+    )
 
 
-def test_generating_takes_the_benchmark_s_time_for_each_token_and_reads_its_cache(command, round_speeds):
-    # 512 tokens of Llama-3-8B's cache are 64 MiB, read in 98 s a million times. With the 200 s of the
-    # weights, an hour writes 12.1 million tokens. Up to a tenth more than the run's are held out.
+def test_generating_takes_longer_than_reading_the_weights_and_the_cache(command):
     found = run_json(*command, "--steps", 20_000)
-    assert found["tokens"] < found["generation_hours"] * 12.1e6 < 1.1 * found["tokens"]
+    least = found["tokens"] * (15e9 / 64 + (64 << 20)) / speeds.BYTES_A_SECOND / 3600
+    assert least < found["generation_hours"] < 2 * least
 
 
 def test_a_tiny_model_generates_no_faster_than_the_engine_can():
-    assert payback.generation_hours(360_000_000, weights=1000, cache_bytes=0) == pytest.approx(1)
+    assert payback.generation_hours(360_000_000, tiny_architecture("llama")) == pytest.approx(1)
+
+
+def test_the_speed_follows_what_is_pruned_and_the_requests(command):
+    def speedup(*flags):
+        return run_json(*command, "--format", "packed-fp8-dynamic", *flags)["speedup"]
+
+    whole, one = speedup(), speedup("--prune-only", "layers.0.mlp.down_proj")
+    assert whole > 1.1 and whole > speedup("--keep-dense", "down_proj") > one and one < 1.01
+    alone = [
+        run_json(*command, *head, "--format", "packed-int4")["speedups"]["1"] for head in ([], ["--fp8-head"])
+    ]
+    assert alone[0] < alone[1]  # the head then takes less of both sides' time
+    assert 1 < speedup("--prompt-tokens", 32_000, "--reply-tokens", 4000) < 1.05
+    assert speedup("--keep-dense", "q_proj") == speedup("--keep-dense", "q_proj", "k_proj", "v_proj")
+    other = run_json(*command, "--pattern", "4:8")
+    assert (other["format"], other["payback_tokens"]) == ("hf", None) and other["speedup"] < 0.9
+
+
+def test_a_small_model_is_told_that_it_gains_nothing(tmp_path):
+    sizes = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+    }
+    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path)
+    out = run_cli("plan", "--model", tmp_path)[1]
+    assert all(words in out for words in ("no real gain", "serve dense FP8", speeds.GPU, "prompts of 256"))
 
 
 @pytest.mark.parametrize(
@@ -63,11 +83,6 @@ def test_the_cache_is_as_large_as_the_one_that_transformers_fills(name, changes)
     model, cache = tiny_architecture(name, **changes), transformers.DynamicCache()
     model(torch.ones(1, 512, dtype=torch.long), past_key_values=cache)
     assert typical_cache_bytes(model.config, 4) == sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
-
-
-def test_a_run_that_makes_nothing_faster_is_never_repaid(monkeypatch):
-    monkeypatch.setitem(speeds.TOKENS_PER_SECOND, "fp8", (1e6, 1e6))
-    assert payback.payback(1.0, 10**9).tokens is None
 
 
 @pytest.mark.parametrize(

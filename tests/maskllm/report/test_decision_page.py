@@ -39,12 +39,14 @@ def report_with(examples, wrong):
         broke = n % 3 == 0 and n < 3 * wrong
         sparse = Reply([1], english()[:2500] + "x" * 200 + " THE END", True) if broke else right
         pairs.append(Pair(prompt, n, right, sparse, "exact_match", (1, not broke)))
+    choices = report.choices + [
+        replace(report.choices[3], format=x) for x in ("packed-fp8", "packed-fp8-dynamic")
+    ]
     return replace(
         report,
         decision=decide(pairs, 1, None),
         replies=side_by_side(pairs)[:4],
-        choices=report.choices
-        + [replace(report.choices[3], format=x) for x in ("packed-fp8", "packed-fp8-dynamic")],
+        choices=[replace(x, estimated_speedups=[1 + n / 9] * 2) for n, x in enumerate(choices)],
         sources=dict.fromkeys(SOURCES, report.sources["chats.jsonl"]),
         moved={
             f"model.layers.{n}.{x}.weight": n % 7 / 20
@@ -59,7 +61,7 @@ def test_each_outcome_opens_the_report_and_nothing_is_cut_off(tmp_path):
     with open_page("about:blank") as page:
         for outcome, size in {"pass": (1500, 1), "fail": (300, 60), "undecided": (60, 1)}.items():
             save_report(report := report_with(*size), folder := tmp_path / outcome)
-            assert report.decision.outcome == outcome and RunReport.load(folder) == report
+            assert report.decision.outcome == outcome and RunReport.load(folder).to_dict() == report.to_dict()
             for width in (1100, 390):
                 page.set_viewport_size({"width": width, "height": 844})
                 page.goto((folder / "report.html").as_uri())
@@ -68,7 +70,7 @@ def test_each_outcome_opens_the_report_and_nothing_is_cut_off(tmp_path):
                 assert page.locator("#checks tbody tr").first.inner_text().split()[-1] == outcome
                 assert LABELS[0] in page.inner_text("#slices") and "Question" not in page.content()
                 assert page.locator("#layers i").count() == 160
-                for shown in ("Dense FP8†", "times dense", "% of dense"):
+                for shown in ("Dense int4†", "times dense", "% of dense"):
                     assert shown in page.locator("#plots").text_content()
                 assert page.evaluate(CUT_OFF) == []
                 if pictures := os.environ.get("MASKLLM_SCREENSHOTS"):

@@ -21,13 +21,14 @@ def report():
     return RunReport.load(FIXTURE)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_stored_report_opens_and_survives_saving(version, tmp_path):
     report = RunReport.load(FIXTURE.with_name(f"report-v{version}"))
     assert (report.verdict is None, len(report.choices)) == ((True, 0) if version == 1 else (False, 5))
     assert report.perplexity == {"dense": 10.0, "prior": 40.0, "sparsegpt_update": 25.0, "learned": 20.0}
-    assert (report.decision and report.decision.outcome) == ("fail" if version == 3 else None)
+    assert (report.decision and report.decision.outcome) == ("fail" if version >= 3 else None)
     assert report.gpu_hours == 3.0
+    assert [bool(x.speedups) for x in report.choices] == [version == 4] * len(report.choices)
     save_report(report, tmp_path)
     assert RunReport.load(tmp_path) == report
     quoting = {
@@ -41,7 +42,7 @@ def test_a_stored_report_opens_and_survives_saving(version, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 4}, "version 4.*Upgrade"),
+        ({"version": 5}, "version 5.*Upgrade"),
         ({"choices": [{}]}, "is damaged"),
         ({"perplexity": 3}, "is damaged"),
     ],
@@ -64,15 +65,25 @@ def test_a_ruined_model_still_gets_its_report(report, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_page_names_files_without_their_folders(report, tmp_path):
+def test_the_report_names_files_without_their_folders(report, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "acme").mkdir()
     model, data = "/home/ann/acme/tuned", "s3://acme/logs/chats.jsonl"
     command = f"maskllm run --model {model} --data {data} --out '/srv/for acme/run' --prior org/mask"
-    named = {"model": model, "data": [data], "prior": "~/acme/mask.pt", "notes": [f"See {data}."]}
-    sources = {data: report.sources["c4.jsonl.gz"]}
+    named = {
+        "model": model,
+        "data": [data, "acme/x.txt"],
+        "prior": "~/acme/mask.pt",
+        "notes": [f"See {data}."],
+    }
+    sources = dict(zip([data, "./acme/chats.jsonl"], report.sources.values(), strict=True))
     save_report(replace(report, command=command, sources=sources, **named), tmp_path)
-    page = html.unescape((tmp_path / "report.html").read_text())
-    assert "acme" not in page
-    assert "--model .../tuned --data .../chats.jsonl --out '.../run' --prior org/mask" in page
+    for name in ("report.html", "report.json"):
+        text = html.unescape((tmp_path / name).read_text())
+        assert "acme" not in text
+        assert "--model .../tuned --data .../chats.jsonl --out '.../run' --prior org/mask" in text
+    stored = RunReport.load(tmp_path).sources
+    assert stored == dict(zip([".../chats.jsonl", ".../chats.jsonl (2)"], sources.values(), strict=True))
 
 
 def test_the_page_shows_the_run_and_keeps_text_as_text(report, tmp_path):
@@ -80,8 +91,11 @@ def test_the_page_shows_the_run_and_keeps_text_as_text(report, tmp_path):
     sources = report.sources | {MARKUP: report.sources["c4.jsonl.gz"]}
     moved = report.moved | {f"h.1.{MARKUP}": 0.1}
     texts = {"model": MARKUP, "command": MARKUP, "notes": [MARKUP], "data": [MARKUP], "prior": MARKUP}
-    save_report(replace(report, replies=replies, sources=sources, moved=moved, **texts), tmp_path)
-    add_speedups(str(tmp_path), "packed-int4", {1: 1.07, 16: 1.0, 64: 0.98})
+    choices = [replace(x, estimated_speedups=[1.2, 1.1]) for x in report.choices]
+    save_report(
+        replace(report, replies=replies, sources=sources, moved=moved, choices=choices, **texts), tmp_path
+    )
+    add_speedups(str(tmp_path), "packed-int4", {1: 1.07, 16: 1.0, 64: 0.98}, "fp8", MARKUP)
     url = (tmp_path / "report.html").as_uri()
     with open_page(url) as page:
         assert page.locator("#quality .figure").all_inner_texts() == ["10.00", "40.00", "25.00", "20.00"]
@@ -91,7 +105,8 @@ def test_the_page_shows_the_run_and_keeps_text_as_text(report, tmp_path):
         assert page.inner_text("h1 + #verdict b") == "Fail: do not ship the sparse model."
         rows = [row.locator("td").all_inner_texts() for row in page.locator("#choices tbody tr").all()]
         assert rows[4] == ["22.50", "+125.0% ±10.0", "168 kB", "1.07×", "0.98×"]  # noqa: RUF001
-        assert [cell[-1] for cell in rows[3][3:]] == ["†", "†"]  # from the benchmark
+        assert [cell[-1] for cell in rows[3][3:]] == ["†", "†"]  # estimated
+        assert page.inner_text(".timed").startswith(f"Measured for {MARKUP}: packed-int4 has 1.07")
         dots = [dot.bounding_box() for dot in page.locator("#plots figure").first.locator("[id^=dot-]").all()]
         assert sorted(range(5), key=lambda n: dots[n]["x"]) == [4, 2, 1, 3, 0]
         assert sorted(range(5), key=lambda n: -dots[n]["y"]) == [0, 1, 2, 3, 4]

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from maskllm.config.export import FormatOptions
+from maskllm.model.layers import prunable_layers
+from maskllm.report.speeds import Estimate, Load, Product
+from support.architectures import tiny_architecture
+
+
+@pytest.mark.parametrize(("name", "calls"), [("llama", 4), ("gpt2", 4), ("qwen3_moe", 4), ("granitemoe", 4)])
+def test_the_products_are_those_that_torch_counts(name, calls):
+    model = tiny_architecture(name)
+    model.set_experts_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(1, 1, dtype=torch.long))
+    counted = {name.partition(".")[2]: sum(each.values()) for name, each in counter.get_flop_counts().items()}
+    modules = {layer.name.rpartition(".")[0] for layer in prunable_layers(model)}
+    estimate = Estimate(model, Load(), FormatOptions())
+    products = estimate.products("fp8")
+    assert sum(2 * x.weights * x.share for x in products.elements()) == sum(map(counted.get, modules))
+    assert products.total() == calls * estimate.blocks
+
+
+def test_more_tokens_read_more_experts_until_all_are_read():
+    experts, whole = Product("fp8", 10**9, 1 / 16), Product("fp8", 10**9)
+    assert experts.seconds(1) < experts.seconds(8) < whole.seconds(1) / 2 < experts.seconds(128)
+    assert experts.seconds(128) < whole.seconds(128)
+
+
+def test_a_sliding_window_bounds_what_attention_reads():
+    def step(window, context):
+        estimate = Estimate(
+            tiny_architecture("mistral", sliding_window=window), Load(context, 2), FormatOptions()
+        )
+        return estimate.step_seconds(estimate.products("fp8"), 64)
+
+    assert step(1001, 50_000) == step(None, 1000) < step(None, 50_000)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "tokens"),
+    [([[1, 2, 3, 4, 5], [1, 2, 9, 9, 9, 9, 9]], 4), ([[1, 2, 3]] * 2, 3), ([[1, 2, 3], [2, 2, 3]], 3)],
+)
+def test_an_opening_that_all_prompts_share_is_not_counted(prompts, tokens):
+    assert Load.of(prompts, [10, 20]) == (tokens, 15)
