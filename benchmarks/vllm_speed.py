@@ -1,169 +1,156 @@
-"""Tokens a second inside vLLM, for the packed formats and their dense peers, on Llama-3-8B's shapes.
+"""Tokens a second inside vLLM, for the packed formats and their dense peers, on the shapes of real models.
 
 Weights are random. Every form keeps its output head and attention cache in 16 bits, unless its name says
 otherwise. The engines start together, with vLLM's default compilation and CUDA graphs, and are then timed in
-turn. An 80 GB GPU holds four at the default sizes.
+turn. An 80 GB GPU holds four at the default sizes. With --load, requests of those lengths keep arriving, as
+in `maskllm bench --prompts`, and the estimate of `maskllm plan` is printed too.
 
-python benchmarks/vllm_speed.py [--forms dense-fp8 packed-fp8-dynamic] [--batches 1 16 64] [--context 256]
+python benchmarks/vllm_speed.py [--model qwen3-4b] [--forms dense-fp8 packed-int4] [--load 1024 128]
 """
 
 import argparse
-import json
 import multiprocessing
 import os
 import random
 import statistics
 import sys
 import tempfile
-import time
-import timeit
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-from maskllm.config.export import PACKED_FORMATS
+from transformers import AutoConfig
+
+from maskllm.bench.steady import TimedRequest, tokens_per_second
+from maskllm.config.engine import EngineOptions
+from maskllm.config.export import PACKED_FORMATS, FormatOptions
+from maskllm.inference.vllm_settings import vllm_arguments
 from maskllm.io.tables import table
+from maskllm.model.attention_sizes import cached_values
+from maskllm.model.layers import prunable_layers
+from maskllm.model.loading import empty_model
+from maskllm.report import speeds
 
-CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "dtype": "bfloat16",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
+KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+EXPERTS = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+MODELS = {
+    "smollm2-360m": ("llama", (960, 2560, 32, 15, 5, 49152), {}),
+    "smollm2-1.7b": ("llama", (2048, 8192, 24, 32, 32, 49152), {}),
+    "llama-3.2-3b": ("llama", (3072, 8192, 28, 24, 8, 128256), {}),
+    "qwen3-4b": ("qwen3", (2560, 9728, 36, 32, 8, 151936), {"head_dim": 128}),
+    "qwen2.5-7b": ("qwen2", (3584, 18944, 28, 28, 4, 152064), {}),
+    "llama-3-8b": ("llama", (4096, 14336, 32, 32, 8, 128256), {}),
+    "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4, 151936), EXPERTS),
 }
-LAYERS = [f"self_attn.{name}_proj" for name in "qkvo"] + [
-    f"mlp.{name}_proj" for name in ("gate", "up", "down")
-]
-MODULES = [f"model.layers.{block}.{layer}" for block in range(32) for layer in LAYERS]
-NEW_TOKENS, PREFILL_TOKENS, CACHE_BYTES_A_TOKEN = 48, 4096, 128 << 10
+NEW_TOKENS, PREFILL_TOKENS = 48, 4096
 INT4_KERNELS = ("humming", "machete", "marlin")
-LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
-
-
-def packed(format, head=None):
-    return {"quant_method": "maskllm", "version": 2, "format": format, "modules": MODULES, "head": head}
-
-
-INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
-INT4["modules_in_block_to_quantize"] = LAYERS  # with no weight files to look at, vLLM would quantise none
-# Each form's quantization_config.
-FORMS = {
-    "dense-bf16": None,
-    "dense-fp8": None,
-    **{f"dense-int4-{kernel}": INT4 for kernel in INT4_KERNELS},
-    **{format: packed(format) for format in PACKED_FORMATS},
-    "packed-int4-fp8-head": packed("packed-int4", "lm_head"),
-}
+FORMS = ("dense-bf16", "dense-fp8", *(f"dense-int4-{x}" for x in INT4_KERNELS), *PACKED_FORMATS)
+FORMS += ("packed-int4-fp8-head",)
 ENGINE_OPTIONS = {
     "dense-fp8": {"quantization": "fp8_per_channel"},  # rounded at load; activations have a scale a token
     **{f"dense-int4-{kernel}": {"linear_backend": kernel} for kernel in INT4_KERNELS},
 }
 
 
-def tune(forms):
-    """Tune our kernels while the GPU is quiet. The engines then read the choices from the cache."""
-    from sparse_linear import SHAPES, random_weight
+def model_config(model, form="dense-bf16", blocks=None):
+    family, sizes, more = MODELS[model]
+    sizes = dict(zip(KEYS.split(), sizes, strict=True)) | ({"num_hidden_layers": blocks} if blocks else {})
+    config = AutoConfig.for_model(family, dtype="bfloat16", max_position_embeddings=32768, **sizes, **more)
+    shapes = empty_model(config)
+    config.architectures = [type(shapes).__name__]
+    names = [layer.name.removesuffix(".weight") for layer in prunable_layers(shapes)]
+    if form.startswith("packed"):
+        format, head = form.removesuffix("-fp8-head"), "lm_head" if form.endswith("head") else None
+        entry = {"version": 2, "format": format, "modules": names, "head": head}
+        config.quantization_config = {"quant_method": "maskllm", **entry}
+    elif "int4" in form:  # with no weight files to look at, vLLM would quantise no layer that is not named
+        entry = {"bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+        config.quantization_config = {"quant_method": "gptq", "modules_in_block_to_quantize": names, **entry}
+    return config
 
-    from maskllm.kernels.sparse_linear import arrange, warm_up
-    from maskllm.kernels.sparse_linear.packing import pack, pack_dense
-    from maskllm.model.weight_format import weight_format
 
-    for entry in (FORMS[form] for form in forms if form.startswith("packed")):
-        for shape in SHAPES:
-            warm_up(arrange(pack(random_weight(*shape), format=weight_format(entry["format"]))))
-        if entry["head"]:
-            warm_up(arrange(pack_dense(random_weight(CONFIG["vocab_size"], CONFIG["hidden_size"]))))
-
-
-def start(form, batches, context):
-    from vllm import LLM
-
-    config = CONFIG | ({"quantization_config": FORMS[form]} if FORMS[form] else {})
-    tokens = max(2 * PREFILL_TOKENS, max(batches) * (context + NEW_TOKENS + 16))
+def start(config, form, batch, longest, cached_tokens, **changes):
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    own = {
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "max_num_seqs": batch,
+        "max_num_batched_tokens": 2 * PREFILL_TOKENS,
+        "kv_cache_memory_bytes": cached_tokens * 2 * cached_values(config),
+        "gpu_memory_utilization": 0.01,
+    }
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        return LLM(
-            folder,
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            enable_prefix_caching=False,
-            max_model_len=max(context, PREFILL_TOKENS) + 2 * NEW_TOKENS,
-            max_num_seqs=max(batches),
-            max_num_batched_tokens=2 * PREFILL_TOKENS,
-            kv_cache_memory_bytes=tokens * CACHE_BYTES_A_TOKEN,
-            gpu_memory_utilization=0.05,
-            compilation_config={"cudagraph_capture_sizes": batches},
-            **ENGINE_OPTIONS.get(form, {}),
-        )
+        config.save_pretrained(folder)
+        changes = own | ENGINE_OPTIONS.get(form, {}) | changes
+        arguments = vllm_arguments(EngineOptions(model=folder), longest, False, **changes)
+        from vllm import LLM
+
+        return LLM(**arguments)
 
 
-def requests(batch, length, tokens):
-    from vllm import SamplingParams
-
-    prompts = [{"prompt_token_ids": random.choices(range(100_000), k=length)} for _ in range(batch)]
-    return prompts, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+def requests(prompt_tokens, reply_tokens, count=512):
+    tokens = random.Random(0)
+    return [TimedRequest(tokens.choices(range(40_000), k=prompt_tokens), reply_tokens) for _ in range(count)]
 
 
-def decoding_rate(engine, batch, context):
-    """Tokens a second, over the steps in which the whole batch decodes."""
-    prompts, sampling = requests(batch, context, NEW_TOKENS)
-    for index, prompt in enumerate(prompts):
-        engine.llm_engine.add_request(str(index), prompt, sampling)
-    ends = []
-    while engine.llm_engine.has_unfinished_requests():
-        if len(engine.llm_engine.step()) == batch:
-            ends.append(time.perf_counter())
-    return batch * (len(ends) - 1) / (ends[-1] - ends[0])
+def rates_of(engine, arguments):
+    """Tokens a second at each batch size. Without --load they are of decoding alone, and prefill follows."""
+    if arguments.load:
+        asked = requests(*arguments.load)
+        return [tokens_per_second(engine, asked, size, max(2 * size, 4)) for size in arguments.batches]
+    asked = requests(arguments.context, NEW_TOKENS)
+    decoding = [
+        statistics.median(tokens_per_second(engine, asked, size, 1, staggered=False) for _ in range(3))
+        for size in arguments.batches
+    ]
+    return [*decoding, PREFILL_TOKENS * tokens_per_second(engine, requests(PREFILL_TOKENS, 1, 8), 1, 7)]
 
 
-def prefill_rate(engine):
-    prompts, sampling = requests(1, PREFILL_TOKENS, 1)
-    times = timeit.repeat(lambda: engine.generate(prompts, sampling, use_tqdm=False), number=1, repeat=7)
-    return PREFILL_TOKENS / statistics.median(times)
-
-
-def measure(form, batches, context, ready, turn):
-    """Return tokens a second: of decoding at each batch size, and then of prefill."""
+def measure(form, arguments, ready, turn):
     try:
-        engine = start(form, batches, context)
+        config, batch = model_config(arguments.model, form, arguments.blocks), max(arguments.batches)
+        length = sum(arguments.load or (arguments.context, NEW_TOKENS)) + 16
+        longest = max(length, PREFILL_TOKENS + 16)
+        engine = start(config, form, batch, longest, max(2 * longest, batch * length))
     finally:
         ready.wait()
     with turn:
         print(f"Timing {form}.", file=sys.stderr, flush=True)
-        rates = [
-            statistics.median(decoding_rate(engine, size, context) for _ in range(3)) for size in batches
-        ]
-        rates.append(prefill_rate(engine))
+        rates = rates_of(engine, arguments)
     engine.llm_engine.engine_core.shutdown()
     return rates
 
 
+def estimated(form, arguments):
+    shapes = empty_model(model_config(arguments.model, blocks=arguments.blocks))
+    estimate = speeds.Estimate(shapes, speeds.Load(*arguments.load), FormatOptions())
+    products = estimate.products(form, {layer.name for layer in prunable_layers(shapes)})
+    return estimate.speedups(products, arguments.batches)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="llama-3-8b")
+    parser.add_argument("--blocks", type=int, help="fewer than the model has")
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=["dense-fp8", "packed-fp8-dynamic"])
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64, 256])
     parser.add_argument("--context", type=int, default=256)
+    parser.add_argument("--load", type=int, nargs=2, metavar=("PROMPT_TOKENS", "REPLY_TOKENS"))
     arguments = parser.parse_args()
-    os.environ.update(LOCAL)
     forms, spawn = arguments.forms, multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn) as pool:
-        pool.submit(tune, forms).result()
     with spawn.Manager() as manager, ProcessPoolExecutor(len(forms), spawn) as pool:
-        shared = arguments.batches, arguments.context, manager.Barrier(len(forms)), manager.Lock()
+        shared = arguments, manager.Barrier(len(forms)), manager.Lock()
         jobs = {form: pool.submit(measure, form, *shared) for form in forms}
     rates = {form: job.result() for form, job in jobs.items() if not job.exception()}
-    phases = [*(f"Decoding, batch {batch}" for batch in arguments.batches), f"Prefill of {PREFILL_TOKENS}"]
+    phases = [f"Batch {batch}" for batch in arguments.batches]
+    phases += [] if arguments.load else [f"Prefill of {PREFILL_TOKENS}"]
     print(table(["Tokens/s", *phases], [[form, *map(round, found)] for form, found in rates.items()]))
     speedups = []
     for form in (form for form in rates if form.startswith("packed")):
-        kind = "dense-int4" if "int4" in form else "dense-fp8" if "fp8" in form else "dense-bf16"
-        if peers := [found for peer, found in rates.items() if peer.startswith(kind)]:
-            ratios = [ours / max(theirs) for ours, *theirs in zip(rates[form], *peers, strict=True)]
-            speedups.append([f"{form} over {kind}", *ratios])
+        for kind in ("dense-bf16", "dense-fp8", "dense-int4"):
+            if peers := [found for peer, found in rates.items() if peer.startswith(kind)]:
+                ratios = [ours / max(theirs) for ours, *theirs in zip(rates[form], *peers, strict=True)]
+                speedups.append([f"{form} over {kind}", *ratios])
+        if arguments.load and form in PACKED_FORMATS:
+            speedups.append([f"{form} over dense-fp8, estimated", *estimated(form, arguments)])
     print("\n" + table(["Speed-up", *phases], speedups))
     for job in jobs.values():
         job.result()  # raises for an engine that failed

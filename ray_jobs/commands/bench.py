@@ -3,7 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from maskllm.bench.compare import Timing, check_context, compare
+from maskllm.bench.serving import compare_served
 from maskllm.config import Config
 from maskllm.errors import UserError
 from maskllm.io.tables import table
@@ -33,42 +36,72 @@ def main(config: Config) -> Result:
 
 def _bench(config: Config) -> Result:
     device, hf_config = pick_device(config), load_config(config)
-    if not is_packed(hf_config):
-        require_dense(hf_config)
-    check_context(hf_config, config)
     format = format_name(hf_config) if is_packed(hf_config) else "packed"
     if config.update_report:
         report_to_update(config.update_report, format)
         config = replace(config, batch_sizes=(*config.batch_sizes, *speeds.BATCHES))
-    found = compare(load_model(config), config, device)
+    hardware = f"one {torch.cuda.get_device_name(device)}" if device.type == "cuda" else "a CPU"
+    data, lines = _in_vllm(config, hardware) if config.prompts else _one_step(config, hf_config, hardware)
+    if config.update_report:
+        speedups = {row["batch"]: row["speedup"] for row in data["batches"]}
+        if not all(speedups[batch] for batch in speeds.BATCHES):
+            raise UserError("Memory ran out at a batch size that the report needs. Use a smaller --context.")
+        add_speedups(config.update_report, format, speedups, data["against"], data["measured_on"])
+        data["notes"].append(f"The report of {config.update_report} now has these speeds for {format}.")
+    rows = data["batches"]
+    columns = [key for key in _COLUMNS if any(row.get(key) for row in rows)]
+    figures = table([_COLUMNS[key] for key in columns], [[row[key] for key in columns] for row in rows])
+    return Result(data, "\n".join([*lines, "", figures, *data["notes"]]))
+
+
+def _in_vllm(config: Config, hardware: str) -> tuple[dict[str, Any], list[str]]:
+    found = compare_served(config)
+    load = speeds.Load.of([x.prompt for x in found.requests], [x.reply_tokens for x in found.requests])
+    rows = [
+        {"batch": batch, "dense_tokens_per_second": dense, "sparse_tokens_per_second": sparse}
+        | {"speedup": sparse / dense}
+        for (batch, dense), sparse in zip(found.dense.items(), found.sparse.values(), strict=True)
+    ]
+    if config.tensor_parallel > 1:
+        hardware = f"{config.tensor_parallel} times {hardware}"
+    on, last = f"vLLM on {hardware}, with your {load} on average", rows[-1]
+    lines = [f"{on}. Only the replies' tokens are counted."]
+    if found.against == "fp8":
+        lines.append(f"With {last['batch']} requests at once, it has {speeds.in_words(last['speedup'])}.")
+    data = {"speedup": last["speedup"], "against": found.against, "measured_on": on, "batches": rows}
+    return data | load._asdict() | {"notes": found.notes}, lines
+
+
+def _one_step(config: Config, hf_config: Any, hardware: str) -> tuple[dict[str, Any], list[str]]:
+    if config.reference or config.reply_tokens or config.tensor_parallel > 1:
+        raise UserError(
+            "--reference, --reply-tokens and --tensor-parallel are for timing vLLM. Add --prompts."
+        )
+    if not is_packed(hf_config):
+        require_dense(hf_config)
+    check_context(hf_config, config)
+    found = compare(load_model(config), config, pick_device(config))
     dense, sparse, notes = found.dense, found.sparse, list(found.notes)
     rows = [_row(batch, timing, sparse.timings[batch]) for batch, timing in dense.timings.items()]
     if any(row["speedup"] is None for row in rows):
         notes.append("Memory ran out where a time is missing.")
-    if config.update_report:
-        speedups = {row["batch"]: row["speedup"] for row in rows}
-        if not all(speedups[batch] for batch in speeds.BATCHES):
-            raise UserError("Memory ran out at a batch size that the report needs. Use a smaller --context.")
-        add_speedups(config.update_report, format, speedups)
-        notes.append(f"The report of {config.update_report} now has these speeds for {format}.")
-    columns = {key: title for key, title in _COLUMNS.items() if device.type == "cuda" or "peak" not in key}
+    on = f"one decoding step in transformers on {hardware}, at a context of {config.context}"
     lines = [
         f"Kernel: {found.kernel}",
         f"Weights in memory: dense {dense.weight_bytes / 1e9:.3f} GB, "
         f"sparse {sparse.weight_bytes / 1e9:.3f} GB ({sparse.weight_bytes / dense.weight_bytes:.0%})",
-        f"One decoding step in transformers, at a context of {config.context}. A speed-up below 1 is a loss.",
-        "",
-        table(list(columns.values()), [[row[key] for key in columns] for row in rows]),
-        *notes,
+        f"Timed: {on}. A speed-up below 1 is a loss. --prompts times vLLM beside dense FP8.",
     ]
     data = {
         "kernel": found.kernel,
         "context": config.context,
         "weight_bytes": {"dense": dense.weight_bytes, "sparse": sparse.weight_bytes},
+        "against": "dense",
+        "measured_on": on,
         "batches": rows,
         "notes": notes,
     }
-    return Result(data, "\n".join(lines))
+    return data, lines
 
 
 def _row(batch: int, dense: Timing | None, sparse: Timing | None) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def test_each_forms_time_reaches_the_table_and_the_report(tmp_path, monkeypatch)
 
     monkeypatch.setattr("maskllm.bench.compare.seconds", seconds)
     run = shutil.copytree(Path(__file__).parents[2] / "fixtures/report-v2", tmp_path / "run")
-    code, out, err = bench(save(tmp_path / "model"), "--update-report", run, "--json")
+    code, out, err = bench(save(tmp_path / "model"), "--update-report", run, "--device", "cpu", "--json")
     assert code == 0, err
     one, three, _ = json.loads(out)["batches"]
     # Two blocks of seven layers, and the head.
@@ -58,7 +58,8 @@ def test_each_forms_time_reaches_the_table_and_the_report(tmp_path, monkeypatch)
     assert three["sparse_tokens_per_second"] == pytest.approx(176.47, abs=0.01)
     measured = {x.format: x.measured_speedups for x in RunReport.load(run).choices if x.measured_speedups}
     assert measured == {"packed": pytest.approx([2.647, 2.647], abs=0.001)}
-    assert "2.65" in (run / "report.html").read_text()
+    page = (run / "report.html").read_text()
+    assert "2.65" in page and "transformers on a CPU" in page
 
 
 def test_a_folder_with_zeros_is_told_that_they_save_nothing(tmp_path):
@@ -72,6 +73,7 @@ def test_a_folder_with_zeros_is_told_that_they_save_nothing(tmp_path):
         ((), "no 2:4 sparse layer"),
         (("--context", "257"), "256 pos"),
         (("--update-report", "absent"), "finished run"),
+        (("--reply-tokens", "9"), "Add --prompts"),
     ],
 )
 def test_refusals(tiny_llama, flags, message):

@@ -1,0 +1,169 @@
+"""Times a packed export in vLLM on the user's own requests, and then the dense model in FP8."""
+
+import logging
+import os
+import random
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+
+from maskllm.bench.steady import TimedRequest, tokens_per_second
+from maskllm.config import Config
+from maskllm.config.plan import REPLY_TOKENS
+from maskllm.errors import UserError
+from maskllm.inference.engine_sizes import EngineSizes
+from maskllm.inference.prompts import load_prompts, with_ids
+from maskllm.inference.replies import Reply
+from maskllm.inference.vllm_engine import OnVllm
+from maskllm.io.progress import progress_bar
+from maskllm.model import loading
+from maskllm.model.layers import prunable_layers
+from maskllm.packed.spec import is_packed, read_entry
+
+log = logging.getLogger(__name__)
+
+MOST_PROMPTS = 4096
+ROUNDS, FEWEST_ENDS = 2, 8  # a timing lasts until so many times its batch, and so many requests, have ended
+_ROUNDING = "fp8_per_channel"  # as it loads: weights by row, and activations by token
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+# vLLM rounds no head as it loads, so the dense model's is declared to be stored so.
+_FP8_HEAD = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "config_groups": {
+        "head": {
+            "targets": ["re:.*lm_head"],
+            "weights": _FP8 | {"strategy": "channel"},
+            "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
+        }
+    },
+}
+
+
+class Served(NamedTuple):
+    requests: list[TimedRequest]
+    against: str  # fp8 or, on a CPU, dense
+    sparse: dict[int, float]  # reply tokens a second, by the requests that run at once
+    dense: dict[int, float]
+    notes: list[str]
+
+
+class TimedEngine(OnVllm):
+    """As a server starts: compiled, and on a GPU with its scheduler in a process of its own."""
+
+    otherwise = "leave out --prompts to time one step in transformers"
+
+    def __init__(self, options: Config, context: int, **changes: Any) -> None:
+        if loading.pick_device(options).type == "cuda":
+            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+        own = {"max_num_seqs": max(options.batch_sizes), "compilation_config": {}, "kernel_config": {}}
+        super().__init__(options, context, max(options.batch_sizes), **own | changes)
+
+
+def compare_served(options: Config) -> Served:
+    on_gpu = loading.pick_device(options).type == "cuda"
+    dense_model, changes = _dense_side(options, on_gpu)
+    requests, notes = read_requests(options)
+    if not on_gpu:
+        notes.append("A CPU runs neither our kernels nor FP8, so this says nothing about a GPU.")
+    lengths = [len(request.prompt) + request.reply_tokens for request in requests]
+    sizes, most = _sizes(options), max(options.batch_sizes)
+    free = torch.cuda.mem_get_info()[0] if on_gpu else sys.maxsize
+    cache = sizes.cache(max(lengths), most, free, options.tensor_parallel)  # the same on both sides
+    if (held := cache * options.tensor_parallel / sizes.token / fmean(lengths)) < most:
+        notes.append(f"The attention cache holds about {held:.0f} of these requests, so any more wait.")
+    rates = partial(_rates, requests=requests, context=max(lengths), kv_cache_memory_bytes=cache)
+    sparse = rates(options, "Timing sparse")
+    dense = rates(replace(options, model=dense_model), "Timing dense", **changes)
+    return Served(requests, "fp8" if on_gpu else "dense", sparse, dense, notes)
+
+
+def read_requests(options: Config) -> tuple[list[TimedRequest], list[str]]:
+    """The first prompts in a random order, each with the length of its reply; and notes on those."""
+    prompts, tokenizer = (
+        with_ids(load_prompts(options, MOST_PROMPTS), options),
+        loading.load_tokenizer(options),
+    )
+    answers = [Reply([], prompt.answer or "", True, prompt.calls).shown for prompt in prompts]
+    # One more token ends the turn.
+    lengths = [len(tokenizer.tokenize(answer, verbose=False)) + 1 if answer else 0 for answer in answers]
+    known, notes = [length for length in lengths if length], []
+    usual = round(fmean(known)) if known else REPLY_TOKENS
+    if len(known) < len(prompts) and not options.reply_tokens:
+        notes.append(
+            f"{len(prompts) - len(known):,} prompts have no logged answer, and were given replies of "
+            f"{usual:,} tokens. --reply-tokens sets the length."
+        )
+    positions = loading.max_positions(loading.load_config(options)) or 1 << 30
+    requests = [
+        TimedRequest(prompt.ids, min(options.reply_tokens or length or usual, positions - len(prompt.ids)))
+        for prompt, length in zip(prompts, lengths, strict=True)
+    ]
+    random.Random(0).shuffle(requests)
+    return requests, notes
+
+
+def _dense_side(options: Config, on_gpu: bool) -> tuple[str, dict[str, Any]]:
+    """The dense model, and what its engine is told. Refuses what cannot be compared fairly."""
+    if not find_spec("vllm"):
+        raise UserError(
+            f"--prompts are timed in vLLM, which is not installed. Install it, or {TimedEngine.otherwise}."
+        )
+    if not is_packed(config := loading.load_config(options)):
+        raise UserError(
+            f"{options.model} is not packed. Give a folder from `maskllm export --format packed`."
+        )
+    shapes, fp8_head = _shapes(options), read_entry(dict(config.quantization_config)).head
+    changes: dict[str, Any] = {"quantization": _ROUNDING if on_gpu else None}
+    if options.reference:
+        reference = replace(options, model=options.reference)
+        loading.require_dense(loading.load_config(reference))
+        if _shapes(reference) != shapes:
+            raise UserError(f"--reference has other layers than {options.model}. Give its own dense model.")
+        if fp8_head:
+            raise UserError(
+                "vLLM cannot round the head of --reference, and the export's is FP8. Leave out --reference, "
+                "or export without --fp8-head."
+            )
+        return options.reference, changes
+    if any(len(shape) > 2 or "experts" in name for name, shape in shapes.items()):
+        raise UserError("Random weights would not route tokens as the model's experts do. Add --reference.")
+    stored = _FP8_HEAD if fp8_head and on_gpu else None
+    if stored:
+        changes = {"quantization_config": {"linear": _ROUNDING}}
+    return options.model, changes | {"load_format": "dummy", "hf_overrides": {"quantization_config": stored}}
+
+
+def _empty(options: Config) -> Any:
+    return loading.empty_model(loading.load_config(options), options.trust_remote_code)
+
+
+def _shapes(options: Config) -> dict[str, torch.Size]:
+    return {layer.name: layer.weight.shape for layer in prunable_layers(_empty(options))}
+
+
+def _sizes(options: Config) -> EngineSizes:
+    """With the weights of the larger side."""
+    fp8 = 2 * _empty(options).num_parameters() - sum(shape.numel() for shape in _shapes(options).values())
+    sizes = EngineSizes.of(options)
+    return sizes._replace(weights=max(sizes.weights, fp8))
+
+
+def _rates(
+    options: Config, label: str, requests: Sequence[TimedRequest], context: int, **changes: Any
+) -> dict[int, float]:
+    log.info("%s: starting vLLM.", label)
+    with closing(TimedEngine(options, context, **changes)) as engine:
+        short = [request._replace(reply_tokens=min(request.reply_tokens, 4)) for request in requests]
+        tokens_per_second(engine.llm, short, max(options.batch_sizes), 1)  # some kernels compile at first use
+        return {
+            batch: tokens_per_second(engine.llm, requests, batch, max(ROUNDS * batch, FEWEST_ENDS))
+            for batch in progress_bar(sorted(set(options.batch_sizes)), desc=label)
+        }
