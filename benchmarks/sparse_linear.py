@@ -30,7 +30,7 @@ SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # qkv, o, g
 # The odd count spills one row into a further tile, the worst case.
 ROWS = [1, 16, 64, 128, 256, 257, 512, 2048, 4096]
 GPU, FP8, PEER_GROUP = torch.device("cuda"), torch.float8_e4m3fn, 128
-DYNAMIC = "packed-fp8-dynamic"
+DYNAMIC, W4A8 = "packed-fp8-dynamic", "dense int4, FP8 activations"
 
 
 def random_weight(rows, columns):
@@ -113,6 +113,19 @@ def marlin(weight):
     return (ops.gptq_marlin_repack(codes.contiguous(), columns, rows, 4), scales), [product]
 
 
+def int4_with_fp8_activations(weight):
+    from vllm import _custom_ops as ops
+
+    (codes, scales), ones = random_codes(weight), torch.ones(len(weight), 1, device=GPU)
+
+    def cutlass(x, x_scale, codes, scales):
+        return ops.cutlass_w4a8_mm(x, codes, scales, PEER_GROUP, ones, x_scale)
+
+    return (ops.cutlass_encode_and_reorder_int4b(codes), ops.cutlass_pack_scale_fp8(scales.to(FP8))), [
+        cutlass
+    ]
+
+
 INT4_PEERS = {"Humming": humming, "Machete": machete, "Marlin": marlin}
 
 
@@ -128,7 +141,7 @@ def microseconds(product, copies, rows):
 
 def ways_to_time(name, product, x):
     """FP8 products are timed with and without the kernel that rounds their activations."""
-    if name == "dense FP8":
+    if name in ("dense FP8", W4A8):
         x = F.pad(x, (0, 0, 0, -len(x) % 16)) if product.__name__ == "cublas" else x
         return {
             name: lambda *weight: product(*rounded_activations(x), *weight),
@@ -199,9 +212,10 @@ def main():
         tuning.describe_gpu = lambda device: gpu
     else:
         forms |= {name: partial(packed, format) for name, format in WEIGHT_FORMATS.items()}
-        forms |= {"dense FP8": dense_fp8, **INT4_PEERS}
+        forms |= {"dense FP8": dense_fp8, W4A8: int4_with_fp8_activations, **INT4_PEERS}
         ratios += [(DYNAMIC, "dense FP8"), (DYNAMIC, "dense FP8, product alone")]
         ratios += [("packed-fp8", "dense FP8, product alone"), ("packed-int4", "dense int4")]
+        ratios += [("packed-int4", W4A8), (DYNAMIC, W4A8)]
     compile_ahead(arguments.rows)
     totals = defaultdict(lambda: defaultdict(float))
     for shape in SHAPES:

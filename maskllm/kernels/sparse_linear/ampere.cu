@@ -59,17 +59,15 @@ INLINE void load_weights(int part, u32 to, const void* from, int first_slice, in
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    sparse_product(const u16* x, u16* y, const u8* values, const u8* meta, const u16* scale, const u16* bias,
-                   int x_pitch, int y_pitch, int tokens, int features, int inputs) {
+INLINE void compute(Job job, const u16* x, u16* y, const u8* values, const u8* meta, const u16* scale,
+                    const u16* bias, int x_pitch, int y_pitch, int features, int inputs) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int across = warp % ACROSS, down = warp / ACROSS % DOWN, depth = warp / (ACROSS * DOWN);
-  const int tiles = ceil_div(inputs, 64), steps = ceil_div(tiles, DEPTH), slices = ceil_div(features, 16);
-  // Tokens go in strips whose x stays in L2 while the weights pass.
-  constexpr int STRIP = 1024 / TOKENS;
-  const int columns = ceil_div(slices, BLOCK_SLICES), top = blockIdx.x / (STRIP * columns) * STRIP;
-  const int height = min(STRIP, ceil_div(tokens, TOKENS) - top), rest = blockIdx.x - top * columns;
-  const int first_slice = rest / height * BLOCK_SLICES, first_token = (top + rest % height) * TOKENS;
+  const int tiles = ceil_div(inputs, 64), steps = ceil_div(tiles, DEPTH);
+  const int first_token = job.token, tokens = job.end, first_feature = job.column * FEATURES;
+  // Rows and slices are counted from the start of the stack.
+  const int first_row = job.expert * features + first_feature, rows = (job.expert + 1) * features;
+  const int first_slice = first_row / 16, slices = ceil_div(rows, 16);
 
   const auto load = [&](int step, int slot, int part) {
     const u32 stage = shared_base() + slot * STAGE, tile = step * DEPTH;
@@ -89,14 +87,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __syncthreads();
   };
 
-  admit_next_kernel();
-  await_previous_kernel();
   UNROLL for (int i = 0; i < (STAGES - 1) * OCTETS; i++) load(i / OCTETS, i / OCTETS, i % OCTETS);
   float sums[SLICES][OCTETS][4] = {};
   u32 factors[SLICES][2];
   UNROLL for (int i = 0; i < 2 * SLICES; i++)
     factors[i / 2][i % 2] =
-        row_factor(scale, (first_slice + across * SLICES) * 16 + 8 * i + lane / 4, features);
+        row_factor(scale, (first_slice + across * SLICES) * 16 + 8 * i + lane / 4, rows);
 
   // A step is two halves of 32 inputs. Each half's operands are read between the products of the half before
   // it, and so are the copies started: done apart, they would leave the tensor cores idle half of the time.
@@ -153,11 +149,27 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   __syncthreads();
   _Pragma("unroll 4") for (int i = threadIdx.x; i < TOKENS * FEATURES / 2; i += THREADS) {
     const int row = i / (FEATURES / 2), column = i % (FEATURES / 2) * 2;
-    const int token = first_token + row, feature = first_slice * 16 + column;
-    if (token >= tokens || feature >= features) continue;
-    float low = bias ? widen(bias[feature]) : 0;
-    float high = bias && feature + 1 < features ? widen(bias[feature + 1]) : 0;
-    UNROLL for (int d = 0; d < DEPTH; d++) low += parts[d][row][column], high += parts[d][row][column + 1];
-    *(u32*)(y + (u64)token * y_pitch + feature) = narrow(low, high);  // the pitch is even, so the pair fits
+    const int token = first_token + row, feature = first_feature + column;
+    const int output = GATED ? feature / 16 * 8 + feature % 8 : feature;
+    if (token >= tokens || output >= (GROUPED ? y_pitch : features) || (GATED && column % 16 >= 8)) continue;
+    const auto sum = [&](int next) {
+      float total = !GROUPED && bias && feature + next < features ? widen(bias[feature + next]) : 0;
+      UNROLL for (int d = 0; d < DEPTH; d++) total += parts[d][row][column + next];
+      return total;
+    };
+    *(u32*)(y + (u64)token * y_pitch + output) =  // the pitch is even, so the pair fits
+        GATED ? narrow(gate(sum(0), sum(8)), gate(sum(1), sum(9))) : narrow(sum(0), sum(1));
   }
+  if (GROUPED) __syncthreads();  // before the next job fills the stages
+}
+
+// With GROUPED, `count` is that of the runs, `features` are one expert's, and y has no gap between rows.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sparse_product(const u16* x, u16* y, const u8* values, const u8* meta, const u16* scale, const u16* bias,
+                   const u32* runs, int x_pitch, int y_pitch, int count, int features, int inputs) {
+  admit_next_kernel();
+  await_previous_kernel();
+  for_each_job<TOKENS, 1024 / TOKENS, !GROUPED>(
+      runs, count, ceil_div(features, FEATURES), blockIdx.x, gridDim.x,
+      [&](Job job) { compute(job, x, y, values, meta, scale, bias, x_pitch, y_pitch, features, inputs); });
 }

@@ -12,6 +12,15 @@ _TIMED = 12
 _TOKENS = 8, 16, 32, 48, 64, 96, 128, 176, 192, 256
 # By (groups, bands), the most tokens whose sums fit in the registers.
 _MOST_TOKENS = {(1, 1): 128, (2, 1): 256, (3, 1): 192, (2, 2): 192, (4, 1): 128, (2, 3): 128}
+# For experts, by a job's tokens: groups, bands, blocks that share x, and whether two share a multiprocessor.
+_EXPERT_BLOCKS = {
+    8: [(1, 1, 1, True), (2, 1, 1, True), (2, 1, 1, False), (4, 1, 1, False)],
+    16: [(1, 1, 1, True), (2, 1, 1, True), (2, 1, 1, False), (4, 1, 1, False)],
+    32: [(2, 1, 1, True), (2, 1, 1, False), (4, 1, 1, False)],
+    64: [(2, 1, 1, True), (2, 2, 1, False), (4, 1, 1, False)],
+    128: [(2, 2, 1, False), (4, 1, 1, False), (2, 2, 2, False), (4, 1, 2, False)],
+    192: [(2, 2, 1, False), (3, 1, 1, False), (2, 2, 2, False), (3, 1, 2, False)],
+}
 
 
 class Gpu(NamedTuple):
@@ -27,6 +36,26 @@ def candidates(gpu: Gpu, rows: int, features: int, inputs: int, encoding: Encodi
     tiles = ceil_div(inputs, encoding.tile_inputs)
     ranked = sorted(_hopper(gpu, rows, tiles, encoding), key=lambda v: _cycles(v, gpu, rows, features, tiles))
     return list(ranked[:_TIMED])
+
+
+def expert_candidates(gpu: Gpu, pairs: int, experts: int, inputs: int, encoding: Encoding) -> list[Variant]:
+    """For `pairs` of a token and an expert. Jobs are higher than the mean run, since runs are uneven."""
+    mean = pairs / experts
+    if not gpu.hopper:
+        found = [replace(variant, encoding=encoding) for variant in _ampere(int(1.5 * mean + 4))]
+        return [v for v in found if v.shared_bytes <= gpu.shared_bytes and v.slices <= 4]
+    tiles, whole, half = ceil_div(inputs, encoding.tile_inputs), gpu.shared_bytes, gpu.shared_bytes // 2 - 512
+    first = min(sum(tokens < 1.2 * mean + 4 for tokens in _EXPERT_BLOCKS), len(_EXPERT_BLOCKS) - 2)
+    most = 160 if encoding.widened else 192  # the weights need registers too
+    fitted = [
+        _fitted(
+            Hopper(groups, bands, min(tokens, most), 1, 3, share_x=share_x, encoding=encoding), tiles, budget
+        )
+        for tokens in list(_EXPERT_BLOCKS)[first : first + 2]
+        for groups, bands, share_x, two in _EXPERT_BLOCKS[tokens]
+        for budget in [half if two else whole]
+    ]
+    return [variant for variant in fitted if variant]
 
 
 def _ampere(rows: int) -> list[Ampere]:
@@ -56,18 +85,26 @@ def _hopper(gpu: Gpu, rows: int, tiles: int, encoding: Encoding) -> list[Hopper]
             continue
         if (tokens < 128 and groups * bands > 4) or (split > 1 and bands * tokens > 256):
             continue
-        if encoding.widened and groups > 2 and tokens == _MOST_TOKENS[groups, bands]:
-            continue  # the weights need registers too
-        # Each stage costs a wait, so small blocks take several tiles at once, and int4's small tiles more.
-        shallower = (groups * bands > 1) + (groups * bands * tokens > 256)
-        for depth in (8, 4, 2, 1)[shallower + (encoding.bits > 4 or tokens > 32) :]:
-            variant = Hopper(groups, bands, tokens, depth, 3, split, share_x, share_w, encoding)
-            if tiles % depth == 0 and tiles // depth >= split and variant.shared_bytes <= budget:
-                while variant.stages < 12 and _deeper(variant).shared_bytes <= budget:
-                    variant = _deeper(variant)
-                found.append(variant)
-                break
-    return list(dict.fromkeys(found))
+        found.append(
+            _fitted(Hopper(groups, bands, tokens, 1, 3, split, share_x, share_w, encoding), tiles, budget)
+        )
+    return [variant for variant in dict.fromkeys(found) if variant]
+
+
+def _fitted(v: Hopper, tiles: int, budget: int) -> Hopper | None:
+    """The variant with as many tiles a stage, and then as many stages, as suit it and fit."""
+    bands = v.groups * v.bands
+    if v.encoding.widened and v.groups > 2 and v.tokens == _MOST_TOKENS[v.groups, v.bands]:
+        return None  # the weights need registers too
+    # Each stage costs a wait, so small blocks take several tiles at once, and int4's small tiles more.
+    shallower = (bands > 1) + (bands * v.tokens > 256) + (v.encoding.bits > 4 or v.tokens > 32)
+    for depth in (8, 4, 2, 1)[shallower:]:
+        v = replace(v, depth=depth)
+        if tiles % depth == 0 and tiles // depth >= v.split and v.shared_bytes <= budget:
+            while v.stages < 12 and _deeper(v).shared_bytes <= budget:
+                v = _deeper(v)
+            return v
+    return None
 
 
 def _deeper(variant: Hopper) -> Hopper:

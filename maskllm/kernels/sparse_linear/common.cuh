@@ -89,8 +89,43 @@ INLINE u32 row_factor(const u16* scale, int feature, int features) {
   return narrow(factor, factor);
 }
 
+// With GATED, rows of gate and up take turns in eights (stacks.py), and each pair gives one output.
+INLINE float gate(float gate, float up) {
+  float sigmoid = gate * -1.442695f;  // in base 2, with none of the care for subnormals that `__expf` takes
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+  return gate * sigmoid * up;
+}
+
+// With GROUPED, the weights are a stack of experts, and x has one run of tokens for each that is busy. A run
+// is a word: the expert, above COUNT_BITS bits that count its tokens.
+constexpr int COUNT_BITS = 22, MOST_EXPERTS = 1 << (32 - COUNT_BITS);
+
+// The tokens from `token` on, of a run that stops at `end`, by one column of features. It is `alone` if no
+// other job needs the same weights.
+struct Job {
+  int expert, column, token, end;
+  bool alone;
+};
+
+// Calls body for jobs `job`, `job + stride` and so on, or ONCE. `count` is that of the runs, or else of the
+// tokens. Jobs are HEIGHT tokens high, and go in strips whose x stays in L2 while the weights pass.
+template <int HEIGHT, int STRIP, bool ONCE, class Body>
+INLINE void for_each_job(const u32* runs, int count, int columns, int job, int stride, Body body) {
+  _Pragma("unroll 1") for (int i = 0, first = 0; i < (GROUPED ? count : 1); i++) {
+    const u32 run = GROUPED ? runs[i] : 0;
+    const int tokens = GROUPED ? run % (1 << COUNT_BITS) : count, down = ceil_div(tokens, HEIGHT);
+    for (; job < columns * down; job += stride) {
+      const int top = job / (STRIP * columns) * STRIP, height = min(STRIP, down - top);
+      const int rest = job - top * columns, token = first + (top + rest % height) * HEIGHT;
+      body(Job{(int)(run >> COUNT_BITS), rest / height, token, first + tokens, down == 1});
+      if (ONCE) return;
+    }
+    job -= columns * down, first += tokens;
+  }
+}
+
 // On Hopper a kernel may start while the one before it still runs. Until `await_previous_kernel` returns,
-// it may read weights and nothing else.
+// it may read weights and runs (see activations.cu), and nothing else.
 INLINE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

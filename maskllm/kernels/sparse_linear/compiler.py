@@ -1,7 +1,6 @@
 """Compiles kernels at run time with NVRTC, which PyTorch's CUDA builds bring, and caches them on disk."""
 
 import hashlib
-import os
 import warnings
 from contextlib import suppress
 from functools import cache
@@ -10,17 +9,17 @@ from typing import Any
 
 import torch
 
-from maskllm.io.files import atomic_file
+from maskllm.io import files
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskllm" / "kernels"
+    return files.cache_folder() / "kernels"
 
 
 def remember(path: Path, content: bytes) -> None:
     """Write to the cache. A read-only cache only costs time."""
     try:
-        with atomic_file(path) as temporary:
+        with files.atomic_file(path) as temporary:
             temporary.write_bytes(content)
     except OSError as error:
         message = f"Cannot cache kernels in {cache_folder()} ({error.strerror}). Set XDG_CACHE_HOME."
@@ -39,11 +38,15 @@ def compiler_version() -> tuple[int, int] | None:
     return major, minor
 
 
-def kernel_source(files: list[str], dtype: torch.dtype, **settings: int | str) -> str:
+def kernel_source(names: list[str], dtype: torch.dtype, **settings: int | str) -> str:
     """The text of some .cu files, after a macro for each setting."""
     settings["half"] = dtype == torch.float16
     lines = [f"#define {name.upper()} {v if isinstance(v, str) else int(v)}" for name, v in settings.items()]
-    return "\n".join(lines + [Path(__file__).with_name(name).read_text() for name in ["common.cuh", *files]])
+    return "\n".join(lines + [Path(__file__).with_name(name).read_text() for name in ["common.cuh", *names]])
+
+
+def architecture(device: int) -> str:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
 def compile_kernel(source: str, architecture: str) -> bytes:

@@ -94,6 +94,16 @@ INLINE void store_box(const TensorMap& map, int column, int row, u32 from) {
       : "memory");
 }
 
+// Stores one or two matrices of 8 x 8, whose rows' addresses come from the first 8 or 16 threads.
+INLINE void store_transposed(u32 to, u32 first) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(to), "r"(first) : "memory");
+}
+
+INLINE void store_transposed(u32 to, u32 first, u32 second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+               ::"r"(to), "r"(first), "r"(second) : "memory");
+}
+
 INLINE void await_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Describes to wgmma a matrix of swizzled rows of WIDTH (64 or 128) bytes.
@@ -102,24 +112,30 @@ INLINE u64 describe(u32 address) {
   return (u64)(WIDTH == 128 ? 1 : 2) << 62 | (u64)(8 * WIDTH >> 4) << 32 | 1 << 16 | (address & 0x3FFFF) >> 4;
 }
 
-// SUMS and ACCUMULATORS spell out the TOKENS / 2 operands, which the preprocessor cannot count.
 #if FP8_X
-#define WGMMA "wgmma.mma_async.sp.sync.aligned." SHAPE "k64.f32.e4m3.e4m3 " SUMS ", "
+#define DEPTH_AND_TYPES "k64.f32.e4m3.e4m3 "
 #define UNTRANSPOSED ";"
 #else
-#define WGMMA "wgmma.mma_async.sp.sync.aligned." SHAPE "k32.f32." TYPE "." TYPE " " SUMS ", "
+#define DEPTH_AND_TYPES "k32.f32." TYPE "." TYPE " "
 #define UNTRANSPOSED ", 0, 0;"
 #endif
 
-template <int SELECTOR>
-INLINE void multiply(float (&d)[TOKENS / 2], u64 weights, u64 x, u32 places) {
-  asm volatile(WGMMA FOUR_OPERANDS ", 1, 1, 1" UNTRANSPOSED
-               : ACCUMULATORS : "l"(weights), "l"(x), "r"(places), "n"(SELECTOR));
-}
+template <int TOKEN_COUNT>
+struct Width {};
 
-template <int SELECTOR>
-INLINE void multiply(float (&d)[TOKENS / 2], const u32 (&w)[4], u64 x, u32 places) {
-  asm volatile(WGMMA "{" FOUR_OPERANDS "}, " THREE_MORE ", 1, 1, 1, 0;"
-               : ACCUMULATORS
-               : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(x), "r"(places), "n"(SELECTOR));
-}
+// Multiplies the first N tokens. EACH_WIDTH spells out the N / 2 sums, which the preprocessor cannot count.
+#define MULTIPLY(N, SUMS, FOUR_OPERANDS, THREE_MORE, ...)                                                   \
+  template <int SELECTOR>                                                                                   \
+  INLINE void multiply(Width<N>, float (&d)[TOKENS / 2], u64 weights, u64 x, u32 places) {                  \
+    asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #N DEPTH_AND_TYPES SUMS ", " FOUR_OPERANDS          \
+                 ", 1, 1, 1" UNTRANSPOSED                                                                   \
+                 : __VA_ARGS__ : "l"(weights), "l"(x), "r"(places), "n"(SELECTOR));                         \
+  }                                                                                                         \
+  template <int SELECTOR>                                                                                   \
+  INLINE void multiply(Width<N>, float (&d)[TOKENS / 2], const u32 (&w)[4], u64 x, u32 places) {            \
+    asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #N DEPTH_AND_TYPES SUMS ", {" FOUR_OPERANDS "}, "   \
+                 THREE_MORE ", 1, 1, 1, 0;"                                                                 \
+                 : __VA_ARGS__                                                                              \
+                 : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(x), "r"(places), "n"(SELECTOR));         \
+  }
+EACH_WIDTH

@@ -95,6 +95,14 @@ def warm_up(weight: PackedWeight) -> None:
             tuning.choose_all(Operands(x, new_result(x, weight), weight))
 
 
+def aligned(x: Tensor) -> Tensor:
+    """The matrix, or a copy of it, with rows that are contiguous and start on 16 bytes."""
+    inputs, unit = x.shape[1], 16 // x.itemsize
+    if x.stride(1) != 1 or x.stride(0) % unit or x.stride(0) < inputs or x.data_ptr() % 16:
+        return x.new_empty(len(x), inputs + -inputs % unit)[:, :inputs].copy_(x)
+    return x
+
+
 def _is_hopper(device: torch.device | str) -> bool:
     return torch.cuda.get_device_capability(device) == (9, 0)
 
@@ -102,10 +110,7 @@ def _is_hopper(device: torch.device | str) -> bool:
 def _product(x: Tensor, x_scale: Tensor | None, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if weight.meta is None:  # a dense matrix is the 2:4 one, twice as wide, that skips every other pair
         x = F.pad(x.unflatten(-1, (-1, 2)), (0, 2)).flatten(-2)
-    inputs, unit = x.shape[-1], 16 // x.itemsize
-    rows = x.reshape(-1, inputs)
-    if rows.stride(1) != 1 or rows.stride(0) % unit or rows.stride(0) < inputs or rows.data_ptr() % 16:
-        rows = rows.new_empty(len(rows), inputs + -inputs % unit)[:, :inputs].copy_(rows)
+    rows = aligned(x.reshape(-1, x.shape[-1]))
     y = new_result(rows, weight)
     if len(rows):
         bias, x_scale = (None if vector is None else vector.contiguous() for vector in (bias, x_scale))
@@ -113,11 +118,11 @@ def _product(x: Tensor, x_scale: Tensor | None, weight: PackedWeight, bias: Tens
             if weight.layout == "fp8 tiles" and x_scale is None:
                 rows, x_scale = rounded_activations(rows)
             operands = Operands(rows, y, weight, bias, x_scale)
-            launch(tuning.choose(operands), operands)
+            launch(tuning.choose(operands, len(rows)), operands)
     return y.contiguous().view(*x.shape[:-1], weight.rows)
 
 
-def _weight(*parts: Any) -> PackedWeight:
+def from_parts(*parts: Any) -> PackedWeight:
     """A weight from the flat arguments that an operator takes, where the format goes by its name."""
     return PackedWeight._make(parts)._replace(format=WEIGHT_FORMATS[parts[3]])
 
@@ -135,12 +140,12 @@ def _operator(
     columns: int,
     layout: str,
 ) -> Tensor:
-    return _product(x, x_scale, _weight(values, meta, scale, format, rows, columns, layout), bias)
+    return _product(x, x_scale, from_parts(values, meta, scale, format, rows, columns, layout), bias)
 
 
 @_operator.register_fake
 def _shape(x: Tensor, x_scale: Tensor | None, bias: Tensor | None, *parts: Any) -> Tensor:
-    weight = _weight(*parts)
+    weight = from_parts(*parts)
     return x.new_empty(*x.shape[:-1], weight.rows, dtype=weight.dtype)
 
 
@@ -151,7 +156,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """The weight is frozen, and its transpose is not 2:4, so this is a dense product."""
-    weight = _weight(*ctx.saved_tensors, *ctx.description)
+    weight = from_parts(*ctx.saved_tensors, *ctx.description)
     bias = gradient.reshape(-1, weight.rows).sum(0) if ctx.needs_input_grad[2] else None
     return gradient @ unpack(from_tiles(weight)), None, bias, *[None] * 7
 

@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maskllm.errors import UserError
 from maskllm.kernels.sparse_linear.linear import arrange, stored, why_plain
 from maskllm.kernels.sparse_linear.packing import PackedWeight, pack, unpack
+from maskllm.kernels.sparse_linear.routing import MOST_EXPERTS
 from maskllm.kernels.sparse_linear.tiles import TILE
 from maskllm.model.weight_format import PACKED, WeightFormat, round_activations
 
@@ -44,6 +46,11 @@ def pack_experts(gate_up: Tensor, down: Tensor, format: WeightFormat = PACKED) -
 
 def arrange_experts(stack: PackedExperts) -> PackedExperts:
     """Turn stored experts into the form that is fastest on their device."""
+    if stack.experts > MOST_EXPERTS:
+        raise UserError(
+            f"A GPU can hold {MOST_EXPERTS} packed experts a layer, not {stack.experts}. "
+            "Spread them with expert parallelism."
+        )
     if not why_plain(stack.down.values.device, stack.down.dtype):
         stack = in_bands(stack)
     return stack._replace(gate_up=arrange(stack.gate_up), down=arrange(stack.down))

@@ -21,11 +21,13 @@ def ceil_div(a: int, b: int) -> int:
 
 
 class Encoding(NamedTuple):
-    """What a kernel is compiled for: the weights' bits, whether x is FP8, and whether places are stored."""
+    """What a kernel is compiled for. common.cuh explains the names."""
 
     bits: int = 16
     fp8_x: bool = False
     places: bool = True
+    grouped: bool = False
+    gated: bool = False
 
     @property
     def tile_inputs(self) -> int:
@@ -40,10 +42,6 @@ class Encoding(NamedTuple):
     def widened(self) -> bool:
         """Whether the weights pass through registers, to become as wide as x."""
         return self.bits < 16 and not self.fp8_x
-
-
-def encoding_of(weight: PackedWeight) -> Encoding:
-    return Encoding(weight.format.bits, weight.layout == "fp8 tiles", weight.meta is not None)
 
 
 class _Order(NamedTuple):

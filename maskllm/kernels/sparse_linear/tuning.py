@@ -3,7 +3,7 @@
 import hashlib
 import os
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -13,11 +13,12 @@ import torch
 
 from maskllm.io.progress import progress_bar
 from maskllm.kernels.sparse_linear import driver
-from maskllm.kernels.sparse_linear.activations import rounded_activations
-from maskllm.kernels.sparse_linear.candidates import Gpu, candidates
+from maskllm.kernels.sparse_linear.activations import gathered_activations, rounded_activations
+from maskllm.kernels.sparse_linear.candidates import Gpu, candidates, expert_candidates
 from maskllm.kernels.sparse_linear.compiler import cache_folder, remember
 from maskllm.kernels.sparse_linear.packing import PackedWeight
-from maskllm.kernels.sparse_linear.tiles import Encoding, encoding_of
+from maskllm.kernels.sparse_linear.routing import MOST_PAIRS, route
+from maskllm.kernels.sparse_linear.tiles import Encoding
 from maskllm.kernels.sparse_linear.variants import Operands, Variant, build, launch, load, new_result
 
 ROW_COUNTS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096)
@@ -29,27 +30,41 @@ class _TunedShape(NamedTuple):
     encoding: Encoding
     features: int
     inputs: int
+    experts: int
+
+    def row_counts(self) -> Sequence[int]:
+        """For experts a row is a pair of a token and an expert."""
+        if not self.encoding.grouped:
+            return ROW_COUNTS
+        return [2**power for power in range(1, min(MOST_PAIRS // 2, 1024 * self.experts).bit_length())]
+
+    def options(self, rows: int) -> list[Variant]:
+        gpu = describe_gpu(self.device)
+        if self.encoding.grouped:
+            return expert_candidates(gpu, rows, self.experts, self.inputs, self.encoding)
+        return candidates(gpu, rows, self.features, self.inputs, self.encoding)
 
 
 _chosen: dict[tuple[_TunedShape, int], Variant] = {}
 
 
-def tuned_rows(rows: int) -> int:
-    """A row count uses the choice made for the next of `ROW_COUNTS`, or for the last."""
-    return ROW_COUNTS[min(bisect_left(ROW_COUNTS, rows), len(ROW_COUNTS) - 1)]
+def tuned_rows(rows: int, counts: Sequence[int] = ROW_COUNTS) -> int:
+    """A row count uses the choice made for the next of `counts`, or for the last."""
+    return counts[min(bisect_left(counts, rows), len(counts) - 1)]
 
 
-def choose(operands: Operands) -> Variant:
-    rows = tuned_rows(operands.x.shape[0])
-    key = _shape_of(operands), rows
-    if key not in _chosen:
+def choose(operands: Operands, rows: int) -> Variant:
+    shape = _shape_of(operands)
+    rows = tuned_rows(rows, shape.row_counts())
+    if (shape, rows) not in _chosen:
         _choose(operands, [rows])
-    return _chosen[key]
+    return _chosen[shape, rows]
 
 
 def choose_all(operands: Operands) -> None:
     """Choose for every row count; the operands' own is ignored."""
-    _choose(operands, [rows for rows in ROW_COUNTS if (_shape_of(operands), rows) not in _chosen])
+    shape = _shape_of(operands)
+    _choose(operands, [rows for rows in shape.row_counts() if (shape, rows) not in _chosen])
 
 
 def describe_gpu(device: int) -> Gpu:
@@ -65,16 +80,16 @@ def build_all(variants: Iterable[Variant], dtype: torch.dtype, device: int) -> N
 
 
 def _shape_of(operands: Operands) -> _TunedShape:
-    x, y = operands.x, operands.y
-    return _TunedShape(x.get_device(), y.dtype, encoding_of(operands.weight), y.shape[1], x.shape[1])
+    x, sizes = operands.x, (operands.features, operands.x.shape[1], operands.experts)
+    return _TunedShape(x.get_device(), operands.y.dtype, operands.encoding, *sizes)
 
 
 def _choose(operands: Operands, row_counts: list[int]) -> None:
-    device, dtype, encoding, features, inputs = shape = _shape_of(operands)
+    device, dtype, _, features, inputs, _ = shape = _shape_of(operands)
     driver.bind_context(device)
     undecided = {}
     for rows in row_counts:
-        options = candidates(describe_gpu(device), rows, features, inputs, encoding)
+        options = shape.options(rows)
         path = _record(shape, rows)
         saved = path.read_bytes() if os.access(path, os.R_OK) else b""
         choice = next((option for option in options if repr(option).encode() == saved), None)
@@ -89,17 +104,41 @@ def _choose(operands: Operands, row_counts: list[int]) -> None:
     build_all((option for options in undecided.values() for option in options), dtype, device)
     # Copies push each other out of the L2 cache, as a model's other layers would.
     weight, cache_bytes = operands.weight, torch.cuda.get_device_properties(device).L2_cache_size
-    weights = [weight] + [_copy(weight) for _ in range(min(12, 2 * cache_bytes // weight.values.nbytes + 1))]
+    copies = min(12, 2 * cache_bytes // weight.values.nbytes + (operands.runs is None))
+    weights = [weight] + [_copy(weight) for _ in range(copies)]
     generator = torch.Generator(weight.values.device).manual_seed(0)  # leaves the caller's random state alone
     for rows, options in progress_bar(undecided.items(), desc=f"Tuning {features} x {inputs}", leave=False):
-        x, x_scale = operands.y.new_empty(rows, inputs).normal_(generator=generator), None
-        if encoding.fp8_x:
-            x, x_scale = rounded_activations(x)
-        y = new_result(x, weight)
-        calls = [Operands(x, y, each, None, x_scale) for each in weights[: None if rows <= 512 else 2]]
+        calls = (_trials if operands.runs is None else _expert_trials)(operands, weights, rows, generator)
         times = _time([option for option in options if load(option, dtype, device).resident], calls)
         _chosen[shape, rows] = min(times, key=times.__getitem__)
         remember(_record(shape, rows), repr(_chosen[shape, rows]).encode())
+
+
+def _trials(
+    like: Operands, weights: list[PackedWeight], rows: int, generator: torch.Generator
+) -> list[Operands]:
+    x, x_scale = like.y.new_empty(rows, like.x.shape[1]).normal_(generator=generator), None
+    if like.encoding.fp8_x:
+        x, x_scale = rounded_activations(x)
+    y = new_result(x, like.weight)
+    return [Operands(x, y, each, None, x_scale) for each in weights[: None if rows <= 512 else 2]]
+
+
+def _expert_trials(
+    like: Operands, weights: list[PackedWeight], pairs: int, generator: torch.Generator
+) -> list[Operands]:
+    """Each call has its own routing, in which the busiest experts get a few times the mean."""
+    k, trials = min(2, like.experts), []
+    source = like.y.new_empty(pairs // k, like.x.shape[1]).normal_(generator=generator)
+    for i in range(max(6, len(weights)) if pairs <= 512 else 2):
+        liking = source.new_empty(like.experts, dtype=torch.float32).log_normal_(0, 0.5, generator=generator)
+        routes = route(
+            torch.multinomial(liking.expand(len(source), -1), k, generator=generator), like.experts
+        )
+        x, x_scale = gathered_activations(source, routes.rows, like.encoding.fp8_x)
+        y, weight = source.new_empty(len(x), like.y.shape[1]), weights[i % len(weights)]
+        trials.append(like._replace(x=x, y=y, weight=weight, x_scale=x_scale, runs=routes.runs))
+    return trials
 
 
 def _copy(weight: PackedWeight) -> PackedWeight:
@@ -126,7 +165,7 @@ def _time(options: list[Variant], calls: list[Operands]) -> dict[Variant, float]
 
 def _record(shape: _TunedShape, rows: int) -> Path:
     kind = str(shape.dtype).removeprefix("torch.") + "".join(f"-{int(part)}" for part in shape.encoding)
-    name = f"{kind}-{shape.features}x{shape.inputs}-{rows}.txt"
+    name = f"{kind}-{shape.experts}x{shape.features}x{shape.inputs}-{rows}.txt"
     return cache_folder() / f"choices-{_fingerprint(shape.device)}" / name
 
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from maskllm.kernels.sparse_linear import driver
-from maskllm.kernels.sparse_linear.compiler import compile_kernel, kernel_source
+from maskllm.kernels.sparse_linear.compiler import architecture, compile_kernel, kernel_source
 from maskllm.kernels.sparse_linear.packing import PackedWeight
+from maskllm.kernels.sparse_linear.routing import MOST_EXPERTS
 from maskllm.kernels.sparse_linear.tiles import TILE, Encoding, ceil_div
 
 LINE_BYTES = 128
@@ -24,6 +25,29 @@ class Operands(NamedTuple):
     weight: PackedWeight
     bias: Tensor | None = None
     x_scale: Tensor | None = None  # of x in FP8
+    runs: Tensor | None = None  # from `route`, if the weight is a stack of experts
+    experts: int = 1
+    gated: bool = False
+
+    @property
+    def encoding(self) -> Encoding:
+        weight, grouped = self.weight, self.runs is not None
+        return Encoding(
+            weight.format.bits, weight.layout == "fp8 tiles", weight.meta is not None, grouped, self.gated
+        )
+
+    @property
+    def features(self) -> int:
+        return self.weight.rows // self.experts
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.y.stride(0), len(self.x if self.runs is None else self.runs), self.features]
+
+    def jobs(self, tokens: int, features: int) -> int:
+        """The most jobs of this size that there can be: each run may end in one that it does not fill."""
+        further = 0 if self.runs is None else len(self.runs) - 1
+        return (ceil_div(len(self.x), tokens) + further) * ceil_div(self.features, features)
 
 
 def new_result(x: Tensor, weight: PackedWeight) -> Tensor:
@@ -65,11 +89,10 @@ class Ampere:
         return _source(self, ["ampere.cu"], dtype)
 
     def launch(self, kernel: driver.Kernel, operands: Operands) -> None:
-        x, y = operands.x, operands.y
-        (tokens, inputs), features = x.shape, y.shape[1]
-        blocks = ceil_div(tokens, self.tokens) * ceil_div(features, self.features)
-        tensors = [x, y, *operands.weight[:3], operands.bias]
-        kernel.launch(blocks, [], tensors, [x.stride(0), y.stride(0), tokens, features, inputs])
+        x, jobs = operands.x, operands.jobs(self.tokens, self.features)
+        blocks = min(jobs, kernel.resident) if self.encoding.grouped else jobs
+        tensors = [x, operands.y, *operands.weight[:3], operands.bias, operands.runs]
+        kernel.launch(blocks, [], tensors, [x.stride(0), *operands.sizes, x.shape[1]])
 
 
 @dataclass(frozen=True)
@@ -97,11 +120,8 @@ class Hopper:
     @property
     def group_registers(self) -> int:
         """What a multiplying thread takes from the loading warps, when its sums need more than its share."""
-        return (
-            232
-            if self.groups == 2 and self.bands * self.tokens > (192 if self.encoding.widened else 256)
-            else 0
-        )
+        crowded = self.groups == 2 and self.bands * self.tokens > (192 if self.encoding.widened else 256)
+        return 232 if crowded else 0
 
     @property
     def threads(self) -> int:
@@ -109,7 +129,8 @@ class Hopper:
 
     @property
     def chunk(self) -> int:
-        whole = [size for size in (32, 16) if self.tokens % size == 0]
+        sizes = (16,) if self.encoding.grouped and self.tokens <= 64 else (32, 16)
+        whole = [size for size in sizes if self.tokens % size == 0]
         return next((size for size in whole if self.bands * self.tokens // size >= self.split), 8)
 
     @property
@@ -121,17 +142,13 @@ class Hopper:
         chunk_bytes = self.groups * self.chunk * LINE_BYTES
         owned = ceil_div(self.bands * self.tokens // self.chunk, self.split)
         partials = owned * (self.split - 1) * 2 * chunk_bytes
-        header = 3072 if self.encoding.fp8_x else 1024
+        header = (3072 if self.encoding.fp8_x else 1024) + 4 * MOST_EXPERTS * self.encoding.grouped
         return header + 2 * chunk_bytes + max(self.stages * self.stage_bytes, partials)
 
     def source(self, dtype: torch.dtype) -> str:
-        count = self.tokens // 2
-
-        def operands(first: int, end: int) -> str:
-            return ", ".join(f"%{i}" for i in range(first, end))
-
+        widths = range(self.chunk, self.tokens + 1, self.chunk) if self.encoding.grouped else [self.tokens]
         # Two small blocks share a multiprocessor, so that one kernel's start overlaps another's end.
-        small = self.shared_bytes <= 113 << 10 and self.groups <= 2 and self.bands * count <= 48
+        small = self.shared_bytes <= 113 << 10 and self.groups <= 2 and self.bands * self.tokens <= 96
         return _source(
             self,
             ["hopper.cuh", "hopper.cu"],
@@ -140,29 +157,28 @@ class Hopper:
             blocks=2 if small else 1,
             chunk=self.chunk,
             group_registers=self.group_registers,
-            shape=f'"m64n{self.tokens}"',
-            sums=f'"{{{operands(0, count)}}}"',
-            four_operands=f'"{operands(count, count + 4)}"',
-            three_more=f'"{operands(count + 4, count + 7)}"',
-            accumulators=", ".join(f'"+f"(d[{i}])' for i in range(count)),
+            each_width=" ".join(map(_multiply, widths)),
         )
 
     def launch(self, kernel: driver.Kernel, operands: Operands) -> None:
-        x, y = operands.x, operands.y
-        (tokens, inputs), features = x.shape, y.shape[1]
-        jobs = ceil_div(tokens, self.tokens * self.share_w) * ceil_div(features, self.features * self.share_x)
-        box = self.tokens // self.share_x
-        maps = [
-            driver.tensor_map(x.data_ptr(), tokens, inputs, x.stride(0), x.itemsize, box),
-            driver.tensor_map(x.data_ptr(), tokens, inputs, x.stride(0), x.itemsize, tokens % box or box),
-            driver.tensor_map(y.data_ptr(), tokens, features, y.stride(0), y.itemsize, self.chunk),
-        ]
+        x, y, weight = operands[:3]
+        box = self.chunk if self.encoding.grouped else self.tokens // self.share_x
+        boxes = (x, box), (x, len(x) % box or box), (y, self.chunk)
+        maps = [driver.tensor_map(m.data_ptr(), *m.shape, m.stride(0), m.itemsize, rows) for m, rows in boxes]
+        jobs = operands.jobs(self.tokens * self.share_w, self.features * self.share_x)
         clusters = jobs if self.split > 1 else min(jobs, kernel.resident)
-        tensors = [*operands.weight[:3], operands.bias, operands.x_scale]
-        kernel.launch(clusters, maps, tensors, [tokens, features, operands.weight.values.shape[1]])
+        tensors = [y, *weight[:3], operands.bias, operands.x_scale, operands.runs]
+        kernel.launch(clusters, maps, tensors, [*operands.sizes, weight.values.shape[1]])
 
 
 Variant = Ampere | Hopper
+
+
+def _multiply(width: int) -> str:
+    count, names = width // 2, [f"%{i}" for i in range(width // 2 + 7)]
+    sums, four, three = (", ".join(part) for part in (names[:count], names[count:-3], names[-3:]))
+    accumulators = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    return f'MULTIPLY({width}, "{{{sums}}}", "{four}", "{three}", {accumulators})'
 
 
 def _source(variant: Variant, files: list[str], dtype: torch.dtype, **more: int | str) -> str:
@@ -172,8 +188,7 @@ def _source(variant: Variant, files: list[str], dtype: torch.dtype, **more: int 
 
 
 def build(variant: Variant, dtype: torch.dtype, device: int) -> bytes:
-    major, minor = torch.cuda.get_device_capability(device)
-    return compile_kernel(variant.source(dtype), f"sm_{major}{minor}" + "a" * isinstance(variant, Hopper))
+    return compile_kernel(variant.source(dtype), architecture(device) + "a" * isinstance(variant, Hopper))
 
 
 @cache

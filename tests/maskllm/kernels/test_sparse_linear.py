@@ -1,6 +1,4 @@
 import random
-import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -11,16 +9,15 @@ from hypothesis import strategies as st
 
 from maskllm.kernels.sparse_linear import arrange, kernel_name, sparse_linear, stored, tuning
 from maskllm.kernels.sparse_linear.activations import activations_source, rounded_activations
-from maskllm.kernels.sparse_linear.candidates import Gpu, candidates
+from maskllm.kernels.sparse_linear.candidates import candidates
 from maskllm.kernels.sparse_linear.linear import reference_linear
 from maskllm.kernels.sparse_linear.packing import pack, pack_dense, unpack
 from maskllm.kernels.sparse_linear.tiles import Encoding, to_tiles
 from maskllm.kernels.sparse_linear.variants import Ampere, Hopper, Operands, launch
 from maskllm.model.weight_format import FP8, FP8_DYNAMIC, INT4, PACKED, fp8_activations
+from support.kernels import A100, DTYPES, H100, RTX_3090, check_compiles, needs_hopper
 from support.sparse import random_keep
 
-H100, A100, RTX_3090 = Gpu(True, 132, 232448), Gpu(False, 108, 166912), Gpu(False, 82, 101376)
-DTYPES = [torch.bfloat16, torch.float16]
 # Between them they take every branch of both kernels.
 VARIANTS = [
     Ampere(1, 1, 1, 1, 4, 4),
@@ -65,8 +62,7 @@ def exact(x, weight, bias=None):
 
 
 def check_variant(variant, rows, features, inputs, dtype):
-    if isinstance(variant, Hopper) and not tuning.describe_gpu(0).hopper:
-        pytest.skip("needs a Hopper GPU")
+    needs_hopper(isinstance(variant, Hopper))
     encoding, x_scale = variant.encoding, None
     x, weight, packed, bias = problem(rows, features, inputs // (1 + (encoding == HEAD)), encoding, dtype)
     # y sits inside a frame that must stay untouched.
@@ -129,14 +125,7 @@ def test_every_product_has_candidates_that_fit(gpu, rows, data):
     ids=lambda value: value if len(value) < 4 else "",
 )
 def test_kernels_compile_inlined_and_without_spills(source, architecture, tmp_path):
-    if not shutil.which("nvcc"):
-        pytest.skip("needs nvcc")
-    (tmp_path / "kernel.cu").write_text(source)
-    target = f"-gencode=arch=compute_{architecture},code=sm_{architecture}"
-    command = ["nvcc", "-cubin", "-std=c++17", target, "-Xptxas=-v", "kernel.cu"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert " 0 bytes stack frame, 0 bytes spill" in done.stderr and "Performance Loss" not in done.stderr
+    check_compiles(source, architecture, tmp_path)
 
 
 @pytest.mark.gpu
@@ -153,8 +142,7 @@ def test_each_variant_is_exact_at_ragged_edges(variant, dtype):
 @pytest.mark.parametrize("encoding", [BITS_8, FP8_X, BITS_4], ids=str)
 @pytest.mark.parametrize("variant", [VARIANTS[0], VARIANTS[3]], ids=str)
 def test_every_code_at_every_scale_comes_out_exactly(variant, encoding, dtype):
-    if isinstance(variant, Hopper) and not tuning.describe_gpu(0).hopper:
-        pytest.skip("needs a Hopper GPU")
+    needs_hopper(isinstance(variant, Hopper))
     scale = 2.0 ** torch.arange(-15, 8)
     if encoding == BITS_4:
         scale = (2.0 ** torch.arange(-24, 7)[:, None] * torch.arange(16, 32)).view(-1, 1) * torch.ones(16)
@@ -175,8 +163,7 @@ def test_every_code_at_every_scale_comes_out_exactly(variant, encoding, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("inputs", [8, 1000, 14336, 53248])
 def test_activations_are_rounded_bit_for_bit_as_the_reference_does(inputs, dtype):
-    if not tuning.describe_gpu(0).hopper:
-        pytest.skip("needs a Hopper GPU")
+    needs_hopper()
     x = (torch.randn(40, inputs, device="cuda") * 2.0 ** torch.arange(-28, 12, device="cuda")[:, None]).to(
         dtype
     )
