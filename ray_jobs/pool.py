@@ -3,7 +3,7 @@
 import logging
 import pickle
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar
 
 import ray
@@ -13,8 +13,9 @@ from maskllm.errors import UserError
 from ray_jobs.cluster import resources
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
-RESTARTS = 2  # of an actor that dies, and of its item; Ray Data would try for ever
+RESTARTS = 2  # of the actors, if one dies, with no result in between
 _GO_ON = "What is finished is kept, and the same command goes on from there."
 
 
@@ -45,10 +46,29 @@ def in_order(
             except UserError as error:
                 return {"result": pickle.dumps(error)}
             except Exception as error:  # an engine can raise anything, and Ray would bury it in a traceback
-                logging.getLogger(__name__).exception("A worker failed.")
+                log.exception("A worker failed.")
                 cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
                 return {"result": pickle.dumps(UserError(f"A worker failed with {cause}. {_GO_ON}"))}
 
+    each = {"num_cpus": size * request.cpus / sharing, "num_gpus": size * request.gpu / sharing}
+    done = crashes = 0
+    while done < len(items):
+        try:
+            for cell in _mapped(Actor, items[done:], actors, each):
+                if isinstance(result := pickle.loads(cell), UserError):
+                    raise result
+                done, crashes = done + 1, 0
+                yield result
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+            if (crashes := crashes + 1) > RESTARTS:
+                raise UserError(
+                    f"A worker's process crashed or was killed {crashes} times, most often for lack of "
+                    f"memory. Use fewer --workers, or larger machines. {_GO_ON}"
+                ) from error
+            log.warning("A worker's process crashed or was killed. The unfinished work starts again.")
+
+
+def _mapped(actor: type, items: Sequence[int], actors: int, each: dict[str, Any]) -> Iterator[bytes]:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # what it logs as an error, it also raises
     context = ray.data.DataContext.get_current().copy()
     context.enable_progress_bars = context.print_on_execution_start = False
@@ -59,24 +79,13 @@ def in_order(
         warnings.catch_warnings(action="ignore", category=DeprecationWarning),
     ):
         results = ray.data.from_items(list(items), override_num_blocks=len(items)).map(
-            Actor,
+            actor,
             # One task at a time, so that no GPU queues an item while another has none.
             compute=ray.data.ActorPoolStrategy(
                 min_size=1, max_size=actors, initial_size=actors, max_tasks_in_flight_per_actor=1
             ),
-            num_cpus=size * request.cpus / sharing,
-            num_gpus=size * request.gpu / sharing,
-            max_restarts=RESTARTS,
-            max_task_retries=RESTARTS,
+            max_restarts=0,  # with any other number, Ray prints an error about Ray Data's own arguments
+            **each,
         )
-    try:
-        for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            for cell in block["result"]:
-                if isinstance(result := pickle.loads(cell.as_py()), UserError):
-                    raise result
-                yield result
-    except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
-        raise UserError(
-            f"A worker's process crashed or was killed {RESTARTS + 1} times, most often for lack of memory. "
-            f"Use fewer --workers, or larger machines. {_GO_ON}"
-        ) from error
+    for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        yield from block["result"].to_pylist()
