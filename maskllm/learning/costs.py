@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from maskllm.learning.loss import chunk_tokens
+from maskllm.learning.parallel.engine import BUCKET
 from maskllm.learning.recipes import Recipe
 from maskllm.model.layers import Layer, decoder_blocks
 from maskllm.model.patterns import Pattern
@@ -13,6 +14,7 @@ from maskllm.model.patterns import Pattern
 GIB = 1 << 30
 # The rate of a compiled step of Llama-2-7B's shapes on an H100, by the count in `Shape.flops_per_token`.
 H100_FLOPS = 555e12
+H100_BYTES = 2.5e12  # a second, of its memory
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,15 @@ class Shape:
     widest: int  # the widest input of a projection, times the experts that a token goes to
 
     @classmethod
-    def of(cls, model: Any, every: Sequence[Layer], pruned: Sequence[Layer]) -> "Shape":
+    def of(
+        cls, model: Any, every: Sequence[Layer], pruned: Sequence[Layer], only: int | None = None
+    ) -> "Shape":
+        """With `only`, as if the model had just that one of its blocks."""
         config, blocks = model.config.get_text_config(), decoder_blocks(model)
+        outside = sum(p.numel() for p in model.parameters()) - _weights_in(blocks)
+        if only is not None:
+            every, pruned = ([x for x in layers if x.block == only] for layers in (every, pruned))
+            blocks = [blocks[only]]
         routed = getattr(config, "num_experts_per_tok", None) or 1
 
         def uses(layer: Layer) -> int:
@@ -38,12 +47,11 @@ class Shape:
         def size(layer: Layer) -> int:
             return math.prod(layer.weight.shape[-2:]) * uses(layer)
 
-        in_blocks = sum(p.numel() for block in blocks for p in block.parameters())
         count = sum(layer.weight.numel() for layer in pruned)
         return cls(
             pruned=count,
-            dense_in_blocks=in_blocks - count,
-            outside_blocks=sum(p.numel() for p in model.parameters()) - in_blocks,
+            dense_in_blocks=_weights_in(blocks) - count,
+            outside_blocks=outside,
             active=sum(map(size, every)),
             blocks=len(blocks),
             hidden=getattr(config, "hidden_size", None) or every[0].inputs,
@@ -52,14 +60,36 @@ class Shape:
             widest=max(layer.inputs * uses(layer) for layer in every),
         )
 
+    def forward_flops(self, seq_len: int) -> float:
+        """Of one token in all blocks. Matrix products only, and attention is causal."""
+        return 2 * self.active + 2 * seq_len * self.hidden * self.blocks
+
     def flops_per_token(self, seq_len: int, recompute: int, recipe: Recipe) -> float:
-        """Matrix products only. Attention is causal, and a frozen head needs no gradient of its own."""
+        """A frozen head needs no gradient of its own."""
         distill, trained_head = recipe.loss == "distill", bool(recipe.embedding_learning_rate)
-        blocks = 2 * self.active + 2 * seq_len * self.hidden * self.blocks
-        head = 2 * self.hidden * self.vocabulary
+        blocks, head = self.forward_flops(seq_len), 2 * self.hidden * self.vocabulary
         return blocks * (3 + distill + recompute / self.blocks) + head * (2 + distill + trained_head)
 
-    def embedding_bytes(self, workers: int, itemsize: int) -> float:
+    def memory(
+        self,
+        recipe: Recipe,
+        tokens: int,
+        recompute: int,
+        workers: int,
+        split: int,
+        compiled: bool,
+        itemsize: int,
+    ) -> float:
+        """On each GPU that learns the whole model, without the optimizer's state."""
+        values = (3 * self.pruned + self.dense_in_blocks) / split + self.outside_blocks
+        values += 2 * min(BUCKET, self.pruned) * (workers > split)  # of the gradients' exchange
+        if recipe.hidden_weight:  # each block's output of the teacher, and then that loss's gradient
+            values += tokens * self.blocks * self.hidden
+        memory = values * itemsize + self.activation_bytes(tokens, recompute, split, compiled, itemsize)
+        memory += self.logit_bytes(tokens, compiled)
+        return memory + bool(recipe.embedding_learning_rate) * self._embedding_bytes(workers, itemsize)
+
+    def _embedding_bytes(self, workers: int, itemsize: int) -> float:
         """To train them: the teacher's copy, a gradient and two passing ones, and a share of Adam's state."""
         copies = 2 * self.outside_blocks + 2 * self.hidden * self.vocabulary
         return copies * itemsize + self.outside_blocks * trained_bytes_per_weight(itemsize) / workers
@@ -73,8 +103,15 @@ class Shape:
             kept += 5 * self.hidden + self.widest / split  # float32 norms, and the activation's own output
         stored = (self.blocks - recompute) * kept + (recompute + 4) * self.hidden
         working = kept * (1.5 if recompute == self.blocks else 0.5)
+        return tokens * (stored + working) * itemsize
+
+    def logit_bytes(self, tokens: int, compiled: bool) -> int:
         logits = min(chunk_tokens(self.vocabulary, on_gpu=True), tokens) * self.vocabulary
-        return tokens * (stored + working) * itemsize + logits * (8 if compiled else 24)
+        return logits * (8 if compiled else 24)
+
+
+def _weights_in(blocks: Sequence[Any]) -> int:
+    return sum(weight.numel() for block in blocks for weight in block.parameters())
 
 
 def trained_bytes_per_weight(itemsize: int) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from maskllm.config.export import PACKED_FORMATS
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
+from maskllm.learning.block_costs import BlockCosts
 from maskllm.learning.costs import (
     GIB,
     H100_FLOPS,
@@ -18,22 +20,29 @@ from maskllm.learning.costs import (
     scratch_bytes_per_weight,
     trained_bytes_per_weight,
 )
-from maskllm.learning.parallel.engine import BUCKET
 from maskllm.learning.parallel.splitting import can_split
 from maskllm.learning.recipes import Recipe, recipe_of
+from maskllm.learning.remedies import by_blocks, remedies
 from maskllm.model.attention_sizes import common_key_value_heads
-from maskllm.model.layers import Layer, Selection, prunable_layers, select_layers
+from maskllm.model.layers import Layer, Selection, select_layers
 from maskllm.model.loading import empty_model, require_dense
 from maskllm.model.patterns import Pattern, parse_pattern
 from maskllm.model.placement import gpu_capacity
+from maskllm.model.weight_format import weight_format
 
+USABLE = 0.975  # of a GPU
 GPU_TOKENS, CPU_TOKENS = 16_384, 2_048  # in a micro-batch; more is no faster
 GRAPH_WEIGHTS = 1_000_000_000  # a larger model keeps the GPU busy without a CUDA graph
+GRAPH_BLOCK_WEIGHTS = 100_000_000  # likewise, for one block by itself
 COMPILE_STEPS = 100  # a shorter run does not earn back the time that compiling takes
 # NCCL's own buffers. We measured 0.2 GiB over sockets, and others report 0.5 to 1.6 GB.
 COMMUNICATOR_BYTES = GIB // 2
 COMMUNICATOR_MARGIN = GIB // 2  # kept free besides, since NCCL cannot take memory back from torch
 MOST_PATTERNS = 255  # a group's choice is stored in one byte
+
+
+class DoesNotFit(UserError):
+    """The GPUs are too small for this run."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,7 @@ class Plan:
     cuda_graph: bool
     memory: int  # the most bytes on one GPU, of tensors and NCCL's buffers
     h100_hours: float  # summed over the GPUs
+    states_room: float = 0  # by blocks: hidden states of up to so many bytes stay on the GPU
 
     def usable(self, gpu_bytes: float) -> float:
         """The most that `memory` may be, in this layout."""
@@ -57,10 +67,11 @@ class Plan:
         return usable_memory(gpu_bytes) - margin
 
     def __str__(self) -> str:
+        blocks = "one block at a time" if self.recipe.by_blocks else f"{self.recompute} blocks recomputed"
         return (
             f"data parallel {self.workers // self.tensor_parallel} x tensor parallel {self.tensor_parallel}, "
             f"{self.micro_batches} x {self.micro_batch} windows a worker and step, "
-            f"{self.recompute} blocks recomputed, {str(self.dtype).removeprefix('torch.')}"
+            f"{blocks}, {str(self.dtype).removeprefix('torch.')}"
         )
 
 
@@ -74,7 +85,7 @@ def gpu_memory(device: torch.device) -> int:
 
 def usable_memory(total: float) -> float:
     """What tensors can have of a GPU's bytes, after CUDA's context and the allocator's gaps."""
-    return 0.975 * total - GIB
+    return USABLE * total - GIB
 
 
 def learned_pattern(options: LearnOptions) -> Pattern:
@@ -107,7 +118,7 @@ def check_run(config: Any, options: LearnOptions, seq_len: int, gpu_bytes: float
     model = empty_model(config, options.trust_remote_code)
     size = model.num_parameters() * (4 if options.dtype == "float32" else 2)
     if gpu_bytes is not None and size > usable_memory(gpu_bytes) and options.sparsity is not None:
-        raise UserError(
+        raise DoesNotFit(
             f"--sparsity tries the model on one GPU. Its {size / GIB:.1f} GiB of weights are over the "
             f"{usable_memory(gpu_bytes) / GIB:.1f} GiB there. Use --keep-dense instead."
         )
@@ -117,7 +128,11 @@ def check_run(config: Any, options: LearnOptions, seq_len: int, gpu_bytes: float
 def checkpoint_bytes(model: Any, options: LearnOptions) -> int:
     recipe, pattern, layers = recipe_of(options), learned_pattern(options), learnable(model, options).pruned
     shape, on_cpu = Shape.of(model, layers, layers), options.device == "cpu" or options.dtype == "float32"
-    trained = trained_bytes_per_weight(4 if on_cpu else 2) + 4  # with the best weights so far
+    if recipe.by_blocks:  # of all blocks together: each is stored once, when it is finished
+        changed = options.update_weights or weight_format(options.format).rounds
+        return int(shape.pruned * (1 / 8 + changed * layers[0].weight.itemsize))
+    itemsize = 4 if on_cpu else 2
+    trained = trained_bytes_per_weight(itemsize) + itemsize  # with the best weights so far
     state = saved_bytes_per_weight(recipe, pattern) + 1 / pattern.group + trained * options.update_weights
     return int(shape.pruned * state + shape.outside_blocks * trained * bool(recipe.embedding_learning_rate))
 
@@ -136,36 +151,29 @@ def make_plan(
     """
     if fault := _layout_fault(model, options):
         raise UserError(fault)
-    shape = Shape.of(model, prunable_layers(model), layers)
-    total = math.inf if gpu_bytes is None else gpu_bytes
+    costs, total = BlockCosts.of(model, layers), math.inf if gpu_bytes is None else gpu_bytes
 
-    def plans(trial: LearnOptions) -> Iterator[Plan]:
-        for split in range(trial.tensor_parallel, trial.workers + 1):
+    def plans(trial: LearnOptions, window: int) -> Iterator[Plan]:
+        for split in range(trial.tensor_parallel, 2 if trial.recipe == "blockwise" else trial.workers + 1):
             asked = split == options.tensor_parallel
             on_one_node = (node_workers or trial.workers) % split == 0
             if (asked or on_one_node) and not _layout_fault(model, replace(trial, tensor_parallel=split)):
-                yield from _plans(shape, trial, seq_len, split, gpu_bytes is not None)
+                yield from _plans(costs, trial, window, split, gpu_bytes)
 
-    def fitting(trial: LearnOptions) -> Plan | None:
-        return next((plan for plan in plans(trial) if plan.memory <= plan.usable(total)), None)
+    def fitting(trial: LearnOptions, window: int) -> Plan | None:
+        return next((plan for plan in plans(trial, window) if plan.memory <= plan.usable(total)), None)
 
-    if plan := fitting(options):
+    if plan := fitting(options, seq_len):
         return plan
-    free = replace(options, micro_batch=None, recompute=None)
-    fixes = {"leave --micro-batch and --recompute unset": free} if free != options else {}
-    if recipe_of(options).has_logits:
-        fixes["use --state lean --no-fresh-noise"] = lean = replace(free, state="lean", fresh_noise=False)
-        fixes["use --state lean --no-fresh-noise --momentum 0"] = replace(lean, momentum=0)
-    for workers in (n for n in (2, 4, 8, 16, 32, 64) if n > options.workers):
-        batch = math.lcm(options.batch_size, workers)
-        more = replace(free, workers=workers, batch_size=batch)
-        fixes[f"use {workers} GPUs with --batch-size {batch}"] = more
-    working = (text for text, trial in fixes.items() if fitting(trial))
-    fix = next(working, "use larger GPUs or a shorter --seq-len")
-    nearest = min(plans(options), key=lambda plan: plan.memory - plan.usable(total))
-    raise UserError(
+    nearest = min(plans(options, seq_len), key=lambda plan: plan.memory - plan.usable(total))
+    larger = math.ceil((nearest.memory - nearest.usable(0)) / USABLE / GIB)
+    working = (text for text, *trial in remedies(options, seq_len) if fitting(*trial))
+    fixes = [next(working, f"use GPUs of {larger} GiB or more")]
+    if (blockwise := by_blocks(options)) and fitting(blockwise, seq_len):
+        fixes.append("use --recipe blockwise")
+    raise DoesNotFit(
         f"This run needs at least {nearest.memory / GIB:.1f} GiB on each GPU, and "
-        f"{max(nearest.usable(total), 0) / GIB:.1f} GiB can be used. To make it fit, {fix}."
+        f"{max(nearest.usable(total), 0) / GIB:.1f} GiB can be used. To make it fit, {', or '.join(fixes)}."
     )
 
 
@@ -174,49 +182,55 @@ def _communicators(workers: int, split: int) -> int:
     return (workers > 1) + (workers > split) + (split > 1)
 
 
-def _plans(shape: Shape, options: LearnOptions, seq_len: int, split: int, gpu: bool) -> Iterator[Plan]:
+def _plans(
+    costs: BlockCosts, options: LearnOptions, seq_len: int, split: int, gpu_bytes: float | None
+) -> Iterator[Plan]:
     """The settings of one layout, fastest first."""
     recipe, pattern, replicas = recipe_of(options), learned_pattern(options), options.workers // split
+    shape, gpu = costs.whole, gpu_bytes is not None
     # float16 has too little range for gradients, and most CPUs have no fast bfloat16.
     half = options.dtype in ("bfloat16", "float16") or (gpu and options.dtype == "auto")
     dtype = torch.bfloat16 if half else torch.float32
-    compiled = (gpu and options.steps >= COMPILE_STEPS) if options.compile is None else options.compile
+    steps = options.steps * (shape.blocks if recipe.by_blocks else 1)
+    compiled = (gpu and steps >= COMPILE_STEPS) if options.compile is None else options.compile
     windows, most = options.batch_size // replicas, max((GPU_TOKENS if gpu else CPU_TOKENS) // seq_len, 1)
     sizes = [n for n in range(min(windows, most), 0, -1) if windows % n == 0]
     sizes = [options.micro_batch] if options.micro_batch else sizes
     counts = range(shape.blocks + 1) if options.recompute is None else [min(options.recompute, shape.blocks)]
-    tokens = options.steps * options.batch_size * seq_len
-    communicators = gpu * _communicators(options.workers, split)
-    for recompute in counts:
-        for size in sizes:
-            rounds = windows // size if recipe.fresh_noise else 1
-            state = saved_bytes_per_weight(recipe, pattern)
-            state += options.update_weights * trained_bytes_per_weight(dtype.itemsize)
-            state += scratch_bytes_per_weight(recipe, pattern, options.update_weights, rounds)
-            weights = (3 * shape.pruned + shape.dense_in_blocks) / split + shape.outside_blocks
-            exchange = 2 * min(BUCKET, shape.pruned) * (replicas > 1)
-            memory = (weights + exchange) * dtype.itemsize + shape.pruned * state / options.workers
-            memory += shape.activation_bytes(size * seq_len, recompute, split, compiled, dtype.itemsize)
-            if recipe.hidden_weight:  # each block's output of the teacher, and then that loss's gradient
-                memory += size * seq_len * shape.blocks * shape.hidden * dtype.itemsize
-            if recipe.embedding_learning_rate:
-                memory += shape.embedding_bytes(options.workers, dtype.itemsize)
-            memory += COMMUNICATOR_BYTES * communicators
-            flops = tokens * shape.flops_per_token(seq_len, recompute, recipe)
-            yield Plan(
-                recipe=recipe,
-                workers=options.workers,
-                tensor_parallel=split,
-                micro_batch=size,
-                micro_batches=windows // size,
-                rounds=rounds,
-                recompute=recompute,
-                dtype=dtype,
-                compiled=compiled,
-                cuda_graph=gpu and compiled and split == 1 and shape.pruned < GRAPH_WEIGHTS,
-                memory=int(memory),
-                h100_hours=flops / H100_FLOPS / 3600,
-            )
+    buffers = COMMUNICATOR_BYTES * gpu * _communicators(options.workers, split)
+    small = costs.block.pruned < GRAPH_BLOCK_WEIGHTS if recipe.by_blocks else shape.pruned < GRAPH_WEIGHTS
+    for recompute, size in product([0] if recipe.by_blocks else counts, sizes):
+        rounds, tokens, room = windows // size if recipe.fresh_noise else 1, size * seq_len, 0.0
+        state = saved_bytes_per_weight(recipe, pattern)
+        state += options.update_weights * trained_bytes_per_weight(dtype.itemsize)
+        state += scratch_bytes_per_weight(recipe, pattern, options.update_weights, rounds)
+        if recipe.by_blocks:
+            memory = costs.learning_bytes(tokens, state / options.workers, compiled, dtype.itemsize) + buffers
+            room = min((gpu_bytes or 0) / 4, (gpu_bytes or 0) / 2 - memory)
+            states = costs.states_bytes(options, seq_len, dtype.itemsize) / options.workers
+            memory += states * (states <= room)
+            memory = max(memory, costs.sparsegpt_bytes(options, seq_len, dtype.itemsize))
+            seconds = costs.seconds(options, seq_len)
+        else:
+            memory = shape.memory(recipe, tokens, recompute, options.workers, split, compiled, dtype.itemsize)
+            memory += shape.pruned * state / options.workers + buffers
+            seconds = steps * options.batch_size * seq_len * shape.flops_per_token(seq_len, recompute, recipe)
+            seconds /= H100_FLOPS
+        yield Plan(
+            recipe=recipe,
+            workers=options.workers,
+            tensor_parallel=split,
+            micro_batch=size,
+            micro_batches=windows // size,
+            rounds=rounds,
+            recompute=recompute,
+            dtype=dtype,
+            compiled=compiled,
+            cuda_graph=gpu and compiled and split == 1 and small,
+            memory=int(memory),
+            h100_hours=seconds / 3600,
+            states_room=room,
+        )
 
 
 def _layout_fault(model: Any, options: LearnOptions) -> str | None:

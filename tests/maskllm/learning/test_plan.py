@@ -5,6 +5,7 @@ import transformers
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
 from maskllm.learning import check_run, import_deepspeed
+from maskllm.learning.auto import fitting_recipe
 from maskllm.learning.costs import GIB
 from maskllm.learning.parallel import splitting
 from support.architectures import tiny_config
@@ -17,6 +18,7 @@ LLAMA_3_8B = transformers.LlamaConfig(intermediate_size=14336, num_key_value_hea
 LLAMA_3_1B = transformers.LlamaConfig(
     hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_key_value_heads=8, vocab_size=128256
 )
+QWEN3_30B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
 
 
 def plan(config, gigabytes, **options):
@@ -112,6 +114,63 @@ def test_a_run_that_cannot_fit_is_told_what_would():
         plan(LLAMA_2_7B, 24)
     with pytest.raises(UserError, match="--state lean"):
         plan(LLAMA_2_7B, 80, recipe="paper")
+
+
+@pytest.mark.parametrize(
+    ("config", "gigabytes", "options", "remedy", "changes"),
+    [
+        (QWEN3_30B, 80, {}, "more, or use --recipe blockwise", {"recipe": "blockwise"}),
+        (
+            LLAMA_3_8B,
+            68,
+            {"micro_batch": 2},
+            "unset and use --momentum 0",
+            {"micro_batch": None, "momentum": 0},
+        ),
+        (LLAMA_3_8B, 9, {"recipe": "blockwise"}, "--calibration-samples 64", {"calibration_samples": 64}),
+    ],
+)
+def test_a_remedy_works(config, gigabytes, options, remedy, changes):
+    with pytest.raises(UserError, match=rf"{remedy}\b"):
+        plan(config, gigabytes, **options)
+    assert plan(config, gigabytes, **options | changes)
+
+
+def test_the_gpu_that_is_named_is_the_smallest_that_fits():
+    options = LearnOptions(loss="next-token")
+    with pytest.raises(UserError, match=r"fit, use GPUs of \d+ GiB or more\.$") as refusal:
+        check_run(QWEN3_30B, options, 2048, 80 * GIB)
+    size = int(str(refusal.value).split()[-4])
+    assert check_run(QWEN3_30B, options, 2048, size * GIB)
+    with pytest.raises(UserError):
+        check_run(QWEN3_30B, options, 2048, (size - 1) * GIB)
+
+
+@pytest.mark.parametrize(
+    ("config", "gigabytes", "options", "recipe"),
+    [
+        (QWEN3_30B, 80, {}, "blockwise"),
+        (LLAMA_3_8B, 24, {"recipe": "task"}, "blockwise"),
+        (LLAMA_3_8B, 80, {"micro_batch": 4}, "auto"),  # which is refused with its remedy
+        (LLAMA_3_8B, 24, {"loss": "next-token"}, "auto"),
+        (LLAMA_3_8B, None, {}, "auto"),
+    ],
+)
+def test_auto_goes_by_blocks_only_where_nothing_else_fits(config, gigabytes, options, recipe, caplog):
+    with caplog.at_level("INFO", "maskllm"):
+        chosen = fitting_recipe(config, LearnOptions(**options), 4096, lambda: gigabytes and gigabytes * GIB)
+    assert chosen.recipe == recipe and ("takes blockwise" in caplog.text) == (recipe == "blockwise")
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "gigabytes"), [("qwen3-30b-a3b", QWEN3_30B, 80), ("llama-3.1-8b-24gb", LLAMA_3_8B, 24)]
+)
+def test_the_recipes_for_one_gpu_fit_it(name, config, gigabytes, tmp_path):
+    config.max_position_embeddings = 4096
+    config.save_pretrained(tmp_path)
+    found = run_json("plan", "--config", name, "--model", tmp_path, "--gpu-memory", gigabytes)
+    assert (found["recipe"], found["workers"]) == ("blockwise", 1)
+    assert found["memory"] < 0.85 * gigabytes * GIB
 
 
 @pytest.mark.parametrize(

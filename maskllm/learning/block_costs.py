@@ -1,0 +1,73 @@
+"""What the blockwise recipe takes in memory and time, from the model's shapes alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from maskllm.config.learn import LearnOptions
+from maskllm.learning.costs import H100_BYTES, H100_FLOPS, Shape
+from maskllm.model.layers import Layer, prunable_layers
+
+STATES_IN_FLIGHT = 6  # micro-batches of hidden states, on their way to and from the GPU
+CALIBRATION_TOKENS = 8192  # in one pass of SparseGPT
+STEP_BYTES = 24  # that a step reads and writes for each pruned weight, besides the matrix products
+
+
+@dataclass(frozen=True)
+class BlockCosts:
+    whole: Shape
+    block: Shape  # the one with the most weights
+    hessians: int  # values, for all the inputs of that block
+    largest: int  # values of its largest matrix, or expert
+    inputs: int  # the most that one of them has
+
+    @classmethod
+    def of(cls, model: Any, pruned: Sequence[Layer]) -> "BlockCosts":
+        every, indexes = prunable_layers(model), {layer.block for layer in pruned}
+        index = max(indexes, key=lambda n: sum(x.weight.numel() for x in pruned if x.block == n))
+        own = [layer for layer in pruned if layer.block == index]
+        # Siblings such as q, k and v read one input.
+        read = {(x.name.rsplit(".", 2)[0], x.inputs): x.weight.shape[:-2].numel() for x in own}
+        return cls(
+            whole=Shape.of(model, every, pruned),
+            block=Shape.of(model, every, pruned, index),
+            hessians=sum(experts * inputs**2 for (_, inputs), experts in read.items()),
+            largest=max(layer.weight.shape[-2:].numel() for layer in own),
+            inputs=max(layer.inputs for layer in own),
+        )
+
+    def learning_bytes(self, tokens: int, state: float, compiled: bool, itemsize: int) -> float:
+        """For micro-batches of `tokens`, and so many bytes of `state` for each pruned weight."""
+        block = self.block
+        values = 3 * block.pruned + block.dense_in_blocks + block.hidden**2
+        learning = values * itemsize + block.pruned * state
+        learning += block.activation_bytes(tokens, 0, 1, compiled, itemsize)
+        ending = block.outside_blocks * itemsize + block.logit_bytes(tokens, compiled=False)
+        return max(learning, ending) + STATES_IN_FLIGHT * tokens * block.hidden * itemsize
+
+    def sparsegpt_bytes(self, options: LearnOptions, seq_len: int, itemsize: int) -> float:
+        """A run begins with it, for the prior or as a baseline, and it can take more than learning does."""
+        block = self.block
+        held = (block.pruned + block.dense_in_blocks) * itemsize + 4 * self.hessians
+        held += options.calibration_samples * seq_len * block.hidden * itemsize
+        solving = block.pruned * (itemsize + 1) + 4 * max(
+            3 * self.inputs**2, self.inputs**2 + 3 * self.largest
+        )
+        reading = block.activation_bytes(max(CALIBRATION_TOKENS, seq_len), 0, 1, False, itemsize) / 2
+        return held + max(solving, reading)
+
+    def states_bytes(self, options: LearnOptions, seq_len: int, itemsize: int) -> int:
+        """The hidden states of all workers' text, after the dense blocks and after the sparse ones."""
+        windows = 2 * _pool(options) + 3 * options.eval_windows
+        return windows * seq_len * self.block.hidden * itemsize
+
+    def seconds(self, options: LearnOptions, seq_len: int) -> float:
+        """Summed over H100s. Each window of the pool also passes each block once dense, and once sparse."""
+        whole, learned = self.whole, options.steps * options.batch_size
+        passes = 3 * learned + 2 * _pool(options) + 4 * options.eval_windows
+        flops = passes * whole.forward_flops(seq_len) + learned * 2 * whole.hidden**2 * whole.blocks
+        return seq_len * flops / H100_FLOPS + options.steps * whole.pruned * STEP_BYTES / H100_BYTES
+
+
+def _pool(options: LearnOptions) -> int:
+    return min(options.steps * options.batch_size, options.block_windows)
