@@ -135,11 +135,10 @@ class RunComparison:
         rounding: Rounding | None = None,
     ) -> None:
         """Score the model with `layers` rounded. It writes replies only if the decision uses them."""
-        comparison, size, share = self.comparison, 2 * model.num_parameters(), 1.0
+        comparison, size = self.comparison, 2 * model.num_parameters()
         if rounding:
             row.method, weights = rounding.method, sum(layer.weight.numel() for layer in layers)
             size -= int(weights * (16 - rounding.bits_per_weight) / 8)
-            share = weights / sum(layer.weight.numel() for layer in prunable_layers(model))
         answers = comparison.wants_noise_floor() if format == "fp8" else row in (self.dense, self.sparse)
         with rounded(layers, rounding) if rounding and format != "packed" else nullcontext():
             comparison.add_text(row, self.task, model)
@@ -156,6 +155,5 @@ class RunComparison:
                 ratio=values.get("perplexity_ratio", 1.0),
                 ratio_interval=list(row.figures.intervals.get("perplexity_ratio", ())),
                 bytes=size,
-                packed_share=share,
             )
         )

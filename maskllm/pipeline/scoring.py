@@ -27,6 +27,7 @@ from maskllm.model.weight_format import WEIGHT_FORMATS, weight_format
 from maskllm.pipeline.folder import Baseline, Training
 from maskllm.pipeline.inputs import Run, RunInputs
 from maskllm.pipeline.results import Results
+from maskllm.pipeline.served_speeds import with_speeds
 from maskllm.report import RunReport, save_report
 
 log = logging.getLogger(__name__)
@@ -104,6 +105,7 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
         moved=difference(prior, mask),
         dense_layers=selection.dense,
     )
+    report = with_speeds(report, comparison, model, packed_layers(model, mask))
     with folder.mask.writing_file() as path:
         mask.save(path)
     with folder.model.writing_folder() as path:

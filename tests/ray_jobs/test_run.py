@@ -6,6 +6,7 @@ import shlex
 import shutil
 import signal
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -103,12 +104,14 @@ def test_metrics_and_the_last_checkpoints_stay(undisturbed):
     assert checkpoints(undisturbed.out) == {STEPS - 2: 2, STEPS: 2}
 
 
-def test_a_second_call_writes_nothing_whichever_way_it_is_given(undisturbed, monkeypatch):
+def test_a_second_call_writes_nothing_whichever_way_it_is_given(undisturbed, flags, monkeypatch):
     out = undisturbed.out
     monkeypatch.chdir(out.parent)
     before = {path: path.stat().st_mtime_ns for path in out.rglob("*")}
     report = json.loads((out / "report.json").read_text())
-    repeat = shlex.split(report["command"])[1:]
+    repeat = ["run", *map(str, flags), "--out", "run"]
+    shared = [f".../{Path(word).name}" if word.startswith("/") else word for word in repeat]
+    assert parse(shlex.split(report["command"])[1:])[1] == parse(shared)[1]
     assert parse(repeat)[1] == parse(["run", "--config", "run/config.yaml"])[1]
     assert run_json(*repeat)["perplexity"] == report["perplexity"]
     assert run_json("learn", *repeat[1:], "--workers", "1")["perplexity"] == report["perplexity"]

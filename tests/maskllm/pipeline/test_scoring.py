@@ -50,6 +50,10 @@ def test_a_run_reports_what_eval_finds_for_its_exports(tmp_path, monkeypatch):
             assert report.sources[source][format] == pytest.approx(row["sources"][source]["perplexity"], 1e-4)
     assert len(packed) == 4 and report.perplexity["learned"] == choices["packed"].perplexity
     assert report.verdict.headline in (tmp_path / "run/report.html").read_text()
+    chat = [{"role": "user", "content": held_out[0]}]
+    asked = len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+    assert 0 < int(report.speed_basis.split("prompts of ")[1].split()[0]) < asked  # less their shared opening
+    assert choices["fp8"].speedups == [1, 1] and "no real gain" in " ".join(report.verdict.reasons)
     assert any("test set is tiny" in note for note in report.notes)
 
     flags = ("--reference", "dense", "--prompts", "chats.jsonl", "--reply-tokens", report.reply_tokens)
