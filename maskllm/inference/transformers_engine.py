@@ -22,6 +22,7 @@ from maskllm.model.precision import fast_dtype
 
 # Prompt and reply tokens in one batch. They set the size of the attention cache.
 BATCH_TOKENS = {"cpu": 8192, "cuda": 32_768}
+COPIED_A_SECOND = 10e9  # bytes, from the page cache to a GPU
 
 
 class InMemory:
@@ -70,7 +71,7 @@ class InMemory:
             return max(1, BATCH_TOKENS.get(device.type, BATCH_TOKENS["cuda"]) // (prompt + reply))
         held = held_by_blocks(model) if goes_by_blocks(model) else size_of(model)
         spare = gpu_capacity(device) - held if self._alone else spare_bytes(device) - held
-        return rows_at_once(model.config, model.dtype.itemsize, spare, prompt, reply)
+        return _rows_at_once(model.config, model.dtype.itemsize, spare, prompt, reply)
 
 
 class ByBlocks(InMemory):
@@ -85,7 +86,13 @@ class ByBlocks(InMemory):
             return super().__call__(prompts, limit, how)
 
 
-def rows_at_once(model_config: Any, itemsize: int, spare: float, prompt: int, reply: int) -> int:
+def seconds_by_blocks(model: Any, gpu_bytes: float, reply: int) -> float:
+    """For each token of free text: its share of one pass over the weights. A meta model will do."""
+    rows = _rows_at_once(model.config, model.dtype.itemsize, gpu_bytes - held_by_blocks(model), 1, reply)
+    return size_of(model) / COPIED_A_SECOND / rows
+
+
+def _rows_at_once(model_config: Any, itemsize: int, spare: float, prompt: int, reply: int) -> int:
     """How many replies are written together in the `spare` bytes that the weights leave."""
     config, tokens = model_config.get_text_config(), prompt + reply
     read = max(prompt, tokens // 2)  # in one pass: the prompts, or all tokens of the half that goes on

@@ -28,7 +28,6 @@ from maskllm.model.layers import Layer, Selection, select_layers
 from maskllm.model.loading import empty_model, require_dense
 from maskllm.model.patterns import Pattern, parse_pattern
 from maskllm.model.placement import gpu_capacity
-from maskllm.model.weight_format import weight_format
 
 USABLE = 0.975  # of a GPU
 GPU_TOKENS, CPU_TOKENS = 16_384, 2_048  # in a micro-batch; more is no faster
@@ -128,10 +127,9 @@ def check_run(config: Any, options: LearnOptions, seq_len: int, gpu_bytes: float
 def checkpoint_bytes(model: Any, options: LearnOptions) -> int:
     recipe, pattern, layers = recipe_of(options), learned_pattern(options), learnable(model, options).pruned
     shape, on_cpu = Shape.of(model, layers, layers), options.device == "cpu" or options.dtype == "float32"
-    if recipe.by_blocks:  # of all blocks together: each is stored once, when it is finished
-        changed = options.update_weights or weight_format(options.format).rounds
-        return int(shape.pruned * (1 / 8 + changed * layers[0].weight.itemsize))
     itemsize = 4 if on_cpu else 2
+    if recipe.by_blocks:  # of all blocks together: each is stored once, when it is finished
+        return int(shape.pruned * (1 / pattern.group + options.update_weights * itemsize))
     trained = trained_bytes_per_weight(itemsize) + itemsize  # with the best weights so far
     state = saved_bytes_per_weight(recipe, pattern) + 1 / pattern.group + trained * options.update_weights
     return int(shape.pruned * state + shape.outside_blocks * trained * bool(recipe.embedding_learning_rate))
@@ -205,6 +203,7 @@ def _plans(
         state += options.update_weights * trained_bytes_per_weight(dtype.itemsize)
         state += scratch_bytes_per_weight(recipe, pattern, options.update_weights, rounds)
         if recipe.by_blocks:
+            state += options.update_weights * dtype.itemsize  # the weights that it starts from
             memory = costs.learning_bytes(tokens, state / options.workers, compiled, dtype.itemsize) + buffers
             room = min((gpu_bytes or 0) / 4, (gpu_bytes or 0) / 2 - memory)
             states = costs.states_bytes(options, seq_len, dtype.itemsize) / options.workers
