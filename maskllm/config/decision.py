@@ -1,4 +1,4 @@
-"""Options for deciding whether a sparse model answers as well as the dense one. None shapes learning."""
+"""Options for deciding whether a sparse model answers as well as the dense one."""
 
 import math
 import re

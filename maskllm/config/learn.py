@@ -130,7 +130,13 @@ class LearnOptions(
     eval_windows: int = option(64, "The most windows that a validation or test scores.", minimum=1)
     checkpoint_every: int = option(500, "Steps between checkpoints.", minimum=1)
     checkpoint_minutes: float = option(20.0, "Minutes between checkpoints, if that comes sooner.", above=0)
-    keep_checkpoints: int = option(2, "How many checkpoints stay.", minimum=1)
+    keep_checkpoints: int | None = option(
+        None, "How many checkpoints stay. Default: 2, or 1 with trained weights.", minimum=1
+    )
+
+    @property
+    def kept_checkpoints(self) -> int:
+        return self.keep_checkpoints or (1 if self.update_weights else 2)
 
     def check(self) -> None:
         super().check()

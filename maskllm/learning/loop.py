@@ -26,6 +26,7 @@ from maskllm.learning.identity import identity_of
 from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.plan import Plan, gpu_memory, learned_pattern, make_plan
 from maskllm.learning.prior import Prior, layers_to_prune
+from maskllm.learning.record.answers import WrittenTask
 from maskllm.learning.record.events import Event
 from maskllm.learning.record.recorder import Recorder
 from maskllm.learning.record.result import Learned, result_of
@@ -61,6 +62,7 @@ def learn(
     checkpoints: Location | None = None,
     observe: Callable[[Event], None] = lambda event: None,
     should_stop: Callable[[], bool] = lambda: False,
+    task: WrittenTask | None = None,
 ) -> Learned | None:
     """Learn a mask for `model`, starting from `prior`, and return the best one on validation.
 
@@ -100,7 +102,7 @@ def learn(
             example, workers = splits.train.batch(0, options.batch_size), host if distributed else None
             trainer = Trainer(model, layers, options, plan, device, example, undo, workers)
             recorder = Recorder(
-                trainer, splits, prior, observe, should_stop, options.model or model.name_or_path
+                trainer, splits, prior, observe, should_stop, options.model or model.name_or_path, task
             )
             undo.callback(recorder.finish_writing)
             recorder.start(checkpoints, identity, inputs)

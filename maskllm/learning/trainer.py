@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -145,24 +145,22 @@ class Trainer:
             return self.sampler(requests, stops)
 
     @torch.no_grad()
-    def validate(self, samples: Samples, choices: Tensor) -> Validation:
-        """Score a hard mask, and leave the model hardened."""
+    def validate(
+        self, samples: Samples, choices: Tensor, each: Callable[[Batch, Tensor], None] | None = None
+    ) -> Validation:
+        """Score a hard mask, and leave the model hardened. `each` sees every batch and its hidden states."""
         self.harden(choices)
         totals = torch.zeros(2, device=self.device)
         for micro in self._micro_batches(samples.batch(0, min(len(samples), self.options.eval_windows))):
             hidden = self._hidden_with(self._student, micro)
+            if each:
+                each(micro, hidden)
             totals[0] += self.loss(hidden, None, micro.labels, self._token_weight)[0]
             if self._hidden_loss:
                 totals[1] += self.loss(hidden, self._taught(micro), micro.labels, self._token_weight)[0]
         loss, divergence = (self.ranks.data.sum(totals) / self.ranks.data.size).tolist()
         # On a task, perplexity rewards a model that is less sure than the dense one.
         return Validation(loss, divergence if self._hidden_loss else loss)
-
-    @torch.no_grad()
-    def hidden_states(self, samples: Samples, count: int) -> Iterator[tuple[Batch, Tensor, Tensor]]:
-        """This worker's micro-batches of the first windows, with the model's and the teacher's states."""
-        for micro in self._micro_batches(samples.batch(0, min(len(samples), count))):
-            yield micro, self._hidden_with(self._student, micro), self._taught(micro)
 
     def _forward_backward(self, batch: Batch) -> None:
         matching: Any = nullcontext()

@@ -5,8 +5,6 @@ import secrets
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from safetensors.torch import load_file
-
 from maskllm.config import Config
 from maskllm.config.data import TextOptions
 from maskllm.config.file import config_text
@@ -14,6 +12,7 @@ from maskllm.config.run import RunOptions
 from maskllm.config.schema import options_of
 from maskllm.errors import UserError
 from maskllm.io import record
+from maskllm.io.compact import CompactFile
 from maskllm.io.storage import Location
 from maskllm.learning import Prior, newest_checkpoint, stored_identity
 from maskllm.learning.identity import (
@@ -28,8 +27,9 @@ from maskllm.learning.identity import (
     require_steps_left,
     rescheduled,
 )
+from maskllm.learning.record.checkpoints import save_compact
 from maskllm.masks import load_mask
-from maskllm.pipeline.results import NAMES, PACKED, Results, save_weights
+from maskllm.pipeline.results import NAMES, PACKED, Results
 
 log = logging.getLogger(__name__)
 
@@ -103,13 +103,13 @@ class RunFolder(Results):
 
     def save_prior(self, prior: Prior) -> None:
         self.prior_weights.delete()
-        save_weights(prior.weights, self.prior_weights)
+        save_compact(prior.weights, self.prior_weights)
         with self.prior.writing_file() as path:
             prior.mask.save(path)
 
     def load_prior(self) -> Prior:
         mask = load_mask(str(self.prior))
-        return Prior(mask, load_file(self.prior_weights.fetch()) if mask.weights_changed else {})
+        return Prior(mask, CompactFile(self.prior_weights.fetch()) if mask.weights_changed else {})
 
     def learned(self, state: State) -> Results | None:
         """Where all lies that the export needs of the learning, if that has ended."""

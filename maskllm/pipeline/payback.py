@@ -4,22 +4,32 @@ import os
 from typing import Any
 
 from maskllm import data, learning
-from maskllm.config.export import FormatOptions
+from maskllm.config.export import PACKED_FORMATS, FormatOptions
 from maskllm.config.learn import LearnOptions
+from maskllm.learning.recipes import recipe_of
 from maskllm.model import loading
+from maskllm.model.weight_format import weight_format
 from maskllm.pipeline.inputs import Run
 from maskllm.pipeline.needs import Needs
 from maskllm.report import speeds
 
 PROCESS_BYTES = 4e9  # allowed for each process's Python, torch and CUDA libraries
+# Shares of the size in memory, as measured: of state in 16 and in 32 bits, and of a model's 2:4 weights.
+COMPRESSED_16, COMPRESSED_32, COMPRESSED_SPARSE = 0.68, 0.87, 0.42
+PACKED_SIZE = 0.7  # of the model's, at most
 MOST_GENERATED_A_SECOND = 100_000  # on one GPU, however small the model: SmolLM2-135M's rate
 
 
 def disk_bytes(model_bytes: int, checkpoint_bytes: int, options: LearnOptions) -> int:
     """The most that the run's folder holds, without its tokens."""
-    # An old checkpoint goes only when the new one is whole. Mask and prior take a bit a weight.
-    results = model_bytes * (3.125 if options.update_weights else 1.125)
-    return int((options.keep_checkpoints + 1) * checkpoint_bytes + results)
+    narrow = options.device != "cpu" and options.dtype != "float32" and recipe_of(options).state == "lean"
+    checkpoint = checkpoint_bytes * (COMPRESSED_16 if narrow else COMPRESSED_32)
+    changed = options.update_weights or weight_format(options.format).rounds
+    # The prior and the best mask take a bit a weight, and their kept weights are compressed too.
+    kept = model_bytes * (2 / 16 + COMPRESSED_SPARSE * (options.update_weights + changed))
+    results = model_bytes * (1 + 1 / 16 + changed + PACKED_SIZE * bool(options.format in PACKED_FORMATS))
+    # An old checkpoint goes only when the new one is whole.
+    return int(kept + options.kept_checkpoints * checkpoint + max(checkpoint, results))
 
 
 def host_bytes(model_bytes: int, checkpoint_bytes: int, workers: int) -> int:

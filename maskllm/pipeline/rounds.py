@@ -5,13 +5,13 @@ The mask hardens only at the end of a round, so only whole rounds are judged. Th
 
 import logging
 import math
-from dataclasses import replace
 
 from maskllm.config.settled import Settled
 from maskllm.pipeline import scoring
 from maskllm.pipeline.folder import Training
 from maskllm.pipeline.inputs import RunInputs
 from maskllm.pipeline.results import Results
+from maskllm.pipeline.validating import on_validation
 from maskllm.report.decision import PASS, Decision
 
 log = logging.getLogger(__name__)
@@ -20,14 +20,10 @@ LEAST_GROWTH = 1.25  # a shorter extension is over before the mask is hard again
 
 
 def is_good_enough(inputs: RunInputs, source: Results) -> bool:
-    splits = inputs.splits
-    parts = {"train": splits.stretches["train"], "test": splits.stretches["validation"]}
-    comparison = scoring.compare(
-        inputs.run, replace(splits, test=splits.validation, stretches=parts), source
-    )[0]
+    comparison = scoring.compare(*on_validation(inputs), source)[0]
     decision = comparison.decide(taught=False)
     log.info("On the validation split: %s", decision.reasons[0])
-    return would_pass(decision, len(splits.examples("test")))
+    return would_pass(decision, len(inputs.splits.examples("test")))
 
 
 def would_pass(decision: Decision, tests: int) -> bool:

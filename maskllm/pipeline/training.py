@@ -16,6 +16,7 @@ from maskllm.model.placement import gpu_capacity
 from maskllm.pipeline.folder import Training
 from maskllm.pipeline.inputs import RunInputs
 from maskllm.pipeline.results import save_weights
+from maskllm.pipeline.validating import written_task
 
 
 def gpu_share(config: Settled) -> float:
@@ -49,6 +50,7 @@ def learn(inputs: RunInputs, **how: Any) -> Training | None:
         folder.load_prior(),
         config,
         checkpoints=folder.checkpoints,
+        task=written_task(inputs),
         **how,
     )
     if learned is None:

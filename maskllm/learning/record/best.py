@@ -1,9 +1,12 @@
 """The best mask so far on validation, and the weights that go with it. They wait in host memory."""
 
 from collections.abc import Callable
+from functools import reduce
 
+import torch
 from torch import Tensor
 
+from maskllm.learning.optim.mask_optimizer import FlatOptimizer
 from maskllm.learning.prior import Prior
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import Mask
@@ -21,12 +24,18 @@ class Best:
             trainer.flat.replace_kept(trainer.optimizer.values, self.choices, prior.weights)
         if trainer.embeddings:
             trainer.embeddings.take(prior.weights)
-        self.weights = {o: o.values.to("cpu", copy=True) for o in trainer.optimizers if o.updates}
+        self.weights = {o: o.values.to("cpu", _dtype(o), copy=True) for o in trainer.optimizers if o.updates}
 
     def update(self, choices: Tensor) -> None:
+        """Pruned weights are zeros here, which take next to no room in a checkpoint."""
         self.choices.copy_(choices)
         for optimizer, values in self.weights.items():
-            values.copy_(optimizer.values)
+            if optimizer is not self.trainer.optimizer:
+                values.copy_(optimizer.values)
+                continue
+            pruned = ~optimizer.flat.pattern.table().to(device := optimizer.values.device)
+            for out, part, chosen in optimizer.flat.chunks(values, optimizer.values, choices):
+                out.copy_(part.to(out.dtype).masked_fill(pruned[chosen.to(device).int()], 0))
 
     def gather(self) -> Callable[[], Prior]:
         """Every worker calls this. On the first, the result then builds the whole mask, in any thread."""
@@ -55,3 +64,9 @@ class Best:
             return Prior(mask, weights)
 
         return build
+
+
+def _dtype(optimizer: FlatOptimizer) -> torch.dtype:
+    """The narrowest that rounds to the computing dtype and to the stored ones as float32 would."""
+    stored = (weight.original.dtype for weight in optimizer.flat.weights)
+    return reduce(torch.promote_types, stored, optimizer.flat.frozen.dtype)

@@ -2,7 +2,7 @@
 
 A checkpoint is a folder `step-N` with one safetensors file for each worker, and counts once all are there.
 A file holds the worker's state, and says which groups of which weights its rows are.
-Beside them, `best-N` holds the best mask so far as ordinary files, for the commands that take a mask.
+Beside them, `best-N` holds the best mask so far, for the commands that take a mask.
 """
 
 import json
@@ -12,7 +12,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ from maskllm.config.data import DataOptions
 from maskllm.config.prune import PruneOptions
 from maskllm.config.schema import options_of
 from maskllm.errors import UserError
+from maskllm.io.compact import METADATA, CompactFile, compacted
 from maskllm.io.files import check_version
 from maskllm.io.storage import Location
 from maskllm.learning.identity import Identity, require_same, require_steps_left, rescheduled
@@ -32,11 +33,11 @@ from maskllm.learning.parallel.layout import Layout, Piece, Shard, assemble
 from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.prior import Prior
 from maskllm.learning.recipes import FULL_MOMENTUM
-from maskllm.masks.load import MASK_FILE
+from maskllm.masks.load import MASK_FILE, WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 
-VERSION = 3
+VERSION = 4
 LONGEST_HEADER = 100_000_000  # bytes; safetensors allows no more
 _OF_INPUTS = options_of(DataOptions) | options_of(PruneOptions)
 _STEP = re.compile(r"step-(\d+)")
@@ -102,7 +103,8 @@ class Checkpoints:
 
     def _write(self, step: int, tensors: dict[str, Tensor], header: str) -> None:
         name = f"rank-{self.workers.rank:05}-of-{self.workers.size:05}.safetensors"
-        metadata = {"version": str(VERSION), "header": header, "crc32": _checksum(header, tensors)}
+        tensors = compacted(tensors)
+        metadata = METADATA | {"version": str(VERSION), "header": header, "crc32": _checksum(header, tensors)}
         _save(tensors, self.folder / f"step-{step:08}" / name, metadata)
         with suppress(OSError):  # workers that finish together race to delete the same files
             for old in [folder for folder in _steps(self.folder) if _files(folder)][self.keep :]:
@@ -110,8 +112,7 @@ class Checkpoints:
 
     def _write_best(self, folder: Location, build: Callable[[], Prior]) -> None:
         best = build()
-        if best.weights:
-            _save({name: t.contiguous() for name, t in best.weights.items()}, folder / "weights.safetensors")
+        save_compact(best.weights, folder / WEIGHTS_FILE)
         with (folder / MASK_FILE).writing_file() as path:  # last, since readers look for it
             best.mask.save(path)
         for old in _bests(self.folder):
@@ -119,28 +120,25 @@ class Checkpoints:
                 old.delete()
 
     def _read(self, files: list[Location], state: SavedState) -> dict[str, Any]:
-        with ExitStack() as stack:
-            stored: dict[str, list[tuple[Piece, Any]]] = defaultdict(list)
-            for file in files:
-                content = stack.enter_context(safe_open(file.fetch(), "pt"))
-                header = json.loads(content.metadata()["header"])
-                begun = _upgraded(header["settings"])
-                # Early versions stored only fingerprints of the text and of the prior, and not their options.
-                begun = {name: value for name, value in self.identity.items() if name in _OF_INPUTS} | begun
-                if rescheduled(begun, self.identity):  # the further steps may bring further text
-                    begun["data"] = self.identity["data"]
-                require_same(begun, self.identity, self.folder)
-                require_steps_left(begun, self.identity, header["progress"]["step"], self.folder)
-                for fields in header["pieces"]:
-                    piece = Piece(**fields | {"shard": Shard(**fields["shard"])})
-                    stored[piece.shard.name].append((piece, content))
-            # One weight at a time, so that no worker ever holds all of the state.
-            for mine, tensors in ((piece, state[layout]) for layout in state for piece in layout.pieces):
-                for name, tensor in tensors.items():
-                    parts = (
-                        (piece, file.get_slice(name)[piece.span]) for piece, file in stored[mine.shard.name]
-                    )
-                    tensor[mine.span] = mine.of(assemble(parts))
+        stored: dict[str, list[tuple[Piece, CompactFile]]] = defaultdict(list)
+        for file in files:
+            content = CompactFile(file.fetch())
+            header = json.loads(content.metadata["header"])
+            begun = _upgraded(header["settings"])
+            # Early versions stored only fingerprints of the text and of the prior, and not their options.
+            begun = {name: value for name, value in self.identity.items() if name in _OF_INPUTS} | begun
+            if rescheduled(begun, self.identity):  # the further steps may bring further text
+                begun["data"] = self.identity["data"]
+            require_same(begun, self.identity, self.folder)
+            require_steps_left(begun, self.identity, header["progress"]["step"], self.folder)
+            for fields in header["pieces"]:
+                piece = Piece(**fields | {"shard": Shard(**fields["shard"])})
+                stored[piece.shard.name].append((piece, content))
+        # One weight at a time, so that no worker ever holds all of the state.
+        for mine, tensors in ((piece, state[layout]) for layout in state for piece in layout.pieces):
+            for name, tensor in tensors.items():
+                parts = ((piece, file.rows(name, piece.span)) for piece, file in stored[mine.shard.name])
+                tensor[mine.span] = mine.of(assemble(parts))
         progress: dict[str, Any] = header["progress"]
         return progress
 
@@ -166,6 +164,11 @@ def newest_checkpoint(folder: Location) -> tuple[int, Identity]:
 def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     """In version 1, the state decided the momentum."""
     return {"momentum": FULL_MOMENTUM * (settings["state"] == "full")} | settings
+
+
+def save_compact(weights: Mapping[str, Tensor], target: Location) -> None:
+    if weights:
+        _save(compacted(dict(weights)), target, METADATA)
 
 
 def _save(tensors: dict[str, Tensor], target: Location, metadata: dict[str, str] | None = None) -> None:

@@ -18,6 +18,7 @@ class Event:
     scale: float
     learning_rate: float
     validation_loss: float | None = None  # next-token loss of the hard mask; at step 0, of the prior
+    validation_score: float | None = None  # its mean score on the task, from 0 to 1
     churn: float | None = None  # the share whose best pattern changed since the last event
     hardness: float | None = None  # the likeliest pattern's mean probability, before noise; 1 is a hard mask
     logit_mean: float | None = None

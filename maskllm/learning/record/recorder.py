@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cache
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from maskllm.io.storage import Location
 from maskllm.learning.identity import Identity
 from maskllm.learning.optim.initial_logits import StartingPoint
 from maskllm.learning.prior import Prior
+from maskllm.learning.record.answers import WrittenTask, is_clearly_better, validated
 from maskllm.learning.record.best import Best
 from maskllm.learning.record.checkpoints import Checkpoints, SavedState
 from maskllm.learning.record.events import Event
@@ -36,7 +38,24 @@ class Progress:
     best_step: int = 0  # 0: nothing has beaten the prior
     best_loss: float = math.inf  # as `Validation.rank`
     history: list[Event] = field(default_factory=list)
+    best_scores: list[float] = field(default_factory=list)  # on the task, for each validation answer
+    top_scores: list[float] = field(default_factory=list)  # those of the mask with the highest mean so far
+    scored_by: str = ""  # as `WrittenTask.way`
     replies: list[list[int]] = field(default_factory=list)  # the own ones being learned; prompts as ~id
+
+    def offer(self, rank: float, scores: list[float], scored_by: str) -> bool:
+        """Whether this step's mask is the new best. The rank decides, unless a mask clearly scores lower.
+
+        Both masks also meet the top scorer, or many small losses could add up unseen.
+        """
+        if scored_by != self.scored_by:
+            self.best_scores, self.top_scores, self.scored_by = [], [], scored_by
+        self.top_scores = max(scores, self.top_scores, key=sum)
+        rivals = scores, self.best_scores, self.top_scores
+        beaten, best_beaten = (any(is_clearly_better(x, own) for x in rivals) for own in rivals[:2])
+        if is_best := not beaten and (best_beaten or rank < self.best_loss):
+            self.best_step, self.best_loss, self.best_scores = self.step, rank, scores
+        return is_best
 
 
 class Recorder:
@@ -48,10 +67,13 @@ class Recorder:
         observe: Callable[[Event], None],
         should_stop: Callable[[], bool],
         model_name: str,
+        task: WrittenTask | None = None,
     ) -> None:
         self.trainer, self.splits, self.observe, self.should_stop = trainer, splits, observe, should_stop
         self.options, self.optimizer, self.ranks = trainer.options, trainer.optimizer, trainer.ranks
-        self.progress = Progress()
+        self.progress, self._task = Progress(), task
+        # Writing replies takes as long as many steps.
+        self._interval = self.options.validate_every or max(self.options.steps // (4 if task else 10), 100)
         self.checkpoints: Checkpoints | None = None
         self.best = Best(trainer, prior, model_name)
         self._gathered: dict[int, Callable[[], Prior]] = {}
@@ -64,7 +86,7 @@ class Recorder:
             self.optimizer.updates.scale_by_inputs(inputs)
         saved = None
         if folder:
-            self.checkpoints = Checkpoints(folder, identity, self.ranks.host, self.options.keep_checkpoints)
+            self.checkpoints = Checkpoints(folder, identity, self.ranks.host, self.options.kept_checkpoints)
             saved = self.checkpoints.restore(self._state())
         if saved:
             self.progress = Progress(history=[Event(**event) for event in saved.pop("history")], **saved)
@@ -94,7 +116,7 @@ class Recorder:
         )
         last = step == options.steps
         save = stop or late or last or step % options.checkpoint_every == 0
-        validate = last or step % (options.validate_every or max(options.steps // 10, 100)) == 0
+        validate = last or step % self._interval == 0
         # A report finds a NaN, so one comes before every checkpoint.
         if (save and self.checkpoints) or validate or quiet or self._in_history(step):
             self.report(validate)
@@ -110,7 +132,7 @@ class Recorder:
     def report(self, validate: bool) -> None:
         progress, step = self.progress, self.progress.step
         loss = self._read_loss()
-        validation_loss = self._validate() if validate else None
+        validation_loss, validation_score = self._validate() if validate else (None, None)
         now = time.monotonic()
         progress.seconds += now - self._reported if step else 0
         rate = (step - self._first_step) / (now - self._started)
@@ -125,6 +147,7 @@ class Recorder:
             scale=schedule.scale,
             learning_rate=self.trainer.recipe.learning_rate * schedule.rate_factor,
             validation_loss=validation_loss,
+            validation_score=validation_score,
             **self._statistics.figures(),
         )
         self._reported, self._reported_step = now, step
@@ -173,17 +196,13 @@ class Recorder:
         self._require_finite(loss + sum(sums))
         return float(loss) / self.ranks.world.size / max(self.progress.step - self._reported_step, 1)
 
-    def _validate(self) -> float:
-        progress = self.progress
-        choices = self.optimizer.choices() if progress.step else self.best.choices
-        found = self.trainer.validate(self.splits.validation, choices)
-        loss, rank = self.ranks.host.exchange(found)[0]  # one verdict, whatever the workers' rounding
+    def _validate(self) -> tuple[float, float | None]:
+        choices = self.optimizer.choices() if self.progress.step else self.best.choices
+        (loss, rank), scores = validated(self.trainer, self.splits, choices, self._task)
         self._require_finite(loss)
-        # Unlearning loops costs a little perplexity, so there the latest mask is the best.
-        if rank < progress.best_loss or self.splits.train.traits.looping:
-            progress.best_loss, progress.best_step = rank, progress.step
+        if self.progress.offer(rank, scores, self._task.way if self._task else ""):
             self.best.update(choices)
-        return loss
+        return loss, fmean(scores) if scores else None
 
     def _require_finite(self, value: float) -> None:
         if math.isfinite(value):

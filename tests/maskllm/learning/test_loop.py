@@ -114,7 +114,8 @@ def test_a_resumed_run_ends_with_the_very_same_state(model, splits, tmp_path, ch
     assert (resumed.mask.fingerprint() == prior.mask.fingerprint()) == (options.recipe == "fixed")
     assert [event.loss for event in resumed.history] == [event.loss for event in straight.history]
     torch.testing.assert_close(state_of(tmp_path / "b", 8), state_of(tmp_path / "a", 8), rtol=0, atol=0)
-    assert sorted(path.name for path in (tmp_path / "b").glob("step-*")) == ["step-00000006", "step-00000008"]
+    kept = ["step-00000006"] * (not options.update_weights) + ["step-00000008"]
+    assert sorted(path.name for path in (tmp_path / "b").glob("step-*")) == kept
 
 
 @pytest.fixture(scope="module")
@@ -179,8 +180,8 @@ def test_a_newer_checkpoint_is_refused_by_name(model, splits, folder):
     (file,) = (folder / "step-00000008").iterdir()
     with safe_open(file, "pt") as content:
         metadata = content.metadata()
-    save_file({name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"version": "4"})
-    with pytest.raises(UserError, match="format version 4"):
+    save_file({name: t.clone() for name, t in load_file(file).items()}, file, metadata | {"version": "5"})
+    with pytest.raises(UserError, match="format version 5"):
         learn(model, splits, magnitude_prior(model), SHORT, checkpoints=Location(folder))
 
 

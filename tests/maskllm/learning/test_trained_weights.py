@@ -132,12 +132,12 @@ def test_a_run_goes_on_from_the_embeddings_of_its_prior():
         torch.testing.assert_close(learned.weights[name], prior.weights[name])
 
 
-@pytest.mark.parametrize("version", ["v2-weights", "v3"])
+@pytest.mark.parametrize("version", ["v2-weights", "v3", "v4"])
 def test_a_stored_checkpoint_ends_as_it_did_for_the_code_that_wrote_it(tmp_path, version):
     folder = shutil.copytree(FIXTURES / f"checkpoints-{version}", tmp_path / "checkpoints")
     for _ in range(2):  # the second time from the checkpoint that the first wrote
         learned = fixture_run(folder, as_begun(STORED_RUN, stored_identity(Location(folder))))
-        assert ("model.norm.weight" in learned.weights) == (version == "v3")
+        assert ("model.norm.weight" in learned.weights) == (version != "v2-weights")
     for name, expected in load_file(folder / "end.safetensors").items():
         found = state_of(folder, 4)[name][: len(expected)]
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-6 if found.is_floating_point() else 2)
