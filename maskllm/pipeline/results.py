@@ -6,16 +6,14 @@ from itertools import count
 from safetensors.torch import save_file
 from torch import Tensor
 
+from maskllm.evaluation import learned
+from maskllm.evaluation.for_run import HELD_OUT, TO_LABEL
 from maskllm.io.storage import Location
+from maskllm.report.page import EXAMPLES_PAGE
+from maskllm.report.run import EXAMPLES
 
 PACKED = "packed"
-_PRIVATE = (
-    "examples.private.html",
-    "examples.private.json",
-    "to-label.private.jsonl",
-    "held-out.private.jsonl",
-    "learned-prompts.private",
-)
+_PRIVATE = (EXAMPLES_PAGE, EXAMPLES, TO_LABEL, HELD_OUT, learned.FILE_NAME)
 # In the order in which they move into place. The last marks the run as finished.
 NAMES = ("mask.safetensors", "model", PACKED, *_PRIVATE, "report.html", "report.json")
 
