@@ -178,6 +178,8 @@ class RunFolder(Results):
         """Put the staged results in place: the `whole` set, or the packed export alone."""
         state = self.load()
         assert state
+        if whole:
+            self.staged.take_labels(self)
         earlier = self.free_place(f"{(state.finished or state.settings)['steps']}-steps")
         finished, names = (state.settings, list(NAMES)) if whole else (state.finished, [PACKED])
         self.save(replace(state, finished=finished, packed=packing, publishing=names, earlier=earlier))

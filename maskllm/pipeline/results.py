@@ -1,7 +1,9 @@
 """A run's results. They are made in a folder of their own, and move into place only when they are whole."""
 
+import json
 from collections.abc import Mapping
 from itertools import count
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -37,6 +39,23 @@ class Results:
             (self.root / name).move(target / name)
         return found
 
+    def take_labels(self, earlier: "Results") -> None:
+        """What the user wrote into the `earlier` prompts to label stays, and only new prompts are added."""
+        try:
+            theirs, asked = (_records(earlier.root / name) for name in (TO_LABEL, HELD_OUT))
+            done = list(map(_request, theirs))
+        except (ValueError, TypeError, AttributeError):  # no longer JSON Lines, so it is kept as earlier work
+            return
+        if all(record in asked for record in theirs):
+            return
+        new = [record for record in _records(self.root / TO_LABEL) if _request(record) not in done]
+        for name, records in {
+            TO_LABEL: theirs + new,
+            HELD_OUT: _records(self.root / HELD_OUT) or asked,
+        }.items():
+            lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+            (self.root / name).write_bytes(lines.encode(errors="backslashreplace"))
+
     def free_place(self, name: str) -> str:
         """A new folder for finished work that gives way. Only the user deletes those."""
         places = (f"earlier/{name}" + f"-{number}" * (number > 1) for number in count(1))
@@ -47,3 +66,14 @@ def save_weights(weights: Mapping[str, Tensor], file: Location) -> None:
     if weights:
         with file.writing_file() as path:
             save_file({name: weight.cpu().contiguous() for name, weight in weights.items()}, path)
+
+
+def _records(file: Location) -> list[Any]:
+    lines = file.read_bytes().splitlines() if file.exists() else []
+    return [json.loads(line) for line in lines if line.strip()]
+
+
+def _request(record: dict[str, Any]) -> Any:
+    """Without its label, which is a field beside the prompt or a chat's last turn."""
+    turns = record.get("messages", [])
+    return record.get("prompt"), turns[:-1] if turns and turns[-1].get("role") == "assistant" else turns

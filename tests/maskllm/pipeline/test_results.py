@@ -159,3 +159,24 @@ def test_text_that_was_written_for_other_settings_is_kept(tiny_llama, tmp_path):
     assert (
         contents(tmp_path / "earlier/other-settings/generated") == written != contents(tmp_path / "generated")
     )
+
+
+@pytest.mark.parametrize(("start", "end"), [("", "\n"), ("\ufeff", "\r\n\r\n")])
+@pytest.mark.parametrize("labelled", [False, True])
+def test_the_users_labels_stay_in_the_prompts_to_label(finished, tmp_path, start, end, labelled):
+    def write(folder, name, records):
+        text = start + "".join(json.dumps(record) + end for record in records)
+        (folder / f"{name}.private.jsonl").write_bytes(text.encode())
+
+    run = shutil.copytree(finished[0], tmp_path / "run")
+    asked = [{"prompt": "a"}, {"messages": [{"role": "user", "content": "b"}]}, {"prompt": "c"}]
+    answer = {"role": "assistant", "content": "é"}
+    theirs = [asked[0] | {"completion": "x"}, {"messages": [*asked[1]["messages"], answer]}]
+    write(run, "held-out", asked)
+    write(run, "to-label", theirs if labelled else asked[:2])
+    (run / "unfinished").mkdir()
+    write(run / "unfinished", "to-label", asked[1:])
+    RunFolder(str(run)).publish([], whole=True)
+    found = (run / "to-label.private.jsonl").read_text("utf-8-sig").split(end[-1])
+    assert [json.loads(line) for line in found if line] == ([*theirs, asked[2]] if labelled else asked[1:])
+    assert (run / "held-out.private.jsonl").exists() == labelled
