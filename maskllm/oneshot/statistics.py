@@ -139,15 +139,15 @@ class _ExpertProducts(TorchFunctionMode):
     """Sees the inputs of stacked experts outside transformers' common interface, such as Llama 4's."""
 
     def __init__(self, layers: list[Layer], observe: Callable[[Key, Tensor], None]) -> None:
-        self.layers, self.observe = {x.weight.untyped_storage().data_ptr(): x for x in layers}, observe
+        self.observe = observe
+        self.starts = {matrix.data_ptr(): (x.name, i) for x in layers for i, matrix in enumerate(x.weight)}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         products = (torch.bmm, torch.matmul, Tensor.matmul, F.linear)
-        if function in products and (layer := self.layers.get(args[1].untyped_storage().data_ptr())):
-            x, weight = args[:2]
-            first = weight.storage_offset() // layer.weight[0].numel()
+        if function in products and (found := self.starts.get(args[1].data_ptr())):
+            (name, first), (x, weight) = found, args[:2]
             for expert, rows in enumerate(x if weight.ndim == 3 else [x], first):
-                self.observe((layer.name, expert), rows)
+                self.observe((name, expert), rows)
         return function(*args, **(kwargs or {}))
 
 

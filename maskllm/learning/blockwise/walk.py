@@ -14,6 +14,7 @@ from maskllm.config.learn import LearnOptions
 from maskllm.config.prune import METHODS
 from maskllm.data import Splits
 from maskllm.learning.blockwise import text as texts
+from maskllm.learning.blockwise.chain import require_chain
 from maskllm.learning.blockwise.error import METRIC_TOKENS, error_metrics
 from maskllm.learning.blockwise.experts import choices_made, experts_in, rerouted
 from maskllm.learning.blockwise.held_out import HeldOutText
@@ -55,7 +56,7 @@ class BlockWalk:
         self.workspace = Workspace.of(layers[0].weight.dtype, pick_device(options), plan.dtype)
         self.pruned_blocks = sorted({layer.block for layer in layers})
         self.packed = {layer.name for layer in packable_layers(model, layers)}
-        model.eval().requires_grad_(False)
+        require_chain(model.eval().requires_grad_(False), layers, splits.train.batch(0, 1))
         train = texts.training_batches(splits.train, options, plan, workers)
         held_out = texts.validation_batches(splits.validation, options, plan, workers)
         windows = math.ceil(METRIC_TOKENS / splits.train.seq_len)

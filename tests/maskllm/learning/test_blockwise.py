@@ -17,6 +17,7 @@ from maskllm.model import host
 from maskllm.model.layers import decoder_blocks
 from maskllm.model.replay import Workspace
 from maskllm.model.weight_format import round_activations, weight_format
+from support.architectures import tiny_architecture
 from support.learning import english_splits, magnitude_prior, trained_model
 from support.mixtures import KNOWN, trained_mixture
 from support.models import tiny_model, tiny_tokenizer
@@ -89,6 +90,24 @@ def test_other_families_and_blocks_that_stay_dense(family):
     result = by_blocks(model, magnitude_prior(model, keep_dense=("0", "2")), steps=4)
     assert [event.block for event in result.history[1:]] == [1, 3]
     assert result.best_loss == pytest.approx(loss_of(sparse(model, result)), abs=1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "gemma4_text", "glm_moe_dsa"])
+def test_experts_of_another_kind_and_blocks_that_hand_on_more_than_hidden_states(family):
+    model, splits = tiny_architecture(family), splits_of(torch.arange(512) * 7 % 90 + 5)
+    result = by_blocks(model, magnitude_prior(model, smallest=True), splits=splits, steps=8)
+    ids = splits.validation.batch(0, 8).input_ids
+    expected = sparse(model, result)(ids, labels=ids, use_cache=False).loss
+    assert result.best_loss == pytest.approx(float(expected), abs=1e-5)
+    assert all(event.error < event.start_error for event in result.history[1:])
+
+
+def test_blocks_that_run_twice_or_share_a_weight_are_refused():
+    sharing = tiny_model()
+    sharing.model.layers[1].mlp = sharing.model.layers[0].mlp
+    for model in (sharing, tiny_architecture("hrm_text")):
+        with pytest.raises(UserError, match="cannot be learned by blocks"):
+            by_blocks(model, magnitude_prior(model), splits=splits_of(torch.arange(512) % 90))
 
 
 def test_a_run_that_only_does_harm_returns_its_prior():
