@@ -67,6 +67,16 @@ class OnRay:
         """Never `auto`, so that a worker does not take a GPU that Ray has not given to it."""
         return "cuda" if self._request().gpu else "cpu"
 
+    def gpu_bytes(self, config: Config) -> int | None:
+        if not self._request().gpu:
+            return None
+        from maskllm.pipeline import training
+        from ray_jobs.cluster import tasks
+
+        if self.holds_model:
+            return training.gpu_bytes(config)
+        return tasks.run(training.gpu_bytes, config, gpu=True, wait=config.wait_for_resources)
+
     def start(self, config: Settled, needs: Needs) -> None:
         request, self._needs, wait = self._request(), needs, config.wait_for_resources
         from maskllm.pipeline import training

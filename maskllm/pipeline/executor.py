@@ -34,6 +34,10 @@ class Executor(Protocol):
             )
         return pick_device(config).type
 
+    def gpu_bytes(self, config: Config) -> int | None:
+        """What a worker may take of its GPU, if it has one."""
+        return training.gpu_bytes(config) if self.device(config) == "cuda" else None
+
     def start(self, config: Settled, needs: Needs) -> None:
         """Find the machines, and refuse a run that they cannot hold."""
         needs.check_disk()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from maskllm import learning
+from maskllm.config.common import ModelOptions
 from maskllm.config.settled import Settled
 from maskllm.errors import UserError
 from maskllm.inference.engines import require_room
@@ -19,8 +20,15 @@ from maskllm.pipeline.results import save_weights
 from maskllm.pipeline.validating import written_task
 
 
+def gpu_bytes(config: ModelOptions) -> int:
+    return gpu_capacity(loading.pick_device(config))
+
+
 def gpu_share(config: Settled) -> float:
-    """The share of a GPU like this one that learning will fill. A run that would not fit is refused."""
+    """The share of a GPU like this one that learning will fill. A run that would not fit is refused.
+
+    A model that goes by blocks may be large, so its stages take turns, and only one process holds it.
+    """
     gpu = torch.cuda.get_device_properties(device := loading.pick_device(config))
     if gpu.major < 8 and config.dtype != "float32":
         raise UserError(f"A {gpu.name} has no bfloat16, which learning uses. Add --dtype float32.")
@@ -28,7 +36,7 @@ def gpu_share(config: Settled) -> float:
     plan = learning.check_run(loading.load_config(config), config, config.seq_len, memory)
     if config.share or config.answers_prompts:
         require_room(config, memory)
-    return plan.memory / memory
+    return 1.0 if plan.recipe.by_blocks else plan.memory / memory
 
 
 def warm_up(config: Settled) -> None:

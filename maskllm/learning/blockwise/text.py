@@ -13,7 +13,6 @@ from maskllm.io.progress import progress_bar
 from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.plan import Plan
 from maskllm.model.activations import Activations, HostActivations
-from maskllm.model.placement import gpu_capacity
 from maskllm.model.replay import Replay, Workspace
 
 
@@ -28,8 +27,7 @@ class Storage:
     def __init__(self, model: Any, workspace: Workspace, plan: Plan, tokens: int) -> None:
         self.workspace = workspace
         self._bytes = tokens * model.get_input_embeddings().weight.shape[1] * plan.dtype.itemsize
-        capacity = gpu_capacity(workspace.device) if workspace.device.type == "cuda" else 0
-        self._on_device = self._bytes <= min(capacity / 4, capacity / 2 - plan.memory)
+        self._on_device = self._bytes <= plan.states_room
 
     def new(self) -> Activations:
         return Activations() if self._on_device else HostActivations(self.workspace.device, self._bytes)
