@@ -38,6 +38,7 @@ TASKS: dict[str, Collection[str]] = {
     ),
     "Running on a cluster": options_of(JobOptions),
     "Scoring and exporting": options_of(EvalOptions) | options_of(ExportOptions),
+    "Serving speed": ("prompt_tokens", "batch_sizes", "context", "update_report"),
     "Serving": options_of(ServeOptions) | options_of(ChatOptions),
 }
 

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from maskllm.config.bench import BenchOptions
+from maskllm.config.bench import BenchCommandOptions, BenchOptions
 from maskllm.config.cluster import ClusterOptions, DoctorOptions, JobOptions
-from maskllm.config.common import ModelOptions, OutputOptions
+from maskllm.config.common import ModelOptions, OutputOptions, TensorParallelOptions
 from maskllm.config.data import DataOptions, PrepareOptions, TextOptions, WindowOptions
 from maskllm.config.evaluate import EvalOptions
 from maskllm.config.export import ExportOptions
 from maskllm.config.generate import GenerateCommandOptions, GenerationOptions
 from maskllm.config.inspect import InspectOptions
 from maskllm.config.learn import LearnOptions
-from maskllm.config.plan import PlanOptions
+from maskllm.config.plan import PlanCommandOptions, PlanOptions
 from maskllm.config.prune import PruneOptions, SensitivityOptions
 from maskllm.config.retrieval import (
     EmbedCommandOptions,
@@ -58,7 +58,8 @@ _PLAN = (
     *("model", "trust_remote_code", "dtype", "gpus", "gpu_memory", "gpu_price"),
     *("seq_len", "steps", "batch_size", "keep_checkpoints"),
     *("recipe", "loss", "state", "momentum", "saliency", "fresh_noise", "update_weights"),
-    *("pattern", "keep_dense", "prune_only"),
+    *("pattern", "keep_dense", "prune_only", "format", "dense_layers", "fp8_head"),
+    *("prompt_tokens", "reply_tokens"),
     *("tensor_parallel", "micro_batch", "recompute", "compile"),
 )
 
@@ -138,17 +139,18 @@ COMMANDS = {
         without=("update_weights",),
     ),
     "plan": Command(
-        "Say what fits on your GPUs, and what it will cost.",
+        "Say what fits on your GPUs, what it will cost, and how much faster it will serve.",
         "--model meta-llama/Llama-2-7b-hf --gpus 1 --gpu-memory 80",
-        (ModelOptions, PlanOptions, WindowOptions, LearnOptions),
+        (ModelOptions, PlanOptions, WindowOptions, LearnOptions, PlanCommandOptions),
         required=("model",),
         only=_PLAN,
     ),
     "bench": Command(
         "Time a sparse model against its dense form.",
         "--model packed",
-        (ModelOptions, BenchOptions, ClusterOptions),
+        (ModelOptions, BenchOptions, TextOptions, TensorParallelOptions, BenchCommandOptions, ClusterOptions),
         required=("model",),
+        without=("data", "max_tokens"),
     ),
     "serve": Command(
         "Serve a model over HTTP.",
