@@ -37,7 +37,11 @@ class LayerMask:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def keep(self) -> torch.Tensor:
+    def keep(self, device: torch.device | str = "cpu") -> torch.Tensor:
+        if torch.device(device).type != "cpu":  # the bits travel, which are an eighth of the bytes
+            places = (128 >> torch.arange(8, device=device)).byte()
+            flags = (torch.tensor(self.bits, device=device)[:, None] & places).bool()
+            return flags.view(-1)[: self.size].view(self.shape)
         return torch.from_numpy(np.unpackbits(self.bits, count=self.size).view(np.bool_)).view(self.shape)
 
     def inputs_last(self) -> torch.Tensor:

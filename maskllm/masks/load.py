@@ -4,15 +4,14 @@ import re
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
 from maskllm.config.common import ModelOptions
 from maskllm.errors import UserError
+from maskllm.io.compact import CompactFile
 from maskllm.io.export_manifest import ExportManifest, verify_exported_file
 from maskllm.io.storage import Location
 from maskllm.masks.formats.assembler import nonzero_if_pruned
@@ -23,7 +22,7 @@ from maskllm.masks.layer_mask import LayerMask, infer_pattern
 from maskllm.masks.mask import Mask
 from maskllm.masks.mask_file import read_mask_file, reading
 from maskllm.model.layers import bare_name, prunable_layers
-from maskllm.model.placement import change_weight
+from maskllm.model.placement import set_weight
 
 MASK_FILE, WEIGHTS_FILE = "mask.safetensors", "weights.safetensors"
 # What a folder or a hub repository may hold, best first. The last is the name of the published masks.
@@ -119,7 +118,7 @@ def changed_weights(source: str, mask: Mask, model: Any = None) -> dict[str, tor
     if (place / "model" / "config.json").exists():
         source = str(place / "model")
     elif (run := _mask_folder(place)) and (run / WEIGHTS_FILE).exists():
-        return _differing(load_file((run / WEIGHTS_FILE).fetch()), mask, model)
+        return _differing(dict(CompactFile((run / WEIGHTS_FILE).fetch())), mask, model)
     elif find_mask(source):
         return {}
     sparse = load_unpacked(ModelOptions(model=source))
@@ -136,7 +135,7 @@ def run_weights(source: str, mask: Mask, model: Any) -> dict[str, torch.Tensor]:
 @torch.no_grad()
 def set_weights(model: Any, weights: Mapping[str, torch.Tensor]) -> None:
     for name, weight in weights.items():
-        change_weight(model.get_parameter(name), partial(torch.Tensor.copy_, other=weight))
+        set_weight(model.get_parameter(name), weight)
 
 
 def apply_with_weights(model: Any, mask: Mask, weights: Mapping[str, torch.Tensor]) -> None:

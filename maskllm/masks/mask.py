@@ -93,7 +93,7 @@ class Mask:
             change_weight(layer.weight, partial(mask._zero_pruned, layer.name))
 
     def _zero_pruned(self, name: str, weight: torch.Tensor) -> None:
-        weight.masked_fill_(~self[name].to(weight.device), 0)
+        weight.masked_fill_(~self.entries[name].keep(weight.device), 0)
 
     def bound_to(self, model: torch.nn.Module, weights_changed: bool = False) -> Self:
         """The same bits, tied to the weights that `model` holds now. Only names and shapes must fit."""

@@ -6,6 +6,7 @@ import torch
 
 from maskllm import UserError
 from maskllm.masks import Mask, difference, load_mask
+from maskllm.masks.layer_mask import LayerMask
 from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import empty_model
 from maskllm.model.patterns import Pattern
@@ -131,3 +132,10 @@ def test_difference_of_unlike_masks():
         difference(a, make_mask(tiny_model("gpt2")))
     with pytest.raises(UserError, match="masks of the same model"):
         difference(a, make_mask(tiny_model(intermediate_size=96)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 4), (5, 7, 12)])
+def test_a_mask_unpacks_on_a_gpu_to_what_was_packed(shape):
+    keep = torch.rand(shape, generator=torch.Generator().manual_seed(0)) < 0.5
+    assert torch.equal(LayerMask.of(keep).keep("cuda").cpu(), keep)
