@@ -15,11 +15,12 @@ import random
 import statistics
 import sys
 import tempfile
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 from transformers import AutoConfig
 
-from maskllm.bench.steady import TimedRequest, tokens_per_second
+from maskllm.bench.steady import SERVER_GRAPHS, TimedRequest, tokens_per_second
 from maskllm.config.engine import EngineOptions
 from maskllm.config.export import PACKED_FORMATS, FormatOptions
 from maskllm.inference.vllm_settings import vllm_arguments
@@ -27,6 +28,8 @@ from maskllm.io.tables import table
 from maskllm.model.attention_sizes import cached_values
 from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import empty_model
+from maskllm.model.weight_format import weight_format
+from maskllm.packed.spec import fused_set
 from maskllm.report import speeds
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
@@ -67,6 +70,22 @@ def model_config(model, form="dense-bf16", blocks=None):
     return config
 
 
+def tune(forms, model="llama-3-8b"):
+    """Tune our kernels while the GPU is quiet. The engines then read the choices from the cache."""
+    from sparse_linear import random_weight
+
+    from maskllm.kernels.sparse_linear import arrange, warm_up
+    from maskllm.kernels.sparse_linear.packing import pack
+
+    outputs = Counter()
+    for layer in prunable_layers(empty_model(model_config(model, blocks=1))):
+        if layer.weight.ndim == 2:
+            outputs[fused_set(layer.name), layer.inputs] += len(layer.weight)
+    for form in (form.removesuffix("-fp8-head") for form in forms if form.startswith("packed")):
+        for (_, inputs), rows in outputs.items():
+            warm_up(arrange(pack(random_weight(rows, inputs), format=weight_format(form))))
+
+
 def start(config, form, batch, longest, cached_tokens, **changes):
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     own = {
@@ -76,6 +95,7 @@ def start(config, form, batch, longest, cached_tokens, **changes):
         "max_num_batched_tokens": 2 * PREFILL_TOKENS,
         "kv_cache_memory_bytes": cached_tokens * 2 * cached_values(config),
         "gpu_memory_utilization": 0.01,
+        "compilation_config": SERVER_GRAPHS,
     }
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
@@ -136,6 +156,8 @@ def main():
     parser.add_argument("--load", type=int, nargs=2, metavar=("PROMPT_TOKENS", "REPLY_TOKENS"))
     arguments = parser.parse_args()
     forms, spawn = arguments.forms, multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as pool:
+        pool.submit(tune, forms, arguments.model).result()
     with spawn.Manager() as manager, ProcessPoolExecutor(len(forms), spawn) as pool:
         shared = arguments, manager.Barrier(len(forms)), manager.Lock()
         jobs = {form: pool.submit(measure, form, *shared) for form in forms}

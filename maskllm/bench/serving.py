@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from maskllm.bench.steady import TimedRequest, tokens_per_second
+from maskllm.bench.steady import SERVER_GRAPHS, TimedRequest, tokens_per_second
 from maskllm.config import Config
 from maskllm.config.plan import REPLY_TOKENS
 from maskllm.errors import UserError
@@ -63,7 +63,11 @@ class TimedEngine(OnVllm):
     def __init__(self, options: Config, context: int, **changes: Any) -> None:
         if loading.pick_device(options).type == "cuda":
             os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
-        own = {"max_num_seqs": max(options.batch_sizes), "compilation_config": {}, "kernel_config": {}}
+        own = {
+            "max_num_seqs": max(options.batch_sizes),
+            "compilation_config": SERVER_GRAPHS,
+            "kernel_config": {},
+        }
         super().__init__(options, context, max(options.batch_sizes), **own | changes)
 
 
