@@ -28,7 +28,6 @@ class ServingChoice:
     measured_speedups: list[float] = field(default_factory=list)
     measured_against: str = "dense"  # or fp8
     measured_on: str = "one decoding step in transformers"
-    packed_share: float = 1.0
 
     @property
     def is_sparse(self) -> bool:

@@ -7,12 +7,16 @@ from typing import Any
 from maskllm.config import Config
 from maskllm.config.export import PACKED_FORMATS
 from maskllm.config.plan import REPLY_TOKENS
+from maskllm.generation.job import LONGEST_TEXT
+from maskllm.inference.transformers_engine import seconds_by_blocks
 from maskllm.io.tables import table
 from maskllm.learning import check_run, checkpoint_bytes
+from maskllm.learning.auto import BY_BLOCKS, fitting_recipe
 from maskllm.learning.costs import GIB
-from maskllm.learning.plan import learned_pattern, usable_memory
+from maskllm.learning.plan import learned_pattern
 from maskllm.model.layers import select_layers
 from maskllm.model.loading import empty_model, load_config, window_length
+from maskllm.model.placement import gpus_needed
 from maskllm.packed.choice import packable_layers
 from maskllm.pipeline import payback
 from maskllm.pipeline.text import tokens_to_generate
@@ -28,6 +32,8 @@ def main(given: Config) -> Result:
     config = replace(given, workers=given.gpus, batch_size=_batch_size(given))
     model_config = load_config(config)
     seq_len, gpu_bytes = window_length(model_config, config.seq_len), config.gpu_memory * SOLD_GB
+    if automatic := config.recipe == "auto":
+        config = fitting_recipe(model_config, config, seq_len, lambda: gpu_bytes)
     plan = check_run(model_config, config, seq_len, gpu_bytes)
     model = empty_model(model_config, config.trust_remote_code)
     sizes = sum(weight.nbytes for weight in model.parameters()), checkpoint_bytes(model, config)
@@ -41,21 +47,35 @@ def main(given: Config) -> Result:
         "disk": payback.disk_bytes(*sizes, config),
         "host_memory": payback.host_bytes(*sizes, plan.workers),
     }
-    data["generation_hours"] = payback.generation_hours(tokens_to_generate(config, seq_len), model)
+    host = f"about {data['host_memory'] / GIB:,.0f} GiB, if all GPUs are in one node"
+    if by_blocks := plan.recipe.by_blocks:
+        data["host_memory"], data["scratch"] = payback.host_bytes_by_blocks(model, config, seq_len)
+        host = (
+            f"about {data['host_memory'] / GIB:,.0f} GiB. Up to {data['scratch'] / 1e9:,.0f} GB more wait in "
+            "memory or, where it is short, in the cache folder"
+        )
+    too_large = gpus_needed(sizes[0], gpu_bytes) > plan.tensor_parallel
+    written, writer = tokens_to_generate(config, seq_len), "a block at a time" if too_large else "with vLLM"
+    data["generation_hours"] = (
+        written * seconds_by_blocks(model, gpu_bytes, LONGEST_TEXT) / 3600
+        if too_large
+        else payback.generation_hours(written, model)
+    )
+    each = " for each block" * by_blocks
     load = speeds.Load(config.prompt_tokens, config.reply_tokens or REPLY_TOKENS)
     data |= _serving(config, model, load, plan.h100_hours)
     by_batch = ", ".join(f"{speedup:.2f} at {batch}" for batch, speedup in data["speedups"].items())
     rows = [
-        ("Run", f"{data['recipe']} recipe, {config.steps:,} steps, {data['tokens']:,} tokens"),
+        ("Run", f"{data['recipe']} recipe, {config.steps:,} steps, {data['tokens']:,} tokens{each}"),
         ("Layout", plan),
         ("Memory on each GPU", f"{plan.memory / GIB:.1f} of {plan.usable(gpu_bytes) / GIB:.1f} usable GiB"),
-        ("Host memory", f"about {data['host_memory'] / GIB:,.0f} GiB, if all GPUs are in one node"),
+        ("Host memory", host),
         ("Disk", f"{data['disk'] / 1e9:,.1f} GB, and up to 4 bytes for each token of text"),
         (
             f"Time on {GPU}",
             f"{plan.h100_hours / plan.workers:,.2f} hours, or {plan.h100_hours:,.2f} GPU hours",
         ),
-        ("Without --data", f"{data['generation_hours']:,.2f} GPU hours more, to generate the text with vLLM"),
+        ("Without --data", f"{data['generation_hours']:,.2f} GPU hours more, to generate the text {writer}"),
         (f"Served as {data['format']}", speeds.in_words(data["speedup"])),
         ("By requests at once", by_batch),
     ]
@@ -69,11 +89,10 @@ def main(given: Config) -> Result:
             "For speed alone, serve dense FP8. Sparsity gains little on a small model, with few layers "
             "pruned, or where long contexts make attention most of the work."
         )
-    if sizes[0] > usable_memory(gpu_bytes):
-        notes.append(
-            "The model is larger than one GPU. It is scored a block at a time, and to generate text it needs "
-            "vLLM and --tensor-parallel."
-        )
+    if automatic and by_blocks:
+        notes.insert(0, BY_BLOCKS)
+    if gpus_needed(sizes[0], gpu_bytes) > 1:
+        notes.append("The model is larger than one GPU, so it is scored and judged a block at a time.")
     if config.gpu_price:
         data["cost"] = plan.h100_hours * config.gpu_price
         more = f"and {data['generation_hours'] * config.gpu_price:,.2f} more without --data"
@@ -85,7 +104,7 @@ def main(given: Config) -> Result:
     flags = (
         f"--workers {plan.workers} --tensor-parallel {plan.tensor_parallel} "
         f"--batch-size {config.batch_size} --micro-batch {plan.micro_batch} "
-        f"--recompute {plan.recompute} --seq-len {seq_len}"
+        f"{'--recipe blockwise' if by_blocks else f'--recompute {plan.recompute}'} --seq-len {seq_len}"
     )
     notes.append(f"To run with exactly this layout, add:\n  {flags}")
     return Result(data, "\n".join([table(("Plan", config.model), rows), "", *notes]))
