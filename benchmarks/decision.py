@@ -3,9 +3,10 @@
 python benchmarks/decision.py --run snips/packed-fp8-dynamic --dense snips/dense \\
     --train train.jsonl --test test.jsonl
 
-The run is one of benchmarks/tasks.py. The timing is of whole processes, once vLLM's compiler cache is warm:
+The run is one of benchmarks/tasks.py. The timing is of whole processes, and the fastest of --rounds counts:
 `maskllm eval` on the packed export, and bare vLLM writing both models' replies with the settings that we give
-it. The timed prompts are those of --train behind a new first word, since `eval` refuses what was learned.
+it. --stock adds vLLM with its own settings, which compiles; only its cache is sized as ours is. The timed
+prompts are those of --train behind a new first word, since `eval` refuses what was learned.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
@@ -58,13 +60,15 @@ def accuracies(args):
     print(table(["Accuracy", "The run's report", "Plain transformers", "Difference"], rows), flush=True)
 
 
-def bare_job(models, chats):
+def bare_job(models, chats, stock):
     prompts = prompt_ids(AutoTokenizer.from_pretrained(models[0]), chats)
     context = max(map(len, prompts)) + REPLY_TOKENS
     engines = [vllm_arguments(EngineOptions(model=model), context, on_cpu=not GPU) for model in models]
     for engine in engines if GPU else ():
         options = EngineOptions(model=engine["model"])
         engine |= batch_settings(options, context, len(prompts), *torch.cuda.mem_get_info())
+        for name in ("compilation_config", "kernel_config") * stock:
+            engine.pop(name, None)
     return json.dumps({"engines": engines, "prompts": prompts, "reply_tokens": REPLY_TOKENS})
 
 
@@ -80,18 +84,24 @@ def speed(args):
     chats = [[{"role": "user", "content": f"Request: {ask}"}, answer] for ask, answer in distinct.items()]
     chats, models = chats[: args.prompts], [args.dense, str(args.run / "packed")]
     os.environ.update(_ENVIRONMENT)
-    job = bare_job(models, chats)
     torch.cuda.empty_cache()
+    peers = {"Bare vLLM, with our settings": False} | (
+        {"Bare vLLM, with its own": True} if args.stock else {}
+    )
+    jobs, seconds = {name: bare_job(models, chats, stock) for name, stock in peers.items()}, defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--reference", models[0], "--model", models[1], "--engine", "vllm", "--private-out", folder]
         flags += ["--prompts", write_chats(Path(folder, "prompts.jsonl"), chats), "--json"]
-        for _ in range(args.warm_ups + 1):  # the last round counts
+        for _ in range(args.rounds):
             ours, result = timed("-m", "ray_jobs", "eval", *flags)
-            bare, writing = timed("-c", BARE, given=job)
-    decision = result["decision"]
+            seconds["maskllm eval"].append((ours, None))
+            for name, job in jobs.items():
+                seconds[name].append(timed("-c", BARE, given=job))
+            print(dict(seconds), file=sys.stderr, flush=True)
+    decision, ours = result["decision"], min(seconds["maskllm eval"])[0]
     print(f"\n{decision['examples']:,} prompts, decided as {decision['outcome']}. {HARDWARE}")
-    rows = [["Bare vLLM", bare, 1.0], ["Of that, writing replies", writing, writing / bare]]
-    print(table(["", "Seconds", "Of bare vLLM"], [*rows, ["maskllm eval", ours, ours / bare]]))
+    rows = [[name, *min(rounds), ours / min(rounds)[0]] for name, rounds in seconds.items()]
+    print(table(["", "Seconds", "Of that, writing replies", "maskllm eval over it"], rows))
 
 
 def main():
@@ -101,7 +111,8 @@ def main():
     parser.add_argument("--train", required=True)
     parser.add_argument("--test", help="the run's test file; without it, accuracies are not compared")
     parser.add_argument("--prompts", type=int, default=3000, help="how many to time; 0 skips the timing")
-    parser.add_argument("--warm-ups", type=int, default=1, help="rounds that fill the compiler caches")
+    parser.add_argument("--rounds", type=int, default=2, help="the first one fills the compiler caches")
+    parser.add_argument("--stock", action="store_true", help="time vLLM with its own settings too")
     args = parser.parse_args()
     if args.test:
         accuracies(args)
