@@ -63,15 +63,13 @@ class Checkpoints:
         header = json.dumps({"settings": self.identity, "progress": progress, "pieces": pieces})
         self._writing.append(self._writer.submit(self._write, step, copies, header))
 
-    def holds_best(self, step: int) -> bool:
-        """Whether the best mask of `step` is there, and no other."""
-        mine = self.folder / f"best-{step:08}"
-        found = self.workers.rank == 0 and _bests(self.folder) == [mine] and (mine / MASK_FILE).exists()
-        return self.workers.any(found)[0]
-
-    def save_best(self, step: int, best: Callable[[], Prior]) -> None:
-        if self.workers.rank == 0:
-            self._writing.append(self._writer.submit(self._write_best, self.folder / f"best-{step:08}", best))
+    def save_best(self, step: int, gather: Callable[[], Callable[[], Prior]]) -> None:
+        """Unless the best mask of `step` is there already, and no other."""
+        mine, first = self.folder / f"best-{step:08}", self.workers.rank == 0
+        is_there = first and _bests(self.folder) == [mine] and (mine / MASK_FILE).exists()
+        build = None if self.workers.any(is_there)[0] else gather()
+        if build and first:
+            self._writing.append(self._writer.submit(self._write_best, mine, build))
 
     def wait(self) -> None:
         while self._writing:

@@ -95,10 +95,10 @@ class Recorder:
         self._statistics.figures()  # churn counts from here
         self._first_step = self._reported_step = self.progress.step
         self._started = self._reported = self._saved = time.monotonic()
-        if not saved:
+        if not (saved and self.checkpoints):
             self.report(validate=True)
             return
-        self._save_best()
+        self.checkpoints.save_best(self.progress.best_step, self.gathered_best)
         if self.ranks.host.rank == 0:
             step, steps, begun = self.progress.step, self.options.steps, self.progress.history[-1].steps
             log.info(
@@ -122,7 +122,7 @@ class Recorder:
             self.report(validate)
         if save and self.checkpoints:
             self.checkpoints.save(step, self._state(), asdict(self.progress))
-            self._save_best()
+            self.checkpoints.save_best(self.progress.best_step, self.gathered_best)
             self._saved = time.monotonic()
         if stop:
             self.finish_writing()
@@ -167,11 +167,6 @@ class Recorder:
         if (step := self.progress.best_step) not in self._gathered:
             self._gathered = {step: cache(self.best.gather())}
         return self._gathered[step]
-
-    def _save_best(self) -> None:
-        assert self.checkpoints is not None
-        if not self.checkpoints.holds_best(self.progress.best_step):
-            self.checkpoints.save_best(self.progress.best_step, self.gathered_best())
 
     def _state(self) -> SavedState:
         state = {}
