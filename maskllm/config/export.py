@@ -20,12 +20,30 @@ class FormatOptions(Options):
         "is the mask alone. A run learns with the format's rounding.",
         choices=FORMATS,
     )
+    dense_layers: str | None = option(
+        None,
+        "How a packed export stores its layers that are not sparse. fp8 rounds weights and activations, "
+        "int4 only weights, and keep nothing. Default: fp8 if --format rounds, or else keep.",
+        choices=("fp8", "int4", "keep"),
+    )
     fp8_head: bool = option(False, "Round the output head of a packed export to FP8, to decode faster.")
 
     def check(self) -> None:
         super().check()
         if self.fp8_head and self.format not in PACKED_FORMATS:
             raise UserError(f"--fp8-head needs a packed --format, and this one is {self.format}.")
+        if self.dense_format != "keep" and self.format not in PACKED_FORMATS:
+            raise UserError(f"--dense-layers needs a packed --format, and this one is {self.format}.")
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the export may change a weight."""
+        return self.format.startswith("packed-") or self.dense_format != "keep" or self.fp8_head
+
+    @property
+    def dense_format(self) -> str:
+        """--dense-layers, with its default filled in."""
+        return self.dense_layers or ("fp8" if self.format.startswith("packed-") else "keep")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,18 +1,20 @@
 """Scoring a model as if it were quantised: the numbers are rounded, and the arithmetic stays as it is."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor
 
+from maskllm.model.host import kept
 from maskllm.model.layers import Layer
 from maskllm.model.placement import later_changes
-from maskllm.model.weight_format import FP8_LARGEST, WeightFormat, round_activations
+from maskllm.model.rounded_inputs import round_inputs
+from maskllm.model.weight_format import FP8_LARGEST, WeightFormat
+from maskllm.packed.choice import LayerFormats
 
 INT4_GROUPS = (128, 64, 32)
 
@@ -20,8 +22,9 @@ INT4_GROUPS = (128, 64, 32)
 class Rounding(NamedTuple):
     method: str  # in words, for a table
     bits_per_weight: float
-    weights: Callable[[Tensor], Tensor]  # inputs along the last axis
+    weights: Callable[[Tensor], Tensor] | None  # inputs along the last axis
     activations: Callable[[Tensor], Tensor] | None = None
+    others: Mapping[str, "Rounding"] = {}  # by name, the layers that are rounded in another way
 
 
 def baseline_rounding(name: str, layers: Sequence[Layer]) -> Rounding:
@@ -36,11 +39,15 @@ def baseline_rounding(name: str, layers: Sequence[Layer]) -> Rounding:
 
 
 def packed_rounding(format: WeightFormat) -> Rounding:
-    kind = {16: "unrounded", 8: "in FP8", 4: "in int4"}[format.bits]
-    method = f"kept weights{' and activations' * format.rounds_activations} {kind}"
-    return Rounding(
-        method, format.bits_per_weight, format.round, round_activations if format.rounds_activations else None
-    )
+    inputs = format.round_inputs if format.rounds_activations else None
+    return Rounding(format.name, format.bits_per_weight, format.round if format.rounds else None, inputs)
+
+
+def export_rounding(choice: LayerFormats) -> tuple[list[Layer], Rounding]:
+    """The layers that a packed export changes, and how. The bits are their mean."""
+    layers, each = choice.sparse + choice.dense, {k: packed_rounding(x) for k, x in choice.formats.items()}
+    bits = sum(x.weight.numel() * each[x.name].bits_per_weight for x in layers)
+    return layers, Rounding(choice.method, bits / sum(x.weight.numel() for x in layers), None, None, each)
 
 
 def round_fp8(rows: Tensor) -> Tensor:
@@ -67,24 +74,27 @@ def rounded(layers: Sequence[Layer], rounding: Rounding) -> Iterator[None]:
     def restore(weight: Tensor, original: Tensor) -> None:
         weight.data = original.to(weight.device)
 
-    def values(layer: Layer, weight: Tensor) -> Tensor:
-        return layer.inputs_last(rounding.weights(layer.inputs_last(weight)))
+    def round_in_place(layer: Layer, rounding: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
+        for matrix in layer.inputs_last(weight if weight.ndim == 3 else weight[None]):  # an expert at a time
+            matrix.copy_(rounding(matrix))
+        return weight
 
+    total, inputs = sum(layer.weight.nbytes for layer in layers), {}
     with ExitStack() as stack:
         for layer in layers:
-            if (changes := later_changes(layer.weight)) is None:
-                stack.callback(restore, layer.weight, layer.weight.data.cpu())
-                layer.weight.data = values(layer, layer.weight.data).contiguous()
+            own, weight = rounding.others.get(layer.name, rounding), layer.weight
+            # Stacked experts outside transformers' common interface multiply where nothing reaches them.
+            if own.activations and (weight.ndim == 2 or hasattr(layer.module, "is_transposed")):
+                inputs[layer.module] = own.activations
+            if not own.weights:
+                continue
+            change = partial(round_in_place, layer, own.weights)
+            if (changes := later_changes(weight)) is None:
+                stack.callback(restore, weight, weight.data if weight.is_cpu else kept(weight.data, total))
+                weight.data = change(kept(weight.data, total) if weight.is_cpu else weight.data.clone())
             else:
-                changes.append(partial(lambda layer, copy: copy.copy_(values(layer, copy)), layer))
+                changes.append(change)
                 stack.callback(changes.pop)
-            # Stacked experts take their inputs inside one module, where no hook reaches them.
-            if rounding.activations and layer.weight.ndim == 2:
-                stack.enter_context(round_inputs(layer.module, rounding.activations))
+        for module, activations in inputs.items():
+            stack.enter_context(round_inputs(module, activations))
         yield
-
-
-def round_inputs(
-    module: nn.Module, rounding: Callable[[Tensor], Tensor] = round_activations
-) -> RemovableHandle:
-    return module.register_forward_pre_hook(lambda _, args: (rounding(args[0]), *args[1:]))

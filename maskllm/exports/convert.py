@@ -18,8 +18,10 @@ from maskllm.io.storage import Location
 from maskllm.masks import MASK_FILE, Mask, load_mask, mask_of_model
 from maskllm.masks.load import load_unpacked, run_weights, set_weights
 from maskllm.model.checks import fit_splits
+from maskllm.model.host import make_writable
 from maskllm.model.loading import load_tokenizer, pick_device, window_length
 from maskllm.model.weight_format import weight_format
+from maskllm.packed.choice import choose
 from maskllm.report import RunReport
 
 log = logging.getLogger(__name__)
@@ -46,35 +48,50 @@ def export(options: ExportOptions) -> Exported:
         tokenizer, model = load_tokenizer(options), load_unpacked(replace(options, dtype="auto"))
         mask = load_mask(options.mask, model) if options.mask else mask_of_model(model, options.model)
         if options.mask and options.format != "npz":
+            make_writable(model)
             set_weights(model, run_weights(options.mask, mask, model))
         report, text = _run_report(options), _calibration(model, tokenizer, options)
-        if report and report.decision and (text or options.fp8_head):
+        if report and report.decision and (text or not _was_judged(report, model, mask, options)):
             report = replace(report, decision=report.decision.for_other_weights())
-        card = card_for(mask, options.format, report, source=model.name_or_path)
-        notices = export_model(
-            model, tokenizer, mask, folder, options.format, card, fp8_head=options.fp8_head, calibration=text
-        )
+        card = card_for(mask, options, report, source=model.name_or_path)
+        rounding: Any = {
+            "dense_layers": options.dense_layers,
+            "fp8_head": options.fp8_head,
+            "calibration": text,
+        }
+        notices = export_model(model, tokenizer, mask, folder, options.format, card, **rounding)
     pattern = str(mask.pattern or "unstructured")
     return Exported(options.out, options.format, pattern, len(mask.names), out.size(), notices)
 
 
-def export_loaded(model: Any, tokenizer: Any, mask: Mask, out: Location, format: str) -> None:
+def export_loaded(
+    model: Any, tokenizer: Any, mask: Mask, out: Location, format: str, dense_layers: str | None = None
+) -> None:
     """Export the user's own model object, which may have been fine-tuned or given adapters since `mask`."""
-    FormatOptions(format=format)
+    FormatOptions(format=format, dense_layers=dense_layers)
     with replacing(out, earlier_export) as folder:
         model, mask = after_training(model, mask)
-        export_model(model, tokenizer, mask, folder, format)
+        export_model(model, tokenizer, mask, folder, format, dense_layers=dense_layers)
 
 
 def _calibration(model: Any, tokenizer: Any, options: ExportOptions) -> Calibration | None:
     if not (isinstance(options, DataOptions) and options.data):
         return None
-    if not weight_format(options.format).rounds:
+    if not replace(options, fp8_head=False).rounds:
         log.warning("--format %s rounds no weight, so --data is not read.", options.format)
         return None
     seq_len = window_length(model.config, options.seq_len)
     splits = fit_splits(model, open_splits(options, tokenizer, seq_len, enough=WINDOWS * seq_len))
     return Calibration(splits.train, pick_device(options))
+
+
+def _was_judged(report: RunReport, model: Any, mask: Mask, options: ExportOptions) -> bool:
+    """Whether the run rounded the same layers. The card itself compares the formats."""
+    if options.fp8_head:
+        return False
+    if not report.served or report.served.format != weight_format(options.format).name:
+        return True
+    return report.served.method == choose(model, mask.named_for(model).layers(model), options).method
 
 
 def _run_report(options: ExportOptions) -> RunReport | None:

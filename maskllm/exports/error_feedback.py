@@ -18,6 +18,7 @@ from maskllm.model.weight_format import INT4_GROUP, WeightFormat
 from maskllm.oneshot.pruning import BATCH_TOKENS
 from maskllm.oneshot.sparsegpt import factorize
 from maskllm.oneshot.statistics import collect
+from maskllm.packed.choice import LayerFormats
 
 WINDOWS = 128
 DAMPING = 0.01
@@ -29,27 +30,35 @@ class Calibration(NamedTuple):
 
 
 @torch.no_grad()
-def round_with_feedback(
-    model: Any, layers: list[Layer], mask: Mask, format: WeightFormat, calibration: Calibration
-) -> None:
-    """Round masked `layers` in place. Each block is calibrated on what the rounded ones before it put out."""
+def round_with_feedback(model: Any, choice: LayerFormats, mask: Mask, calibration: Calibration) -> None:
+    """Round the layers in place. Each block is calibrated on what the rounded ones before it put out."""
+    formats = choice.formats
+    layers = [layer for layer in (*choice.sparse, *choice.dense) if formats[layer.name].rounds]
+    if not layers:
+        return
     samples, device = calibration
     workspace = Workspace.of(layers[0].weight.dtype, device)
     count, size = min(WINDOWS, len(samples)), max(1, BATCH_TOKENS[device.type] // samples.seq_len)
     batches = (samples.batch(start, min(size, count - start)) for start in range(0, count, size))
     replay = Replay(model.eval(), batches, workspace)
-    blocks = decoder_blocks(model)[: layers[-1].block + 1]
+    blocks = decoder_blocks(model)[: max(layer.block for layer in layers) + 1]
     for index, block in enumerate(progress_bar(blocks, desc="Rounding", unit="block")):
         own, readers = [layer for layer in layers if layer.block == index], defaultdict[Any, list[Any]](list)
         with workspace.scratch_copy(block):
             moments = collect(replay, index, own, full=True) if own else {}
             for layer in own:
-                weights, keeps = (_matrices(layer, x) for x in (layer.weight, mask[layer.name]))
+                keep = (
+                    mask[layer.name]
+                    if layer.name in mask
+                    else torch.ones(layer.weight.shape, dtype=torch.bool)
+                )
+                weights, keeps = (_matrices(layer, x) for x in (layer.weight, keep))
                 for expert, (weight, keep) in enumerate(zip(weights, keeps, strict=True)):
-                    readers[moments.get((layer.name, expert))].append((weight, keep))
-            for weight, _ in readers.pop(None, []):  # no token reached it
-                weight.copy_(format.round(weight))
-            for seen, siblings in readers.items():  # q, k and v, say, are rounded as one matrix
+                    if seen := moments.get((layer.name, expert)):
+                        readers[seen, formats[layer.name]].append((weight, keep))
+                    else:  # no token reached it
+                        weight.copy_(formats[layer.name].round(weight))
+            for (seen, format), siblings in readers.items():  # q, k and v, say, are rounded as one matrix
                 weights, keeps = zip(*siblings, strict=True)
                 keep = torch.cat(keeps).to(device)
                 rounded = round_matrix(torch.cat(weights).float(), keep, seen.hessian(), format)

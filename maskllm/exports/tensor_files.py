@@ -61,8 +61,9 @@ class TensorWriter:
         """Find a name and a file for the model's tensors that are stored in another shape, or not at all."""
         placed = {self.state[name].data_ptr() for name in self.direct.values()}  # tied ones are stored once
         skipped = {*self.direct.values(), *(self.model._keys_to_ignore_on_save or ())}
-        siblings = {target.rpartition(".")[0]: name for name, target in self.direct.items()}
-        siblings |= {x.target.rpartition(".")[0]: k for k, x in self.stored.items() if not x.reshaped}
+        pairs = [*self.direct.items(), *((k, x.target) for k, x in self.stored.items() if not x.reshaped)]
+        # Granite's experts.down_proj is stored as output_linear.weight, which is no name for its module.
+        siblings = {x.rpartition(".")[0]: k for k, x in pairs if k.rpartition(".")[2] == x.rpartition(".")[2]}
         blocks, last = defaultdict(list), max(x.file for x in self.stored.values())
         targets = {x.target.rpartition(".")[0] for x in self.stored.values() if x.reshaped}
         for name, tensor in self.state.items():

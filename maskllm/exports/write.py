@@ -13,13 +13,14 @@ from maskllm.errors import UserError
 from maskllm.exports.destination import earlier_export
 from maskllm.exports.error_feedback import Calibration
 from maskllm.exports.model_folder import save_model
-from maskllm.exports.pack import pack_model
+from maskllm.exports.pack import pack_model, require_packable
 from maskllm.inference.turns import declare_turn_end
 from maskllm.io.export_manifest import ExportManifest
 from maskllm.io.files import DiskFull, atomic_folder, is_partial
 from maskllm.io.storage import Location
 from maskllm.masks import Mask
 from maskllm.masks.formats.npz import NPZ_FILE, write_npz
+from maskllm.model.host import make_writable
 from maskllm.model.origin import shareable_name
 from maskllm.model.stored_weights import require_finite
 from maskllm.model.weight_format import weight_format
@@ -36,6 +37,7 @@ def export_model(
     format: str = "hf",
     card: str | None = None,
     *,
+    dense_layers: str | None = None,
     fp8_head: bool = False,
     calibration: Calibration | None = None,
     shard_size: str = "5GB",
@@ -45,23 +47,23 @@ def export_model(
     `model` is changed in place: it is masked, and packed if the format is, so that no second copy is made.
     """
     earlier_export(Location(out))
-    FormatOptions(format=format, fp8_head=fp8_head)
+    options = FormatOptions(format=format, dense_layers=dense_layers, fp8_head=fp8_head)
+    if format in PACKED_FORMATS and mask.names:
+        require_packable(model, mask.named_for(model), options)
     _prepare(model, mask, format)
     if format != "npz" and tokenizer.chat_template:
         declare_turn_end(model, tokenizer)
-    stored_as, notices = weight_format(format), []
-    if format in PACKED_FORMATS:
-        notices = pack_model(model, mask, stored_as, fp8_head, calibration)
+    notices = pack_model(model, mask, options, calibration) if format in PACKED_FORMATS else []
     try:
         with atomic_folder(out) as folder:
             if format == "npz":
                 write_npz(mask, folder / NPZ_FILE)
             else:
                 notices += save_model(model, tokenizer, folder, shard_size)
-            card = card or card_for(mask, format, source=str(model.name_or_path))
+            card = card or card_for(mask, options, source=str(model.name_or_path))
             (folder / "README.md").write_text(card, "utf-8", errors="replace")
             pattern = None if mask.pattern is None else str(mask.pattern)
-            changed = mask.weights_changed or stored_as.rounds or fp8_head
+            changed = mask.weights_changed or options.rounds
             ExportManifest(format, pattern, mask.method, shareable_name(mask.model), changed).save(folder)
     except (OSError, SafetensorError) as error:
         cause = "its disk is full" if isinstance(error, DiskFull) else error
@@ -75,14 +77,19 @@ def export_model(
 
 
 def card_for(
-    mask: Mask, format: str, report: RunReport | None = None, data: Sequence[str] = (), source: str = ""
+    mask: Mask,
+    stored_as: FormatOptions | str,
+    report: RunReport | None = None,
+    data: Sequence[str] = (),
+    source: str = "",
 ) -> str:
-    rounded = weight_format(format).rounds
+    options = FormatOptions(format=stored_as) if isinstance(stored_as, str) else stored_as
+    format, rounded = options.format, weight_format(options.format).rounds
     return model_card(
         model=mask.model,
         method=f"{mask.method}, rounded to {format.removeprefix('packed-')}" if rounded else mask.method,
         pattern=None if mask.pattern is None else str(mask.pattern),
-        weights_changed=mask.weights_changed or rounded,
+        weights_changed=mask.weights_changed or options.rounds,
         format=format,
         data=report.data if report else data,
         report=report,
@@ -117,5 +124,6 @@ def _prepare(model: PreTrainedModel, mask: Mask, format: str) -> None:
             )
         mask.layers(model)
         return
+    make_writable(model)
     mask.apply(model)
     verify_weights(model, mask)

@@ -1,15 +1,17 @@
 """Learning for a packed format: the forward pass rounds as the export will, and gradients ignore it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maskllm.learning.parallel.flat_weights import FlatWeights, ModelWeight
-from maskllm.model.weight_format import WeightFormat, round_activations
+from maskllm.model.layers import Layer
+from maskllm.model.rounded_inputs import round_inputs
+from maskllm.model.weight_format import WeightFormat
+from maskllm.packed.choice import LayerFormats
 
 ROUND_FROM = 0.3  # of the run. Before that the mask is too soft for its rounding to mean much.
 
@@ -17,37 +19,43 @@ ROUND_FROM = 0.3  # of the run. Before that the mask is too soft for its roundin
 class ForwardRounding:
     """Rounds the layers that an export packs. With a format that keeps every bit, it does nothing."""
 
-    def __init__(
-        self, format: WeightFormat, flat: FlatWeights, packed: Collection[str], compiled: bool
-    ) -> None:
-        self.format, self.flat = format, flat
-        self._quick_round = torch.compile(format.round, dynamic=True) if compiled else format.round
-        self._classes: dict[nn.Module, Any] = {}  # of the layers whose inputs are rounded
-        self.weights = [w for w in flat.weights if format.rounds and w.layer.name in packed]
-        self._runs: list[tuple[int, int, int]] = []  # of the buffer: first group, end, and the width of a row
-        self._cut: list[
-            tuple[ModelWeight, Tensor]
-        ] = []  # shards whose scales depend on other workers' columns
-        names = {weight.layer.name for weight in self.weights}
+    def __init__(self, choice: Any, flat: FlatWeights, *rest: Any) -> None:
+        if isinstance(choice, WeightFormat):
+            sparse = [w.layer for w in flat.weights if w.layer.name in rest[0]]
+            choice = LayerFormats(choice, sparse, None, [], [])
+        compiled = rest[-1]
+        self.format, self.flat, self._formats, self._dense = choice.format, flat, choice.formats, choice.dense
+        self.weights = [
+            w for w in flat.weights if self.format.rounds and self._formats.get(w.layer.name) == self.format
+        ]
+        self._quick = {x: torch.compile(x.round, dynamic=True) for x in self._formats.values() if compiled}
+        self._inputs: dict[nn.Module, WeightFormat] = {}  # of the modules that round them
+        self._copies: list[tuple[nn.Parameter, Tensor]] = []  # rounded, of weights that are not learned
+        self._on = ExitStack()
+        self._runs: list[
+            tuple[int, int, int, WeightFormat]
+        ] = []  # of the buffer: first group, end, row width
+        self._cut: list[tuple[ModelWeight, Tensor]] = []  # shards whose scales depend on others' columns
         peers = flat.ranks.tensor.exchange([w.shard.width * flat.pattern.group for w in flat.weights])
         for index, (weight, view) in enumerate(zip(flat.weights, flat.views(flat.masked), strict=True)):
-            if weight.layer.name not in names:
+            if not (own := self._formats.get(weight.layer.name)) or not own.rounds:
                 continue
             start, shard = flat.layout.starts[index], weight.shard
             width = shard.width * flat.pattern.group
-            if format.group and not any(widths[index] % format.group for widths in peers):
-                width = format.group
+            if own.group and not any(widths[index] % own.group for widths in peers):
+                width = own.group
             elif shard.width < shard.full_width:
                 self._cut.append((weight, view))
                 continue
             # Neighbours with rows of one width are rounded together, which saves launches.
-            first = self._runs.pop()[0] if self._runs and self._runs[-1][1:] == (start, width) else start
-            self._runs.append((first, start + shard.groups, width))
+            follows = self._runs and self._runs[-1][1:] == (start, width, own)
+            self._runs.append((self._runs.pop()[0] if follows else start, start + shard.groups, width, own))
 
     def round_weights(self, as_exported: bool = True) -> None:
         """Round the model's W * mask in place. Compiled code may break a tie otherwise than the export."""
-        flat, rounded = self.flat, self.format.round if as_exported else self._quick_round
-        for start, end, width in self._runs:
+        flat = self.flat
+        for start, end, width, format in self._runs:
+            rounded = format.round if as_exported else self._quick.get(format, format.round)
             for rows in (
                 flat.masked[start:end].view(-1, width).split(max(flat.chunk * flat.pattern.group // width, 1))
             ):
@@ -57,34 +65,39 @@ class ForwardRounding:
             first = weight.shard.first_column * flat.pattern.group
             columns = slice(first, first + view.shape[1])
             whole[:, columns] = view
-            view.copy_(self.format.round(flat.ranks.tensor.sum(whole))[:, columns])
+            view.copy_(self._formats[weight.layer.name].round(flat.ranks.tensor.sum(whole))[:, columns])
 
     def round_inputs_in(self, decoder: nn.Module, undo: ExitStack) -> None:
-        """If the format rounds activations too. Tensor parallelism has replaced the layers' modules."""
-        rounded = {id(weight.parameter) for weight in self.weights if self.format.rounds_activations}
-        self._classes = {m: type(m) for m in decoder.modules() if id(getattr(m, "weight", None)) in rounded}
-        undo.callback(self._set_classes, rounding=False)
-        self._set_classes(rounding=True)
+        """Round the activations, if the format does, and the weights of dense layers.
+
+        Layers are known by their parameters here: tensor parallelism has replaced their modules.
+        """
+        learned = {id(weight.parameter): weight.layer for weight in self.flat.weights}
+        layers: dict[int, Layer] = {id(layer.weight): layer for layer in self._dense} | learned
+        for module in decoder.modules():
+            for weight in module.parameters(recurse=False):
+                if not (layer := layers.get(id(weight))) or not (format := self._formats.get(layer.name)):
+                    continue
+                if format.rounds_activations:
+                    self._inputs[module] = format
+                if id(weight) not in learned:
+                    rounded = layer.inputs_last(format.round(layer.inputs_last(weight.data)))
+                    self._copies.append((weight, rounded.contiguous()))
+        undo.callback(self._on.close)
+        self._turn_on()
 
     @contextmanager
     def exact_inputs(self) -> Iterator[None]:
-        """For the teacher, which runs on the same modules."""
-        self._set_classes(rounding=False)
+        """For the teacher, which runs on the same modules and dense weights."""
+        self._on.close()
         try:
             yield
         finally:
-            self._set_classes(rounding=True)
+            self._turn_on()
 
-    def _set_classes(self, rounding: bool) -> None:
-        for module, plain in self._classes.items():
-            module.__class__ = _with_rounded_input(plain) if rounding else plain
-
-
-@cache
-def _with_rounded_input(layer: Any) -> type[nn.Module]:
-    """A subclass, since torch.compile overlooks a new hook, and compiles a wrapper anew for each block."""
-
-    def forward(self: nn.Module, inputs: Tensor) -> Any:
-        return layer.forward(self, round_activations(inputs))
-
-    return type(layer.__name__, (layer,), {"forward": forward})
+    def _turn_on(self) -> None:
+        for module, format in self._inputs.items():
+            self._on.enter_context(round_inputs(module, format.round_inputs))
+        for weight, rounded in self._copies:
+            self._on.callback(setattr, weight, "data", weight.data)
+            weight.data = rounded

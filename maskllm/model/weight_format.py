@@ -25,6 +25,7 @@ class WeightFormat:
     rounds_activations: bool = False
     finest: float = 0  # the step between weights at the smallest scale
     largest: float = math.inf  # the largest weight at the largest scale
+    sparse: bool = True  # or else it keeps every weight
 
     @property
     def rounds(self) -> bool:
@@ -32,8 +33,8 @@ class WeightFormat:
 
     @property
     def bits_per_weight(self) -> float:
-        """Stored bits for each weight of the dense matrix: the kept half, its places and the scales."""
-        return self.bits / 2 + 1 + (16 / self.group if self.group else 0)
+        """Stored bits for each weight of the dense matrix: the kept ones, their places and the scales."""
+        return (self.bits / 2 + 1 if self.sparse else self.bits) + (16 / self.group if self.group else 0)
 
     def scales(self, weight: Tensor) -> Tensor:
         """The float32 scales of a [rows, inputs] weight, as [rows, groups]."""
@@ -70,6 +71,10 @@ class WeightFormat:
         each = self.spread(self.scales(weight) if scales is None else scales, weight.shape[-1])
         return (self.codes(weight.float() / each) * each).to(weight.dtype)
 
+    def round_inputs(self, x: Tensor) -> Tensor:
+        """What a layer in this format multiplies its weights by."""
+        return round_activations(x, self.sparse) if self.rounds_activations else x
+
 
 class Fp8Format(WeightFormat):
     """e4m3 numbers, and a power of two for each row."""
@@ -102,6 +107,10 @@ FP8 = Fp8Format("packed-fp8", 8, finest=2**-24, largest=FP8_LARGEST * 2**7)
 FP8_DYNAMIC = replace(FP8, name="packed-fp8-dynamic", rounds_activations=True)
 INT4 = Int4Format("packed-int4", 4, INT4_GROUP, finest=2**-20, largest=8 * 2**11)
 WEIGHT_FORMATS = {format.name: format for format in (PACKED, FP8, FP8_DYNAMIC, INT4)}
+DENSE_FP8 = replace(FP8_DYNAMIC, name="fp8", sparse=False)
+DENSE_INT4 = replace(INT4, name="int4", sparse=False)
+FP8_WEIGHTS = replace(FP8, name="fp8-weights", sparse=False)  # the head of an export of version 2
+DENSE_FORMATS = {format.name: format for format in (DENSE_FP8, DENSE_INT4, FP8_WEIGHTS)}
 
 
 def weight_format(name: str) -> WeightFormat:
@@ -116,13 +125,18 @@ def fp8_scales(x: Tensor) -> Tensor:
     return ((largest.view(torch.int32) + 0x1FFFFF) & 0x7F800000).view(torch.float32) * 2**-8
 
 
-def fp8_activations(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Round each token's inputs to e4m3. Returns them, and the float32 scales as [..., 1]."""
-    scales = fp8_scales(x)
+def fp8_activations(x: Tensor, sparse: bool = True) -> tuple[Tensor, Tensor]:
+    """Round each token's inputs to e4m3. Returns them, and the float32 scales as [..., 1].
+
+    Dense layers run on vLLM's kernels, which scale a token's largest input to the largest code.
+    """
+    scales = (
+        fp8_scales(x) if sparse else x.abs().amax(-1, keepdim=True).float().clamp(min=2**-9) / FP8_LARGEST
+    )
     return (x.float() * scales.reciprocal()).to(torch.float8_e4m3fn), scales
 
 
-def round_activations(x: Tensor) -> Tensor:
+def round_activations(x: Tensor, sparse: bool = True) -> Tensor:
     """The inputs that a format with `rounds_activations` multiplies. Gradients pass straight through."""
-    codes, scales = fp8_activations(x.detach())
+    codes, scales = fp8_activations(x.detach(), sparse)
     return x + ((codes.float() * scales).to(x.dtype) - x.detach())

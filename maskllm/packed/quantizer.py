@@ -13,17 +13,16 @@ from maskllm.errors import UserError
 from maskllm.io.export_manifest import verify_exported_file
 from maskllm.kernels.sparse_linear.packing import check_packed
 from maskllm.model.layers import bare_name
-from maskllm.model.weight_format import FP8, WEIGHT_FORMATS
-from maskllm.packed.layer import SparseLinear, packable
-from maskllm.packed.spec import METHOD, VERSION, is_packed, read_entry
+from maskllm.model.rounded_inputs import round_inputs
+from maskllm.packed.experts import packed_module
+from maskllm.packed.layer import PackedLayer
+from maskllm.packed.spec import METHOD, in_a_block, is_packed, read_entry
 
 
 @register_quantization_config(METHOD)
 class PackedConfig(QuantizationConfigMixin):
     def __init__(self, **entry: Any) -> None:
-        spec = read_entry(entry)
-        self.version, self.format = VERSION, spec.format.name
-        self.modules, self.head = spec.modules, spec.head
+        vars(self).update(read_entry(entry).entry())
         self.quant_method = METHOD  # type: ignore[assignment]
 
 
@@ -36,43 +35,49 @@ class PackedQuantizer(HfQuantizer):
         for file in (kwargs.get("checkpoint_files") or [])[:1]:
             if Path(model.name_or_path).is_dir():  # the hub's cache holds only what has been asked for
                 verify_exported_file(Path(file))
-        config, modules = self.quantization_config, dict(model.named_modules())
+        modules = dict(model.named_modules())
         names = {bare_name(name): name for name in modules}
         self.dtypes: dict[str, torch.dtype] = {}
-        head = [config.head] if config.head and bare_name(config.head) in names else []
-        for saved in *config.modules, *head:
+        leaves = set()
+        for saved, format in read_entry(vars(self.quantization_config)).modules.items():
             # A model class without the output head has no base prefix in its names.
             short = saved.removeprefix(f"{model.base_model_prefix}.")
             name = saved if saved in modules else names.get(bare_name(saved), short)
-            if name not in modules or not packable(modules[name]):
+            if name not in modules and not format.sparse and not in_a_block(name):
+                continue
+            if name not in modules or (layer := packed_module(modules[name], format)) is None:
                 raise UserError(
-                    f"config.json says that {saved} is packed, but the model has no such linear layer. "
+                    f"config.json says that {saved} is packed, but the model has no such layer. "
                     "Export the model again."
                 )
-            format = FP8 if saved in head else WEIGHT_FORMATS[config.format]
-            model.set_submodule(name, SparseLinear(modules[name], format, sparse=saved not in head))
-            self.dtypes[name] = modules[name].weight.dtype
-        # The files hold a placeholder as each packed layer's weight.
-        leaves = "|".join(sorted({re.escape(name.rpartition(".")[2]) for name in self.dtypes}))
+            model.set_submodule(name, layer)
+            self.dtypes[name] = layer.matrices[0].dtype
+            leaves |= {re.escape(f"{name.rpartition('.')[2]}.{weight}") for weight in layer.placeholders}
         ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, rf"(^|\.)({leaves})\.weight$"}
+        model._keys_to_ignore_on_load_unexpected = {*ignored, rf"(^|\.)({'|'.join(sorted(leaves))})$"}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         for name, dtype in self.dtypes.items():
-            layer = model.get_submodule(name)
-            if layer.values.is_meta:
-                raise UserError("A packed model cannot be offloaded. Give a device_map that holds all of it.")
-            # transformers marks what it read from the file; accelerate's hooks drop that mark.
-            if not hasattr(layer.values, "_is_hf_initialized") and not hasattr(layer, "_hf_hook"):
-                raise UserError(f"The packed layer {name} has no values, so it is damaged. Export it again.")
-            check_packed(name, layer.packed)
-            # transformers leaves a quantized model's renamed tensors in the file's dtype.
-            part = "values" if layer.scale is None else "scale"
-            layer.load(layer.packed._replace(**{part: getattr(layer, part).to(dtype)}))
+            layer, matrices = model.get_submodule(name), []
+            for matrix in layer.matrices:
+                if matrix.values.is_meta:
+                    raise UserError(
+                        "A packed model cannot be offloaded. Give a device_map that holds all of it."
+                    )
+                # transformers marks what it read from the file; accelerate's hooks drop that mark.
+                if not hasattr(matrix.values, "_is_hf_initialized") and not hasattr(layer, "_hf_hook"):
+                    raise UserError(
+                        f"The packed layer {name} has no values, so it is damaged. Export it again."
+                    )
+                check_packed(name, matrix)
+                # transformers leaves a quantized model's renamed tensors in the file's dtype.
+                part = "values" if matrix.scale is None else "scale"
+                matrices.append(matrix._replace(**{part: getattr(matrix, part).to(dtype)}))
+            layer.load(*matrices)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for name, module in list(model.named_modules()):
-            if isinstance(module, SparseLinear):
+            if isinstance(module, PackedLayer):
                 model.set_submodule(name, module.to_dense())
         return model
 
@@ -88,8 +93,15 @@ class PackedQuantizer(HfQuantizer):
         return True
 
 
-def unpack_model(model: Any) -> None:
-    """Make a packed model an ordinary one with zeros in place. Any other model is left as it is."""
+def unpack_model(model: Any, rounding_inputs: bool = False) -> None:
+    """Make a packed model an ordinary one with zeros in place. Any other model is left as it is.
+
+    With `rounding_inputs` its layers go on rounding their activations, and so compute what they did.
+    """
     if is_packed(model.config):
+        formats = {name: x.format for name, x in model.named_modules() if isinstance(x, PackedLayer)}
         quantizer: Any = PackedQuantizer(model.config.quantization_config)
         quantizer.dequantize(model)
+        for name, format in formats.items():
+            if rounding_inputs and format.rounds_activations:
+                round_inputs(model.get_submodule(name), format.round_inputs)

@@ -19,7 +19,7 @@ Layout = Literal["stored", "unpacked", "tiles", "fp8 tiles"]
 
 
 class PackedWeight(NamedTuple):
-    """A [rows, columns] matrix. One without `meta` keeps every weight: that is the FP8 output head."""
+    """A [rows, columns] matrix. One without `meta` keeps every weight, in a dense format."""
 
     values: Tensor
     meta: Tensor | None

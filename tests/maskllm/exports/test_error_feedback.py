@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 from maskllm.data import token_samples
 from maskllm.exports.error_feedback import DAMPING, Calibration, round_matrix, round_with_feedback
 from maskllm.model.weight_format import FP8, INT4
+from maskllm.packed.choice import LayerFormats
 from support.cli import run_json
 from support.models import save_tiny_model, tiny_model
 from support.sparse import random_keep, random_mask
@@ -65,7 +66,9 @@ def test_each_expert_is_rounded_on_the_tokens_that_are_routed_to_it():
     with layer.module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs)):
         model(samples.batch(0, len(samples)).input_ids)
     (hidden, routed, _), before = seen[0], layer.weight.clone()
-    round_with_feedback(model, [layer], mask, INT4, Calibration(samples, torch.device("cpu")))
+    round_with_feedback(
+        model, LayerFormats(INT4, [layer], None, [], []), mask, Calibration(samples, torch.device("cpu"))
+    )
     for expert, (found, weight) in enumerate(zip(layer.weight, before, strict=True)):
         x = hidden[(routed == expert).any(-1)]
         assert (x @ (found - weight).T).norm() < 0.97 * (x @ (INT4.round(weight) - weight).T).norm()

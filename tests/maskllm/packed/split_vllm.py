@@ -1,5 +1,6 @@
 """One start of vLLM on two ranks, which scores a prompt in several ways. test_vllm_plugin.py runs it."""
 
+import copy
 import json
 import sys
 from functools import partial
@@ -25,7 +26,30 @@ def take_layers_of_draft(folder, worker):
     return _should_share(draft, "has_own_lm_head", draft.model.embed_tokens, running.lm_head)
 
 
-def main(model, adapter, draft, damaged, ids, out):
+def run_experts(folder, block, whole_experts, x, worker):
+    """Load an export, and return what its `block` of experts makes of x."""
+    import torch
+    from vllm.config import CompilationConfig, ModelConfig, replace, set_current_vllm_config
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.model_loader import get_model
+
+    parallel = copy.copy(worker.vllm_config.parallel_config)
+    parallel.enable_expert_parallel = whole_experts
+    settings = {"parallel_config": parallel, "compilation_config": CompilationConfig(), "lora_config": None}
+    config = replace(
+        worker.vllm_config, model_config=ModelConfig(folder, **SETTINGS), quant_config=None, **settings
+    )
+    with set_current_vllm_config(config):
+        block = get_model(vllm_config=config).get_submodule(block)
+    x, experts = torch.tensor(x, device=worker.device), block.experts.routed_experts
+    with set_forward_context(None, config):
+        found = block(x)
+    padding = torch.full((len(x), 2), -1, device=x.device)
+    idle = experts.quant_method.apply(experts, x, torch.ones_like(x[:, :2]), padding)
+    return {"output": found.tolist(), "experts": experts.local_num_experts, "padded": bool(idle.any())}
+
+
+def main(model, adapter, draft, damaged, ids, mixtures, out):
     import torch
     import vllm
     from vllm.lora.request import LoRARequest
@@ -46,6 +70,7 @@ def main(model, adapter, draft, damaged, ids, out):
     )
     found |= {"model": logprobs(), "adapted": logprobs(LoRARequest("adapter", 1, adapter))}
     found["shares_head"] = engine.collective_rpc(partial(take_layers_of_draft, draft))
+    found["mixtures"] = [engine.collective_rpc(partial(run_experts, *case)) for case in mixtures]
     Path(out).write_text(json.dumps(found | {"draft": logprobs()}))
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
+from maskllm.config.export import FormatOptions
 from maskllm.errors import UserError
 from maskllm.exports.pack import pack_model
 from maskllm.masks import Mask
@@ -16,18 +17,20 @@ from maskllm.model.layers import prunable_layers
 from maskllm.model.patterns import Pattern
 from maskllm.model.weight_format import FP8, FP8_DYNAMIC, INT4, PACKED, round_activations
 from maskllm.packed import SparseLinear, format_name, is_packed, unpack_model
+from maskllm.packed.layer import DenseLinear
 from support.models import FAMILIES, tiny_model
+from support.packed import as_vllm_rounds
 from support.sparse import random_mask
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "packed-v1"
 IDS = torch.arange(3, 15)[None]
 
 
-def export(folder, model, keep_dense=(), format=PACKED, fp8_head=False):
+def export(folder, model, keep_dense=(), format=PACKED, **settings):
     """Write a packed export, and return the masked dense model that it must equal, with the notices."""
     mask = random_mask(model, keep_dense)
     packed = copy.deepcopy(model)
-    notices = pack_model(packed, mask, format, fp8_head)
+    notices = pack_model(packed, mask, FormatOptions(format=format.name, **settings))
     packed.save_pretrained(folder, max_shard_size="100KB")
     mask.apply(model)
     return model, " ".join(notices)
@@ -54,7 +57,13 @@ def test_an_export_equals_the_masked_model_and_unpacks_to_it(family, tmp_path):
     [
         ("llama", {}, ("k_proj", "up_proj"), {"o_proj", "down_proj"}, "fuse q_proj, k_proj, v_proj"),
         ("phi3", {"intermediate_size": 36}, (), {"qkv_proj", "o_proj", "gate_up_proj"}, "multiple of 8"),
-        ("mixtral", {}, (), {"q_proj", "k_proj", "v_proj", "o_proj"}, "experts"),
+        (
+            "mixtral",
+            {},
+            ("down_proj",),
+            {"q_proj", "k_proj", "v_proj", "o_proj"},
+            "fuse gate_up_proj, down_proj",
+        ),
     ],
 )
 def test_layers_that_engines_cannot_take_stay_dense(family, changes, keep_dense, packed, notice, tmp_path):
@@ -96,9 +105,10 @@ def test_a_format_rounds_the_packed_layers_and_nothing_else(family, format, tmp_
 def test_the_head_is_rounded_unless_the_embeddings_share_it(tied, tmp_path):
     masked, notices = export(tmp_path, tiny_model(tie_word_embeddings=tied), fp8_head=True)
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert ("head is not rounded" in notices) == tied != isinstance(model.lm_head, SparseLinear)
+    assert ("head is not rounded" in notices) == tied != isinstance(model.lm_head, DenseLinear)
     if not tied:
         masked.lm_head.weight.data = FP8.round(masked.lm_head.weight.data)
+        masked.lm_head.register_forward_pre_hook(lambda _, inputs: as_vllm_rounds(inputs[0]))
     torch.testing.assert_close(model(IDS).logits, masked(IDS).logits)
     assert packed_leaves(AutoModel.from_pretrained(tmp_path))
 
@@ -133,7 +143,8 @@ def test_every_stored_version_still_opens(name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "version 3"),
+        ({"version": 4}, "version 4"),
+        ({"dense": {"lm_head": "int3"}}, "int3"),
         ({"version": 2, "format": "packed-int3"}, "packed-int3"),
         ({"modules": None}, "no modules"),
         ({"modules": ["model"]}, "no such"),
@@ -163,7 +174,7 @@ def test_a_damaged_layer_is_refused(part, damage, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "format"), [("qwen2", FP8), ("qwen2", INT4), ("gpt2", PACKED)])
 def test_on_a_gpu_it_runs_the_kernels_compiles_and_saves_the_same_tensors(family, format, tmp_path):
-    export(tmp_path, tiny_model(family, dtype=torch.float16), format=format, fp8_head=True)
+    export(tmp_path, tiny_model(family, dtype=torch.float16), format=format)
     unpack_model(masked := AutoModelForCausalLM.from_pretrained(tmp_path))
     on_cpu = AutoModelForCausalLM.from_pretrained(tmp_path)
     expected = masked.cuda()(IDS.cuda()).logits

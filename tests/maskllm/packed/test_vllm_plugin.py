@@ -13,15 +13,37 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from maskllm.exports import export_model
 from maskllm.model.weight_format import FP8, round_activations, weight_format
 from support.models import tiny_model
+from support.packed import as_vllm_rounds, plain_twin, tiny_mixture
 from support.serving import VLLM_ENVIRONMENT, loaded, prompt_logprobs, with_shadows
 from support.sparse import random_mask
 
 FORMATS = INT4, FP8_DYNAMIC = "packed-int4", "packed-fp8-dynamic"
 IDS = list(range(40, 400, 23))
+# The family, the format, the layers that stay dense, and whether ranks hold whole experts.
+MIXTURES = [
+    ("mixtral", INT4, ["self_attn"], False),
+    ("granitemoe", "packed-fp8", [], False),
+    ("qwen3_moe", FP8_DYNAMIC, ["k_proj"], True),
+    ("granitemoe", INT4, ["layers.0"], True),
+]
+
+
+def mixture(folder, family, format, dense, whole_experts, x, tokenizer):
+    """Write the export. Returns the arguments of `run_experts`, and what it should find."""
+    tiny_mixture(family).save_pretrained(folder / "dense")
+    model = AutoModelForCausalLM.from_pretrained(folder / "dense").requires_grad_(False)
+    twin = plain_twin(model, mask := random_mask(model, dense), format, dense)
+    export_model(model, tokenizer, mask, folder / "packed", format)
+    block = f"model.layers.0.{'mlp' if family == 'qwen3_moe' else 'block_sparse_moe'}"
+    expected = twin.get_submodule(block.replace("block_sparse_moe", "mlp") if family == "mixtral" else block)(
+        x
+    )
+    return [str(folder / "packed"), block, whole_experts, x[0].tolist()], expected[0]
 
 
 def rounded_export(folder, format, tokenizer):
@@ -42,6 +64,7 @@ def rounded_export(folder, format, tokenizer):
         if format.rounds_activations:
             layer.module.register_forward_pre_hook(lambda _, inputs: round_activations(inputs[0]))
     plain.lm_head.weight.copy_(FP8.round(plain.lm_head.weight))
+    plain.lm_head.register_forward_pre_hook(lambda _, inputs: as_vllm_rounds(inputs[0]))
     return plain
 
 
@@ -68,13 +91,16 @@ def test_the_transformers_engine_answers_from_a_rounded_export(folder, oracles, 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
-def test_stock_vllm_fuses_and_shards_exports_with_an_adapter_or_as_a_draft(folder, oracles):
+def test_stock_vllm_fuses_and_shards_exports_with_an_adapter_or_as_a_draft(folder, oracles, tokenizer):
     lora = peft.LoraConfig(target_modules=["q_proj", "up_proj", "down_proj"], init_lora_weights=False)
     (adapted := peft.get_peft_model(copy.deepcopy(oracles[INT4]), lora)).save_pretrained(folder / "adapter")
     tensors = load_file(file := shutil.copytree(folder / INT4, folder / "damaged") / "model.safetensors")
     save_file({name: x.clone() for name, x in tensors.items() if name != "model.norm.weight"}, file)
     names = {"model": INT4, "draft": FP8_DYNAMIC, "adapter": "adapter", "damaged": "damaged", "out": "found"}
-    job = json.dumps({key: str(folder / name) for key, name in names.items()} | {"ids": IDS})
+    x = torch.randn(1, 9, 128)
+    mixtures = [mixture(folder / str(n), *case, x, tokenizer) for n, case in enumerate(MIXTURES)]
+    more = {"ids": IDS, "mixtures": [case for case, _ in mixtures]}
+    job = json.dumps({key: str(folder / name) for key, name in names.items()} | more)
     command = [sys.executable, "-P", Path(__file__).with_name("split_vllm.py"), job]
     path = os.pathsep.join(
         [str(with_shadows(folder, "serve")), os.environ["PYTHONPATH"]]
@@ -90,3 +116,7 @@ def test_stock_vllm_fuses_and_shards_exports_with_an_adapter_or_as_a_draft(folde
     assert found["draft"] == logprobs(oracles[FP8_DYNAMIC]) != found["model"]
     assert set(found["shares_head"]) == {False}
     assert "the export is damaged" in found["damaged"]
+    for ranks, (*_, whole_experts), (_, expected) in zip(found["mixtures"], MIXTURES, mixtures, strict=True):
+        for rank in ranks:
+            torch.testing.assert_close(torch.tensor(rank["output"]), expected, rtol=0, atol=1e-4)
+            assert (rank["experts"], rank["padded"]) == (4 // len(ranks) if whole_experts else 4, False)
