@@ -69,9 +69,11 @@ class InMemory:
         model, device = self._model, self._model.device
         if device.type != "cuda" or not (self._alone or goes_by_blocks(model)):
             return max(1, BATCH_TOKENS.get(device.type, BATCH_TOKENS["cuda"]) // (prompt + reply))
-        held = held_by_blocks(model) if goes_by_blocks(model) else size_of(model)
-        spare = gpu_capacity(device) - held if self._alone else spare_bytes(device) - held
-        return _rows_at_once(model.config, model.dtype.itemsize, spare, prompt, reply)
+        if goes_by_blocks(model):
+            return _rows_by_blocks(
+                model, (gpu_capacity if self._alone else spare_bytes)(device), prompt, reply
+            )
+        return _rows(model, 0.6 * (gpu_capacity(device) - size_of(model)), prompt + reply, prompt + reply)
 
 
 class ByBlocks(InMemory):
@@ -88,22 +90,27 @@ class ByBlocks(InMemory):
 
 def seconds_by_blocks(model: Any, gpu_bytes: float, reply: int) -> float:
     """For each token of free text: its share of one pass over the weights. A meta model will do."""
-    rows = _rows_at_once(model.config, model.dtype.itemsize, gpu_bytes - held_by_blocks(model), 1, reply)
-    return size_of(model) / COPIED_A_SECOND / rows
+    return size_of(model) / COPIED_A_SECOND / _rows_by_blocks(model, gpu_bytes, 1, reply)
 
 
-def _rows_at_once(model_config: Any, itemsize: int, spare: float, prompt: int, reply: int) -> int:
-    """How many replies are written together in the `spare` bytes that the weights leave."""
-    config, tokens = model_config.get_text_config(), prompt + reply
-    read = max(prompt, tokens // 2)  # in one pass: the prompts, or all tokens of the half that goes on
-    row = tokens * cached_values(config) * itemsize + read * 64 * config.hidden_size
-    return int(max(1, min(MOST_AT_ONCE, 0.6 * spare // (row + 32 * config.vocab_size))))
+def _rows_by_blocks(model: Any, gpu_bytes: float, prompt: int, reply: int) -> int:
+    return _rows(model, 0.8 * (gpu_bytes - held_by_blocks(model)), prompt + reply, prompt)
+
+
+def _rows(model: Any, room: float, tokens: int, read: int) -> int:
+    """How many texts of so many `tokens` are written together, if one pass may `read` so many of each."""
+    config = model.config.get_text_config()
+    row = tokens * cached_values(config) * model.dtype.itemsize + read * 64 * config.hidden_size
+    return int(max(1, min(MOST_AT_ONCE, room // (row + 32 * config.vocab_size))))
 
 
 def _continue(
     model: Any, prompts: list[Sequence[int]], new_tokens: int, stops: list[int], fewest: int = 0
 ) -> list[list[int]]:
-    """transformers computes ended rows to the last, so once half have ended the rest go on as a new batch."""
+    """transformers computes ended rows to the last, so once half have ended the rest go on as a new batch.
+
+    By blocks that would save nothing: a pass takes as long as copying the weights does.
+    """
     rows = [torch.tensor(ids) for ids in prompts]
     ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(model.device)
     ends = torch.tensor(stops, device=model.device)
@@ -116,7 +123,7 @@ def _continue(
         attention_mask=(ids >= 0).long(),
         max_new_tokens=new_tokens,
         min_new_tokens=fewest or None,
-        stopping_criteria=StoppingCriteriaList([half_ended]),
+        stopping_criteria=StoppingCriteriaList([] if goes_by_blocks(model) else [half_ended]),
         use_cache=True,
     )
     replies: list[list[int]] = output[:, ids.shape[1] :].tolist()
