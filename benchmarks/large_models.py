@@ -60,13 +60,18 @@ def measure(shape, depth, args):
         recipe="blockwise", **{k: v for k, v in vars(args).items() if k not in NOT_OPTIONS}
     )
     model, looks = random_model(shape, depth), []
+
+    def look():
+        looks.append(now())
+        return False
+
     windows = max(options.calibration_samples, options.block_windows)
     splits = random_splits(model, args.seq_len, windows, options.eval_windows)
     peak()
     plan = check_run(model.config, options, args.seq_len, gpu_memory(DEVICE) if ON_GPU else None)
     prior = make_prior(model, splits, options).for_run(model, options)
     peaks = [peak()]
-    learned = learn(model, splits, prior, options, should_stop=lambda: looks.append(now()))
+    learned = learn(model, splits, prior, options, should_stop=look)
     peaks.append(peak())
     with placed(model, DEVICE, by_blocks=True):
         apply_with_weights(model, learned.mask, learned.weights)
