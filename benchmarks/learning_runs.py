@@ -16,9 +16,9 @@ from shapes import DEVICE
 from maskllm.config import Config
 from maskllm.config.data import DataOptions
 from maskllm.data import open_splits
-from maskllm.evaluation.rounding import round_inputs
 from maskllm.learning import apply_with_weights, learn, make_prior
 from maskllm.model import loading
+from maskllm.model.rounded_inputs import round_inputs
 from maskllm.model.weight_format import weight_format
 
 
