@@ -10,7 +10,7 @@ import torch
 
 from maskllm.config.evaluate import EvalOptions
 from maskllm.errors import UserError
-from maskllm.evaluation.rounding import baseline_rounding, round_inputs, rounded
+from maskllm.evaluation.rounding import baseline_rounding, rounded
 from maskllm.inference.http_engine import is_server
 from maskllm.kernels import kernel_name
 from maskllm.masks import Mask, find_mask, load_mask
@@ -19,7 +19,7 @@ from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import load_model
 from maskllm.model.placement import fits, placed
 from maskllm.model.precision import fast_dtype
-from maskllm.packed import SparseLinear, is_packed, unpack_model
+from maskllm.packed import is_packed, unpack_model
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def running(
     model: Any = load_model(replace(options, model=candidate.model))
     if is_packed(model.config) and (candidate.mask is not None or device.type == "cpu"):
         log.info("%s is unpacked to be scored, so no 2:4 kernel runs.", candidate.model)
-        _unpack_to_score(model)
+        unpack_model(model, rounding_inputs=True)
     weights = {} if candidate.mask is None else run_weights(candidate.mask_name, candidate.mask, model)
     if is_packed(model.config):
         log.info("%s runs on %s.", candidate.model, kernel_name(device, model.dtype))
@@ -86,14 +86,6 @@ def running(
             stack.enter_context(rounded(layers, rounding))
             method = rounding.method
         yield model, method
-
-
-def _unpack_to_score(model: Any) -> None:
-    """Plain layers that compute what the packed ones did, with the activations' rounding too."""
-    layers = {name: x.format for name, x in model.named_modules() if isinstance(x, SparseLinear)}
-    unpack_model(model)
-    for name in (name for name, format in layers.items() if format.rounds_activations):
-        round_inputs(model.get_submodule(name))
 
 
 def looks_dense(model: Any) -> bool:

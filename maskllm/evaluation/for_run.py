@@ -16,12 +16,12 @@ from maskllm.evaluation.grading import Grader, as_lines
 from maskllm.evaluation.held_out import run_prompts
 from maskllm.evaluation.judge import require_judge
 from maskllm.evaluation.passages import samples_task
-from maskllm.evaluation.rounding import Rounding, baseline_rounding, packed_rounding, rounded
+from maskllm.evaluation.rounding import Rounding, baseline_rounding, export_rounding, rounded
 from maskllm.evaluation.uncertainty import small_test_warning
 from maskllm.inference.transformers_engine import InMemory
 from maskllm.model.layers import Layer, prunable_layers
 from maskllm.model.precision import fast_dtype
-from maskllm.model.weight_format import WeightFormat
+from maskllm.packed.choice import LayerFormats
 from maskllm.report.decision import TAUGHT, Decision
 from maskllm.report.verdict import BASELINES, ServingChoice
 
@@ -59,18 +59,18 @@ class RunComparison:
             for name in BASELINES if looks_dense(model) else ():
                 self._add(model, name, ModelRow(Candidate(name)), layers, baseline_rounding(name, layers))
 
-    def add_sparse(self, model: Any, packed: Sequence[Layer], formats: Sequence[WeightFormat]) -> None:
-        """`packed` are the layers that a packed export would pack. With none, the model stays as it is.
+    def add_sparse(self, model: Any, exports: Sequence[LayerFormats]) -> None:
+        """With no packed `exports`, the model stays as it is.
 
-        The first of `formats` is the one that will be served, and the one whose replies are judged.
+        The first is the one that will be served, and the one whose replies are judged.
         """
         with fast_dtype(model):
-            if not packed:
+            if not exports:
                 self.sparse.method = "zeros in place; no kernel speeds up this pattern"
                 self._add(model, "hf", self.sparse)
-            for format in formats if packed else ():
-                row = self.sparse if format is formats[0] else ModelRow(Candidate(format.name))
-                self._add(model, format.name, row, packed, packed_rounding(format))
+            for export in exports:
+                row = self.sparse if export is exports[0] else ModelRow(Candidate(export.format.name))
+                self._add(model, export.format.name, row, *export_rounding(export))
 
     def decide(self, taught: bool, doubts: Sequence[str] = ()) -> Decision:
         """`taught` says that the run learned from labels or from the text's next token."""
@@ -140,7 +140,7 @@ class RunComparison:
             row.method, weights = rounding.method, sum(layer.weight.numel() for layer in layers)
             size -= int(weights * (16 - rounding.bits_per_weight) / 8)
         answers = comparison.wants_noise_floor() if format == "fp8" else row in (self.dense, self.sparse)
-        with rounded(layers, rounding) if rounding and format != "packed" else nullcontext():
+        with rounded(layers, rounding) if rounding else nullcontext():
             comparison.add_text(row, self.task, model)
             if answers and comparison.prompts:
                 engine = InMemory(model, self.tokenizer, alone=True)

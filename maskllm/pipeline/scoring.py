@@ -14,7 +14,7 @@ from maskllm.evaluation import perplexity
 from maskllm.evaluation.for_run import RunComparison
 from maskllm.evaluation.learned import record_learned
 from maskllm.exports import export_model
-from maskllm.exports.pack import packed_layers
+from maskllm.exports.pack import choices_to_score, packed_layers
 from maskllm.exports.write import card_for
 from maskllm.learning import Prior, apply_with_weights, make_prior
 from maskllm.learning.prior import layers_to_prune, one_shot_prior, usable_loss
@@ -23,7 +23,6 @@ from maskllm.masks import Mask, difference, load_mask
 from maskllm.masks.load import changed_weights
 from maskllm.model import loading
 from maskllm.model.placement import placed
-from maskllm.model.weight_format import WEIGHT_FORMATS, weight_format
 from maskllm.pipeline.folder import Baseline, Training
 from maskllm.pipeline.inputs import Run, RunInputs
 from maskllm.pipeline.results import Results
@@ -124,11 +123,9 @@ def compare(run: Run, splits: Splits, source: Results) -> tuple[RunComparison, M
     else:  # a finished run that is judged again has them in its model
         weights = changed_weights(str(source.root), mask, run.loaded.model)
     comparison = RunComparison(config, splits, run.loaded.tokenizer)
-    packed = packed_layers(model, mask)
-    # Weights that were learned for one rounding are not meant for another.
-    format = weight_format(config.format)
+    exports = choices_to_score(model, mask, config)
     with placed(model, loading.pick_device(config)):
         comparison.add_dense(model)
         apply_with_weights(model, mask, weights)
-        comparison.add_sparse(model, packed, [format] if format.rounds else list(WEIGHT_FORMATS.values()))
+        comparison.add_sparse(model, exports)
     return comparison, mask, weights
