@@ -104,8 +104,8 @@ INLINE void compute(Job job, const u16* x, u16* y, const u8* values, const u8* m
     UNROLL for (int s = o; s < SLICES; s += OCTETS) {
       const int slice = depth * BLOCK_SLICES + across * SLICES + s, at = stage + VALUES + slice * SLICE_VALUES;
       if (half == 0) {
-        const u32 places = read_places(stage + META + slice * SLICE_META, lane);
-        w[s].places = DEPTH == 1 || step * DEPTH + depth < tiles ? places : FIRST_TWO;
+        const u32 places = ((const u32*)(shared + stage + META + slice * SLICE_META))[lane];
+        w[s].places = DEPTH == 1 || step * DEPTH + depth < tiles ? places : 0x44444444;  // any valid places do
       }
       const int piece = (2 * half + lane / 16) ^ (lane / 2 % 4);
       if (!WIDENED) load_matrices(w[s].values[half], shared_base() + at + lane % 16 * 64 + piece * 16);

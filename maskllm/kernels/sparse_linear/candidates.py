@@ -31,8 +31,7 @@ class Gpu(NamedTuple):
 
 def candidates(gpu: Gpu, rows: int, features: int, inputs: int, encoding: Encoding) -> list[Variant]:
     if not gpu.hopper:
-        found = [replace(variant, encoding=encoding) for variant in _ampere(rows)]
-        return [variant for variant in found if variant.shared_bytes <= gpu.shared_bytes]
+        return [*_fitting(gpu, _ampere(rows), encoding)]
     tiles = ceil_div(inputs, encoding.tile_inputs)
     ranked = sorted(_hopper(gpu, rows, tiles, encoding), key=lambda v: _cycles(v, gpu, rows, features, tiles))
     return list(ranked[:_TIMED])
@@ -42,8 +41,7 @@ def expert_candidates(gpu: Gpu, pairs: int, experts: int, inputs: int, encoding:
     """For `pairs` of a token and an expert. Jobs are higher than the mean run, since runs are uneven."""
     mean = pairs / experts
     if not gpu.hopper:
-        found = [replace(variant, encoding=encoding) for variant in _ampere(int(1.5 * mean + 4))]
-        return [v for v in found if v.shared_bytes <= gpu.shared_bytes and v.slices <= 4]
+        return [v for v in _fitting(gpu, _ampere(int(1.5 * mean + 4)), encoding) if v.slices <= 4]
     tiles, whole, half = ceil_div(inputs, encoding.tile_inputs), gpu.shared_bytes, gpu.shared_bytes // 2 - 512
     first = min(sum(tokens < 1.2 * mean + 4 for tokens in _EXPERT_BLOCKS), len(_EXPERT_BLOCKS) - 2)
     most = 160 if encoding.widened else 192  # the weights need registers too
@@ -56,6 +54,11 @@ def expert_candidates(gpu: Gpu, pairs: int, experts: int, inputs: int, encoding:
         for budget in [half if two else whole]
     ]
     return [variant for variant in fitted if variant]
+
+
+def _fitting(gpu: Gpu, variants: list[Ampere], encoding: Encoding) -> list[Ampere]:
+    found = (replace(variant, encoding=encoding) for variant in variants)
+    return [variant for variant in found if variant.shared_bytes <= gpu.shared_bytes]
 
 
 def _ampere(rows: int) -> list[Ampere]:
@@ -101,14 +104,9 @@ def _fitted(v: Hopper, tiles: int, budget: int) -> Hopper | None:
     for depth in (8, 4, 2, 1)[shallower:]:
         v = replace(v, depth=depth)
         if tiles % depth == 0 and tiles // depth >= v.split and v.shared_bytes <= budget:
-            while v.stages < 12 and _deeper(v).shared_bytes <= budget:
-                v = _deeper(v)
-            return v
+            deeper = (replace(v, stages=stages) for stages in range(12, 2, -1))
+            return next(each for each in deeper if each.shared_bytes <= budget)
     return None
-
-
-def _deeper(variant: Hopper) -> Hopper:
-    return replace(variant, stages=variant.stages + 1)
 
 
 def _cycles(v: Hopper, gpu: Gpu, rows: int, features: int, tiles: int) -> float:

@@ -15,10 +15,9 @@ typedef unsigned long long u64;
 #endif
 
 // Weights have BITS bits, and x has 16 or, with FP8_X, 8. A line is 128 bytes of one token's inputs, and a
-// tile is the weights of 64 features for one line (tiles.py). Without PLACES, each group keeps its first two.
+// tile is the weights of 64 features for one line (tiles.py).
 constexpr int LINE = 128, TILE_INPUTS = FP8_X ? 128 : 64, VALUE_BYTES = 4 * BITS * TILE_INPUTS;
-constexpr int META_BYTES = PLACES ? 8 * TILE_INPUTS : 0, SCALE_BYTES = BITS == 4 ? 128 : 0;
-constexpr u32 FIRST_TWO = 0x44444444;
+constexpr int META_BYTES = 8 * TILE_INPUTS, SCALE_BYTES = BITS == 4 ? 128 : 0;
 // Weights that are narrower than x are widened in registers.
 #define WIDENED (BITS < 16 && !FP8_X)
 
@@ -77,10 +76,6 @@ INLINE void expand(u32 (&to)[2][4], uint2 from, u32 both_scales) {
 INLINE void read_weights(u32 (&to)[2][4], int values, int scales, int thread, const u32 (&factors)[2]) {
   if (BITS == 8) expand(to, ((const uint4*)(shared + values))[thread], factors);
   else expand(to, ((const uint2*)(shared + values))[thread], ((const u32*)(shared + scales))[thread / 4]);
-}
-
-INLINE u32 read_places(int meta, int thread) {
-  return PLACES ? ((const u32*)(shared + meta))[thread] : FIRST_TWO;
 }
 
 INLINE u32 row_factor(const u16* scale, int feature, int features) {

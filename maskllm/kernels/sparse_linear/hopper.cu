@@ -72,7 +72,7 @@ INLINE void load_weights(const Work& work, const u8* values, const u8* meta, con
                                     DEPTH * bytes, ring.full(), blocks, policy);
         };
         load(VALUES, values, VALUE_BYTES);
-        if (META_BYTES) load(META, meta, META_BYTES);
+        load(META, meta, META_BYTES);
         if (SCALE_BYTES) load(SCALES, scale, SCALE_BYTES);
       }
     }
@@ -131,7 +131,7 @@ INLINE void multiply_stage(Sums& sums, const Ring& ring, int group, const u32 (&
         const uint2 words = ((const uint2*)(shared + META + tile * META_BYTES))[thread];
         places[d][b][0] = words.x, places[d][b][1] = words.y;
       } else {
-        places[d][b][0] = read_places(META + tile * META_BYTES, thread);
+        places[d][b][0] = ((const u32*)(shared + META + tile * META_BYTES))[thread];
       }
 #if WIDENED
       read_weights(weights[d][b], VALUES + tile * VALUE_BYTES, SCALES + tile * SCALE_BYTES, thread, factors[b]);

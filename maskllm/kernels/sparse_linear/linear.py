@@ -38,9 +38,10 @@ def kernel_name(device: torch.device | str, dtype: torch.dtype, format: WeightFo
     """Say what multiplies a packed layer on this device, and why."""
     if reason := why_plain(device, dtype):
         return f"plain PyTorch on unpacked weights, no faster than dense ({reason})"
-    path = "sparse wgmma" if _is_hopper(device) else "mma.sp"
+    hopper = tuning.describe_gpu(device).hopper
+    path = "sparse wgmma" if hopper else "mma.sp"
     if format.rounds_activations:
-        path += ", FP8 activations" if _is_hopper(device) else ", 16-bit activations: FP8 ones need Hopper"
+        path += ", FP8 activations" if hopper else ", 16-bit activations: FP8 ones need Hopper"
     return f"2:4 tensor cores ({path}) on {torch.cuda.get_device_name(device)}"
 
 
@@ -49,7 +50,7 @@ def arrange(weight: PackedWeight) -> PackedWeight:
     device = weight.values.device
     if why_plain(device, weight.dtype):
         return weight._replace(values=unpack(weight), layout="unpacked")
-    tiled = to_tiles(weight, weight.format.rounds_activations and _is_hopper(device))
+    tiled = to_tiles(weight, weight.format.rounds_activations and tuning.describe_gpu(device).hopper)
     # Kernels fetch weights without waiting for the kernel before them.
     torch.cuda.current_stream(device).synchronize()
     return tiled
@@ -90,7 +91,7 @@ def sparse_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -
 def warm_up(weight: PackedWeight) -> None:
     """Compile and tune for every row count now, so that no later call has to."""
     if weight.layout not in ("stored", "unpacked"):
-        x = weight.values.new_empty(0, weight.columns * (2 if weight.meta is None else 1))
+        x = weight.values.new_empty(0, weight.columns)
         with torch.cuda.device(x.device):
             tuning.choose_all(Operands(x, new_result(x, weight), weight))
 
@@ -103,13 +104,7 @@ def aligned(x: Tensor) -> Tensor:
     return x
 
 
-def _is_hopper(device: torch.device | str) -> bool:
-    return torch.cuda.get_device_capability(device) == (9, 0)
-
-
 def _product(x: Tensor, x_scale: Tensor | None, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    if weight.meta is None:  # a dense matrix is the 2:4 one, twice as wide, that skips every other pair
-        x = F.pad(x.unflatten(-1, (-1, 2)), (0, 2)).flatten(-2)
     rows = aligned(x.reshape(-1, x.shape[-1]))
     y = new_result(rows, weight)
     if len(rows):
@@ -133,7 +128,7 @@ def _operator(
     x_scale: Tensor | None,
     bias: Tensor | None,
     values: Tensor,
-    meta: Tensor | None,
+    meta: Tensor,
     scale: Tensor | None,
     format: str,
     rows: int,

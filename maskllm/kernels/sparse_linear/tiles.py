@@ -25,7 +25,6 @@ class Encoding(NamedTuple):
 
     bits: int = 16
     fp8_x: bool = False
-    places: bool = True
     grouped: bool = False
     gated: bool = False
 
@@ -36,7 +35,7 @@ class Encoding(NamedTuple):
 
     @property
     def tile_bytes(self) -> int:
-        return (4 * self.bits + 8 * self.places) * self.tile_inputs + 128 * (self.bits == 4)
+        return (4 * self.bits + 8) * self.tile_inputs + 128 * (self.bits == 4)
 
     @property
     def widened(self) -> bool:
@@ -79,7 +78,8 @@ _FP8_PLACES = _Order(_ROWS, {"product": 2, "half": 2, "byte": 4}, "warp row half
 
 def to_tiles(weight: PackedWeight, fp8_x: bool = False) -> PackedWeight:
     """Turn a stored weight into [bands, tiles, ...] tensors, for a kernel that reads x in FP8 or 16 bits."""
-    values, meta, scale = weight.values, weight.meta, weight.scale
+    values, meta, scale = weight[:3]
+    assert meta is not None
     if weight.format.bits == 4:
         assert scale is not None
         values = join_nibbles(_INT4_VALUES.tiled(split_nibbles(values), padding=8))
@@ -88,14 +88,14 @@ def to_tiles(weight: PackedWeight, fp8_x: bool = False) -> PackedWeight:
         values = _FP8_VALUES.tiled(values)
     else:
         values = _swizzle(_straight(fp8_x).tiled(values))
-    if meta is not None:
-        meta = (_FP8_PLACES if fp8_x else _PLACES).tiled(meta, PADDING_PLACES)
+    meta = (_FP8_PLACES if fp8_x else _PLACES).tiled(meta, PADDING_PLACES)
     return weight._replace(values=values, meta=meta, scale=scale, layout="fp8 tiles" if fp8_x else "tiles")
 
 
 def from_tiles(weight: PackedWeight) -> PackedWeight:
     values, meta, scale, rows, columns = weight.values, weight.meta, weight.scale, weight.rows, weight.columns
-    fp8_x, kept = weight.layout == "fp8 tiles", columns if meta is None else columns // 2
+    fp8_x, kept = weight.layout == "fp8 tiles", columns // 2
+    assert meta is not None
     if weight.format.bits == 4:
         assert scale is not None
         values = join_nibbles(_INT4_VALUES.matrix(split_nibbles(values), rows, kept))
@@ -104,8 +104,7 @@ def from_tiles(weight: PackedWeight) -> PackedWeight:
         values = _FP8_VALUES.matrix(values, rows, kept)
     else:
         values = _straight(fp8_x).matrix(_swizzle(values), rows, kept)
-    if meta is not None:
-        meta = (_FP8_PLACES if fp8_x else _PLACES).matrix(meta, rows, columns // 8)
+    meta = (_FP8_PLACES if fp8_x else _PLACES).matrix(meta, rows, columns // 8)
     return weight._replace(values=values, meta=meta, scale=scale, layout="stored")
 
 

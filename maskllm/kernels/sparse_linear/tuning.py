@@ -67,7 +67,7 @@ def choose_all(operands: Operands) -> None:
     _choose(operands, [rows for rows in shape.row_counts() if (shape, rows) not in _chosen])
 
 
-def describe_gpu(device: int) -> Gpu:
+def describe_gpu(device: torch.device | str | int) -> Gpu:
     found: Any = torch.cuda.get_device_properties(device)
     hopper = (found.major, found.minor) == (9, 0)
     return Gpu(hopper, found.multi_processor_count, found.shared_memory_per_block_optin)
@@ -117,9 +117,8 @@ def _choose(operands: Operands, row_counts: list[int]) -> None:
 def _trials(
     like: Operands, weights: list[PackedWeight], rows: int, generator: torch.Generator
 ) -> list[Operands]:
-    x, x_scale = like.y.new_empty(rows, like.x.shape[1]).normal_(generator=generator), None
-    if like.encoding.fp8_x:
-        x, x_scale = rounded_activations(x)
+    source = like.y.new_empty(rows, like.x.shape[1]).normal_(generator=generator)
+    x, x_scale = rounded_activations(source) if like.encoding.fp8_x else (source, None)
     y = new_result(x, like.weight)
     return [Operands(x, y, each, None, x_scale) for each in weights[: None if rows <= 512 else 2]]
 

@@ -31,9 +31,8 @@ class Operands(NamedTuple):
 
     @property
     def encoding(self) -> Encoding:
-        weight, grouped = self.weight, self.runs is not None
         return Encoding(
-            weight.format.bits, weight.layout == "fp8 tiles", weight.meta is not None, grouped, self.gated
+            self.weight.format.bits, self.weight.layout == "fp8 tiles", self.runs is not None, self.gated
         )
 
     @property

@@ -11,7 +11,7 @@ from maskllm.kernels.sparse_linear import arrange, kernel_name, sparse_linear, s
 from maskllm.kernels.sparse_linear.activations import activations_source, rounded_activations
 from maskllm.kernels.sparse_linear.candidates import candidates
 from maskllm.kernels.sparse_linear.linear import reference_linear
-from maskllm.kernels.sparse_linear.packing import pack, pack_dense, unpack
+from maskllm.kernels.sparse_linear.packing import pack, unpack
 from maskllm.kernels.sparse_linear.tiles import Encoding, to_tiles
 from maskllm.kernels.sparse_linear.variants import Ampere, Hopper, Operands, launch
 from maskllm.model.weight_format import FP8, FP8_DYNAMIC, INT4, PACKED, fp8_activations
@@ -30,8 +30,8 @@ VARIANTS = [
     Hopper(2, 2, 192, 1, 4, share_x=2, share_w=2),
 ]
 BITS_16, BITS_8, BITS_4 = Encoding(16), Encoding(8), Encoding(4)
-FP8_X, HEAD = Encoding(8, fp8_x=True), Encoding(8, places=False)
-FORMATS = {BITS_16: PACKED, BITS_8: FP8, FP8_X: FP8_DYNAMIC, BITS_4: INT4, HEAD: FP8}
+FP8_X = Encoding(8, fp8_x=True)
+FORMATS = {BITS_16: PACKED, BITS_8: FP8, FP8_X: FP8_DYNAMIC, BITS_4: INT4}
 EVERY_VARIANT = [
     replace(variant, encoding=encoding)
     for variant in VARIANTS
@@ -49,8 +49,6 @@ def problem(rows, features, inputs, encoding=BITS_16, dtype=torch.bfloat16, devi
     )
     for matrix in x, weight:  # so that neighbouring rows have different scales
         matrix *= 2 ** torch.randint(2, (len(matrix), 1), device=device)
-    if encoding == HEAD:
-        return x, weight, pack_dense(weight), bias
     keep = random_keep(features, inputs, device)
     if encoding == BITS_4:  # and neighbouring groups too
         weight *= INT4.spread(torch.randint(-2, 3, INT4.scales(weight).shape, device=device), inputs)
@@ -64,15 +62,13 @@ def exact(x, weight, bias=None):
 def check_variant(variant, rows, features, inputs, dtype):
     needs_hopper(isinstance(variant, Hopper))
     encoding, x_scale = variant.encoding, None
-    x, weight, packed, bias = problem(rows, features, inputs // (1 + (encoding == HEAD)), encoding, dtype)
+    x, weight, packed, bias = problem(rows, features, inputs, encoding, dtype)
     # y sits inside a frame that must stay untouched.
     frame = torch.full((rows + 2, features + 16 + -features % 8), torch.inf, device="cuda", dtype=dtype)
     expected = frame.clone()
     expected[1:-1, 8 : 8 + features] = exact(x, weight, bias)
     if encoding == FP8_X:
         x, x_scale = rounded_activations(x)
-    elif encoding == HEAD:
-        x = x.view(rows, -1, 2).repeat(1, 1, 2).flatten(1)
     tiled = to_tiles(packed, encoding.fp8_x)
     torch.cuda.synchronize()
     launch(variant, Operands(x, frame[1:-1, 8 : 8 + features], tiled, bias, x_scale))
@@ -116,7 +112,7 @@ def test_every_product_has_candidates_that_fit(gpu, rows, data):
     ("source", "architecture"),
     [
         (replace(VARIANTS[0], encoding=BITS_4).source(torch.float16), "80"),
-        (replace(VARIANTS[2], encoding=HEAD).source(torch.float16), "80"),
+        (replace(VARIANTS[2], encoding=BITS_8).source(torch.float16), "80"),
         (VARIANTS[2].source(torch.bfloat16), "100"),
         (replace(VARIANTS[4], encoding=BITS_4).source(torch.bfloat16), "90a"),
         (replace(VARIANTS[7], encoding=FP8_X).source(torch.bfloat16), "90a"),
@@ -197,7 +193,7 @@ def test_random_shapes_with_outliers_match_the_reference_and_repeat_exactly(enco
     features, inputs = pick.randint(1, 3000), 8 * pick.randint(1, 400)
     weight = torch.randn(features, inputs, device="cuda", dtype=dtype) * 0.05
     keep, bias = random_keep(features, inputs, "cuda"), torch.randn_like(weight[:, 0])
-    packed = arrange(pack_dense(weight) if encoding == HEAD else pack(weight, keep, FORMATS[encoding]))
+    packed = arrange(pack(weight, keep, FORMATS[encoding]))
     for rows in 0, 1, pick.randint(2, 130), pick.randint(130, 6000):
         x = torch.randn(rows, inputs, device="cuda", dtype=dtype)
         x[::3, pick.randrange(inputs)] *= 1000  # as a few channels of real models are
@@ -227,7 +223,7 @@ def test_tensor_parallel_shards_of_the_stored_tensors_make_up_the_whole(encoding
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("encoding", [BITS_16, FP8_X, HEAD], ids=str)
+@pytest.mark.parametrize("encoding", [BITS_16, FP8_X], ids=str)
 def test_the_operator_is_well_formed_and_differentiable(encoding):
     x, weight, packed, bias = problem(3, 70, 72, encoding)
     packed, leaves = arrange(packed), (x.requires_grad_(), bias.requires_grad_())
