@@ -12,13 +12,7 @@ from maskllm.kernels.sparse_linear.compiler import compiler_version
 from maskllm.kernels.sparse_linear.packing import PackedWeight, stored_values, unpack
 from maskllm.kernels.sparse_linear.tiles import from_tiles, to_tiles
 from maskllm.kernels.sparse_linear.variants import Operands, launch, new_result
-from maskllm.model.weight_format import (
-    PACKED,
-    WEIGHT_FORMATS,
-    WeightFormat,
-    fp8_activations,
-    round_activations,
-)
+from maskllm.model.weight_format import PACKED, WEIGHT_FORMATS, WeightFormat, fp8_activations
 
 
 def why_plain(device: torch.device | str, dtype: torch.dtype) -> str | None:
@@ -65,8 +59,8 @@ def stored(weight: PackedWeight) -> PackedWeight:
 
 def reference_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     """What the kernels compute, in plain PyTorch."""
-    if weight.format.rounds_activations and weight.layout != "tiles":
-        x = round_activations(x)
+    if weight.layout != "tiles":
+        x = weight.format.round_inputs(x)
     return F.linear(x, weight.values if weight.layout == "unpacked" else unpack(stored(weight)), bias)
 
 

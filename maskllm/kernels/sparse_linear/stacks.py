@@ -11,7 +11,7 @@ from maskllm.kernels.sparse_linear.linear import arrange, stored, why_plain
 from maskllm.kernels.sparse_linear.packing import PackedWeight, pack, unpack
 from maskllm.kernels.sparse_linear.routing import MOST_EXPERTS
 from maskllm.kernels.sparse_linear.tiles import TILE
-from maskllm.model.weight_format import PACKED, WeightFormat, round_activations
+from maskllm.model.weight_format import PACKED, WeightFormat
 
 
 class PackedExperts(NamedTuple):
@@ -76,7 +76,7 @@ def reference_experts(
     x: Tensor, stack: PackedExperts, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None
 ) -> Tensor:
     """What the kernels compute, in plain PyTorch, for x of [tokens, hidden]."""
-    rounds = stack.down.format.rounds_activations and stack.down.layout != "tiles"
+    rounds = stack.down.layout != "tiles"
     stack, ids = stored_experts(stack) if stack.tiled else stack, topk_ids.long()
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(expert_map))
@@ -86,7 +86,7 @@ def reference_experts(
         rows = weight.rows // stack.experts
         own = _take(weight, slice(expert * rows, (expert + 1) * rows))
         dense = own.values if own.layout == "unpacked" else unpack(own)
-        return F.linear(round_activations(x) if rounds else x, dense)
+        return F.linear(weight.format.round_inputs(x) if rounds else x, dense)
 
     # A CUDA graph cannot read the routing back, so there every expert sees every token.
     captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
