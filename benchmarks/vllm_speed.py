@@ -44,6 +44,7 @@ MODELS = {
     "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4, 151936), EXPERTS),
 }
 NEW_TOKENS, PREFILL_TOKENS = 48, 4096
+SPECULATION = {"method": "eagle", "num_speculative_tokens": 3, "rejection_sample_method": "synthetic"}
 INT4_KERNELS = ("humming", "machete", "marlin")
 FORMS = ("dense-bf16", "dense-fp8", *(f"dense-int4-{x}" for x in INT4_KERNELS), *PACKED_FORMATS)
 FORMS += ("packed-int4-fp8-head",)
@@ -86,7 +87,7 @@ def tune(forms, model="llama-3-8b"):
             warm_up(arrange(pack(random_weight(rows, inputs), format=weight_format(form))))
 
 
-def start(config, form, batch, longest, cached_tokens, **changes):
+def start(config, form, batch, longest, cached_tokens, accepted=None, **changes):
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     own = {
         "load_format": "dummy",
@@ -99,6 +100,13 @@ def start(config, form, batch, longest, cached_tokens, **changes):
     }
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
+        if accepted:
+            draft = model_config("llama-3-8b", blocks=1)
+            draft.save_pretrained(f"{folder}/draft")
+            own["speculative_config"] = SPECULATION | {
+                "model": f"{folder}/draft",
+                "synthetic_acceptance_length": accepted,
+            }
         changes = own | ENGINE_OPTIONS.get(form, {}) | changes
         arguments = vllm_arguments(EngineOptions(model=folder), longest, False, **changes)
         from vllm import LLM
@@ -129,7 +137,7 @@ def measure(form, arguments, ready, turn):
         config, batch = model_config(arguments.model, form, arguments.blocks), max(arguments.batches)
         length = sum(arguments.load or (arguments.context, NEW_TOKENS)) + 16
         longest = max(length, PREFILL_TOKENS + 16)
-        engine = start(config, form, batch, longest, max(2 * longest, batch * length))
+        engine = start(config, form, batch, longest, max(2 * longest, batch * length), arguments.accepted)
     finally:
         ready.wait()
     with turn:
@@ -154,6 +162,9 @@ def main():
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64, 256])
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--load", type=int, nargs=2, metavar=("PROMPT_TOKENS", "REPLY_TOKENS"))
+    parser.add_argument(
+        "--accepted", type=float, help="for llama-3-8b: add an EAGLE draft that yields so many tokens a step"
+    )
     arguments = parser.parse_args()
     forms, spawn = arguments.forms, multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as pool:
@@ -171,7 +182,7 @@ def main():
             if peers := [found for peer, found in rates.items() if peer.startswith(kind)]:
                 ratios = [ours / max(theirs) for ours, *theirs in zip(rates[form], *peers, strict=True)]
                 speedups.append([f"{form} over {kind}", *ratios])
-        if arguments.load and form in PACKED_FORMATS:
+        if arguments.load and not arguments.accepted and form in PACKED_FORMATS:
             speedups.append([f"{form} over dense-fp8, estimated", *estimated(form, arguments)])
     print("\n" + table(["Speed-up", *phases], speedups))
     for job in jobs.values():

@@ -28,6 +28,7 @@ def tokens_per_second(
 
     def add(name: str, salt: str, request: TimedRequest, done: float = 0) -> None:
         import vllm
+        from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind
 
         written = list(islice(cycle(request.prompt), int(done * request.reply_tokens)))
@@ -38,8 +39,7 @@ def tokens_per_second(
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
-        prompt = {"prompt_token_ids": [*request.prompt, *written], "cache_salt": salt}
-        engine.add_request(name, prompt, settings)
+        engine.add_request(name, tokens_input([*request.prompt, *written], cache_salt=salt), settings)
         running.add(name)
 
     def step() -> list[Any]:
