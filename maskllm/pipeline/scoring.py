@@ -22,6 +22,7 @@ from maskllm.learning.recipes import recipe_of
 from maskllm.masks import Mask, difference, load_mask
 from maskllm.masks.load import changed_weights
 from maskllm.model import loading
+from maskllm.model.host import make_writable
 from maskllm.model.placement import placed
 from maskllm.pipeline.folder import Baseline, Training
 from maskllm.pipeline.inputs import Run, RunInputs
@@ -82,6 +83,7 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
     notes = [*comparison.warnings(), *baseline.notes, *training.notes]
     for name, lines in comparison.private_files(decision).items():
         (folder.root / name).write_bytes(lines)
+    make_writable(model)
     apply_with_weights(model, mask, weights)
     report = RunReport(
         **vars(replace(training, notes=list(dict.fromkeys(notes)))),

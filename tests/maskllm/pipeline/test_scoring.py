@@ -6,7 +6,7 @@ import pytest
 
 import maskllm
 from maskllm.evaluation import candidates
-from maskllm.model import placement
+from maskllm.model import host, placement
 from support.cli import run_json
 from support.data import contents
 from support.models import english, save_tiny_model, tiny_tokenizer
@@ -66,7 +66,12 @@ def test_a_run_reports_what_eval_finds_for_its_exports(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "device"),
-    [("gemma2", "cpu"), ("bloom", "cpu"), pytest.param("llama", "cuda", marks=pytest.mark.gpu)],
+    [
+        ("gemma2", "cpu"),
+        ("bloom", "cpu"),
+        ("mixtral", "cpu"),
+        pytest.param("llama", "cuda", marks=pytest.mark.gpu),
+    ],
 )
 def test_a_model_that_goes_to_its_device_by_blocks_gets_the_same_scores(
     text_file, tmp_path, monkeypatch, family, device
@@ -89,6 +94,8 @@ def test_a_model_that_goes_to_its_device_by_blocks_gets_the_same_scores(
 
     for module in (placement, candidates):
         monkeypatch.setattr(module, "fits", lambda model, device: False)
+    monkeypatch.setattr(host, "free_bytes", lambda: 0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     visits, visit = [], placement._Visiting.on_device
     monkeypatch.setattr(placement._Visiting, "on_device", lambda self: visits.append(self) or visit(self))
     by_blocks = maskllm.run(**settings, out=tmp_path / "blocks")
