@@ -28,8 +28,8 @@ from maskllm.io.tables import table
 from maskllm.model.attention_sizes import cached_values
 from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import empty_model
-from maskllm.model.weight_format import weight_format
-from maskllm.packed.spec import fused_set
+from maskllm.model.weight_format import DENSE_FP8, weight_format
+from maskllm.packed.spec import PackedSpec, fused_set
 from maskllm.report import speeds
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
@@ -60,11 +60,11 @@ def model_config(model, form="dense-bf16", blocks=None):
     config = AutoConfig.for_model(family, dtype="bfloat16", max_position_embeddings=32768, **sizes, **more)
     shapes = empty_model(config)
     config.architectures = [type(shapes).__name__]
-    names = [layer.name.removesuffix(".weight") for layer in prunable_layers(shapes)]
+    names = [layer.name.rpartition(".")[0] for layer in prunable_layers(shapes)]
     if form.startswith("packed"):
-        format, head = form.removesuffix("-fp8-head"), "lm_head" if form.endswith("head") else None
-        entry = {"version": 2, "format": format, "modules": names, "head": head}
-        config.quantization_config = {"quant_method": "maskllm", **entry}
+        format = weight_format(form.removesuffix("-fp8-head"))
+        modules = dict.fromkeys(names, format) | ({"lm_head": DENSE_FP8} if form.endswith("head") else {})
+        config.quantization_config = {"quant_method": "maskllm", **PackedSpec(format, modules).entry()}
     elif "int4" in form:  # with no weight files to look at, vLLM would quantise no layer that is not named
         entry = {"bits": 4, "group_size": 128, "desc_act": False, "sym": True}
         config.quantization_config = {"quant_method": "gptq", "modules_in_block_to_quantize": names, **entry}
@@ -150,7 +150,7 @@ def measure(form, arguments, ready, turn):
 def estimated(form, arguments):
     shapes = empty_model(model_config(arguments.model, blocks=arguments.blocks))
     estimate = speeds.Estimate(shapes, speeds.Load(*arguments.load), FormatOptions())
-    products = estimate.products(form, {layer.name for layer in prunable_layers(shapes)})
+    products = estimate.products(form, prunable_layers(shapes))
     return estimate.speedups(products, arguments.batches)
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -26,6 +26,7 @@ from maskllm.io.progress import progress_bar
 from maskllm.model import loading
 from maskllm.model.layers import prunable_layers
 from maskllm.packed.spec import is_packed, read_entry
+from maskllm.report.speeds import Load
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +48,6 @@ _FP8_HEAD = {
 }
 
 
-class Served(NamedTuple):
-    requests: list[TimedRequest]
-    against: str  # fp8 or, on a CPU, dense
-    sparse: dict[int, float]  # reply tokens a second, by the requests that run at once
-    dense: dict[int, float]
-    notes: list[str]
-
-
 class TimedEngine(OnVllm):
     """As a server starts: compiled, and on a GPU with its scheduler in a process of its own."""
 
@@ -71,7 +64,8 @@ class TimedEngine(OnVllm):
         super().__init__(options, context, max(options.batch_sizes), **own | changes)
 
 
-def compare_served(options: Config) -> Served:
+def compare_served(options: Config) -> dict[str, Any]:
+    """Rates are in tokens of the replies, and `speedup` is that of the largest batch."""
     on_gpu = loading.pick_device(options).type == "cuda"
     dense_model, changes = _dense_side(options, on_gpu)
     requests, notes = read_requests(options)
@@ -86,7 +80,24 @@ def compare_served(options: Config) -> Served:
     rates = partial(_rates, requests=requests, context=max(lengths), kv_cache_memory_bytes=cache)
     sparse = rates(options, "Timing sparse")
     dense = rates(replace(options, model=dense_model), "Timing dense", **changes)
-    return Served(requests, "fp8" if on_gpu else "dense", sparse, dense, notes)
+    rows = [
+        {
+            "batch": n,
+            "dense_tokens_per_second": dense[n],
+            "sparse_tokens_per_second": sparse[n],
+            "speedup": sparse[n] / dense[n],
+        }
+        for n in sparse
+    ]
+    load = Load.of([x.prompt for x in requests], [x.reply_tokens for x in requests])
+    return load._asdict() | {
+        "against": "fp8" if on_gpu else "dense",
+        "measured_on": f"your {load} on average, in vLLM"
+        + f" split {options.tensor_parallel} ways" * (options.tensor_parallel > 1),
+        "speedup": rows[-1]["speedup"],
+        "batches": rows,
+        "notes": notes,
+    }
 
 
 def read_requests(options: Config) -> tuple[list[TimedRequest], list[str]]:

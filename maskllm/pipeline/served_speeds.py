@@ -10,7 +10,7 @@ from maskllm.report import RunReport, speeds
 
 
 def with_speeds(
-    report: RunReport, comparison: RunComparison, model: Any, packed: Sequence[Layer]
+    report: RunReport, comparison: RunComparison, model: Any, pruned: Sequence[Layer]
 ) -> RunReport:
     """Estimated for the user's held-out requests and the dense model's replies, where there are any."""
     config, load = comparison.config, speeds.Load()
@@ -18,9 +18,9 @@ def with_speeds(
     chats = [(prompt.ids, reply.length + reply.stopped) for prompt, reply in asked if prompt.has_end]
     if chats and (config.data or config.prompts):
         load = speeds.Load.of(*zip(*chats, strict=True))
-    estimate, names = speeds.Estimate(model, load, config), {layer.name for layer in packed}
+    estimate = speeds.Estimate(model, load, config)
     choices = [
-        replace(choice, estimated_speedups=estimate.speedups(estimate.products(choice.format, names)))
+        replace(choice, estimated_speedups=estimate.speedups(estimate.products(choice.format, pruned)))
         for choice in report.choices
     ]
     return replace(report, choices=choices, speed_basis=speeds.basis(load))

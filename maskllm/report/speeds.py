@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from maskllm.config.export import PACKED_FORMATS, FormatOptions
 from maskllm.config.plan import PROMPT_TOKENS, REPLY_TOKENS
 from maskllm.model.attention_sizes import cached_values, common_heads, common_key_value_heads
 from maskllm.model.layers import Layer, decoder_blocks, prunable_layers
+from maskllm.packed.choice import choose
 from maskllm.packed.spec import fused_set
 
 GPU = "H200"
@@ -30,7 +31,6 @@ KERNELS = {
     "packed-fp8-dynamic": (5, 1400e12),
     "packed-int4": (3.25, 880e12),
 }
-_UNROUNDED = {"hf": "dense", "keep": "dense"}
 ATTENTION_OPERATIONS = 600e12
 PRODUCT_SECONDS, BLOCK_SECONDS = 5e-6, 22e-6  # whatever their size
 OUTPUT_BYTES = 4  # moved for each output of a product, by the norms and activations that follow
@@ -57,7 +57,7 @@ class Load(NamedTuple):
 
 
 class Product(NamedTuple):
-    """One call of a kernel: a layer, layers that vLLM joins, or one matrix of all a block's experts."""
+    """What vLLM multiplies in one go: a layer, layers that vLLM joins, or all of a block's experts."""
 
     format: str
     weights: int
@@ -74,13 +74,12 @@ class Estimate:
     """Speeds of one model, which needs no weights, under a steady load."""
 
     def __init__(self, model: Any, load: Load, options: FormatOptions) -> None:
-        self.options = options
+        self.model, self.options, embedding = model, options, model.get_input_embeddings().weight
         config, self.load, self.blocks = model.config.get_text_config(), load, len(decoder_blocks(model))
         self.layers = [(layer, _share(model, layer)) for layer in prunable_layers(model)]
         self.outputs = sum(layer.weight.numel() / layer.inputs * share for layer, share in self.layers)
-        self.head = Product(
-            "fp8" if options.fp8_head else "dense", model.get_input_embeddings().weight.numel()
-        )
+        tied = getattr(model.get_output_embeddings(), "weight", None) is embedding  # and so never rounded
+        self.head = Product("fp8" if options.fp8_head and not tied else "dense", embedding.numel())
         self.cached = cached_values(config)
         self.queries_a_key = common_heads(config) / common_key_value_heads(config)
         window = getattr(config, "sliding_window", None) or math.inf
@@ -89,19 +88,17 @@ class Estimate:
             for kind in getattr(config, "layer_types", None) or [""]
         ]
 
-    def products(self, format: str, packed: Collection[str] = ()) -> Counter[Product]:
-        """A packed format holds the layers that `packed` names, and --dense-layers says how the rest are."""
-        rest = format
+    def products(self, format: str, pruned: Sequence[Layer] = ()) -> Counter[Product]:
+        """Of a dense format, or of an export in which the `pruned` layers are 2:4."""
+        stored = {layer.name: "dense" if format == "hf" else format for layer, _ in self.layers}
         if format in PACKED_FORMATS:
-            rest = "keep"
+            chosen = choose(self.model, pruned, self.options.section(FormatOptions, format=format)).formats
+            stored = {name: chosen[name].name if name in chosen else "dense" for name in stored}
         weights = Counter[tuple[str, str, float]]()
         for layer, share in self.layers:
-            call = re.sub(r"experts\.\d+", "experts", fused_set(layer.name)[0])
-            own = format if layer.name in packed else rest
-            weights[call, own, share] += layer.weight.numel()
-        return Counter(
-            Product(_UNROUNDED.get(own, own), count, share) for (_, own, share), count in weights.items()
-        )
+            call = re.sub(r"\.experts\..*", ".experts", fused_set(layer.name)[0])
+            weights[call, stored[layer.name], share] += layer.weight.numel()
+        return Counter(Product(own, count, share) for (_, own, share), count in weights.items())
 
     def speedups(self, products: Counter[Product], batches: Sequence[int] = BATCHES) -> list[float]:
         """Over dense FP8."""

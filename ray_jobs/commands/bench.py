@@ -41,7 +41,13 @@ def _bench(config: Config) -> Result:
         report_to_update(config.update_report, format)
         config = replace(config, batch_sizes=(*config.batch_sizes, *speeds.BATCHES))
     hardware = f"one {torch.cuda.get_device_name(device)}" if device.type == "cuda" else "a CPU"
-    data, lines = _in_vllm(config, hardware) if config.prompts else _one_step(config, hf_config, hardware)
+    data, lines = (compare_served(config), []) if config.prompts else _one_step(config, hf_config)
+    data["measured_on"] += f" on {hardware}"
+    lines.append(f"Measured for {data['measured_on']}. A speed-up below 1 is a loss.")
+    if data["against"] == "fp8":
+        lines.append(
+            f"With {max(config.batch_sizes)} requests at once, it has {speeds.in_words(data['speedup'])}."
+        )
     if config.update_report:
         speedups = {row["batch"]: row["speedup"] for row in data["batches"]}
         if not all(speedups[batch] for batch in speeds.BATCHES):
@@ -54,25 +60,7 @@ def _bench(config: Config) -> Result:
     return Result(data, "\n".join([*lines, "", figures, *data["notes"]]))
 
 
-def _in_vllm(config: Config, hardware: str) -> tuple[dict[str, Any], list[str]]:
-    found = compare_served(config)
-    load = speeds.Load.of([x.prompt for x in found.requests], [x.reply_tokens for x in found.requests])
-    rows = [
-        {"batch": batch, "dense_tokens_per_second": dense, "sparse_tokens_per_second": sparse}
-        | {"speedup": sparse / dense}
-        for (batch, dense), sparse in zip(found.dense.items(), found.sparse.values(), strict=True)
-    ]
-    if config.tensor_parallel > 1:
-        hardware = f"{config.tensor_parallel} times {hardware}"
-    on, last = f"vLLM on {hardware}, with your {load} on average", rows[-1]
-    lines = [f"{on}. Only the replies' tokens are counted."]
-    if found.against == "fp8":
-        lines.append(f"With {last['batch']} requests at once, it has {speeds.in_words(last['speedup'])}.")
-    data = {"speedup": last["speedup"], "against": found.against, "measured_on": on, "batches": rows}
-    return data | load._asdict() | {"notes": found.notes}, lines
-
-
-def _one_step(config: Config, hf_config: Any, hardware: str) -> tuple[dict[str, Any], list[str]]:
+def _one_step(config: Config, hf_config: Any) -> tuple[dict[str, Any], list[str]]:
     if config.reference or config.reply_tokens or config.tensor_parallel > 1:
         raise UserError(
             "--reference, --reply-tokens and --tensor-parallel are for timing vLLM. Add --prompts."
@@ -85,12 +73,12 @@ def _one_step(config: Config, hf_config: Any, hardware: str) -> tuple[dict[str, 
     rows = [_row(batch, timing, sparse.timings[batch]) for batch, timing in dense.timings.items()]
     if any(row["speedup"] is None for row in rows):
         notes.append("Memory ran out where a time is missing.")
-    on = f"one decoding step in transformers on {hardware}, at a context of {config.context}"
+    on = f"one decoding step at a context of {config.context}, in transformers"
     lines = [
         f"Kernel: {found.kernel}",
         f"Weights in memory: dense {dense.weight_bytes / 1e9:.3f} GB, "
         f"sparse {sparse.weight_bytes / 1e9:.3f} GB ({sparse.weight_bytes / dense.weight_bytes:.0%})",
-        f"Timed: {on}. A speed-up below 1 is a loss. --prompts times vLLM beside dense FP8.",
+        "The dense side is not rounded. --prompts times vLLM beside dense FP8.",
     ]
     data = {
         "kernel": found.kernel,

@@ -17,7 +17,7 @@ from maskllm.learning.plan import learned_pattern
 from maskllm.model.layers import select_layers
 from maskllm.model.loading import empty_model, load_config, window_length
 from maskllm.model.placement import gpus_needed
-from maskllm.packed.choice import packable_layers
+from maskllm.packed.choice import require_packable_experts
 from maskllm.pipeline import payback
 from maskllm.pipeline.text import tokens_to_generate
 from maskllm.report import speeds
@@ -122,9 +122,9 @@ def _serving(config: Config, model: Any, load: speeds.Load, gpu_hours: float) ->
     """The speed in --format. A run that packs nothing can still be exported in the fastest format."""
     pattern, estimate = learned_pattern(config), speeds.Estimate(model, load, config)
     pruned = select_layers(model, pattern, config.keep_dense, config.prune_only).pruned
-    packed = {layer.name for layer in packable_layers(model, pruned)} if pattern.accelerated else set()
+    require_packable_experts(model, pruned, config)
     formats = [config.format] if config.format in PACKED_FORMATS else PACKED_FORMATS
-    products = {x: estimate.products(x, packed) for x in (formats if packed else ["hf"])}
+    products = {x: estimate.products(x, pruned) for x in (formats if pattern.accelerated else ["hf"])}
     seconds = {x: estimate.token_seconds(own, speeds.BATCHES[-1]) for x, own in products.items()}
     best = min(seconds, key=seconds.__getitem__)
     speedups = dict(zip(_BATCHES, estimate.speedups(products[best], _BATCHES), strict=True))

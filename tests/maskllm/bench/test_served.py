@@ -8,6 +8,7 @@ import pytest
 
 from maskllm.bench.serving import read_requests
 from maskllm.config import Config
+from maskllm.config.export import FormatOptions
 from maskllm.exports.pack import pack_model
 from maskllm.report import RunReport
 from support.cli import run_cli
@@ -22,7 +23,7 @@ ANSWERS = ["yes", "the cat sat on the mat", "a b c"]
 def save(folder, family="llama", packed=True, fp8_head=False, **sizes):
     model = tiny_model(family, **sizes)
     if packed:
-        pack_model(model, random_mask(model), fp8_head=fp8_head)
+        pack_model(model, random_mask(model), FormatOptions(format="packed", fp8_head=fp8_head))
     model.save_pretrained(folder)
     stored_tokenizer().save_pretrained(folder)
     return str(folder)

@@ -45,7 +45,8 @@ def test_the_speed_follows_what_is_pruned_and_the_requests(command):
         return run_json(*command, "--format", "packed-fp8-dynamic", *flags)["speedup"]
 
     whole, one = speedup(), speedup("--prune-only", "layers.0.mlp.down_proj")
-    assert whole > 1.1 and whole > speedup("--keep-dense", "down_proj") > one and one < 1.01
+    assert whole > 1.1 and whole > speedup("--keep-dense", "down_proj") > one and 1 < one < 1.01
+    assert speedup("--prune-only", "down_proj", "--dense-layers", "keep") < 0.95
     alone = [
         run_json(*command, *head, "--format", "packed-int4")["speedups"]["1"] for head in ([], ["--fp8-head"])
     ]

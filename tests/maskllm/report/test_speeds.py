@@ -8,7 +8,7 @@ from maskllm.report.speeds import Estimate, Load, Product
 from support.architectures import tiny_architecture
 
 
-@pytest.mark.parametrize(("name", "calls"), [("llama", 4), ("gpt2", 4), ("qwen3_moe", 4), ("granitemoe", 4)])
+@pytest.mark.parametrize(("name", "calls"), [("llama", 4), ("gpt2", 4), ("qwen3_moe", 3), ("granitemoe", 3)])
 def test_the_products_are_those_that_torch_counts(name, calls):
     model = tiny_architecture(name)
     model.set_experts_implementation("eager")
