@@ -22,15 +22,15 @@ class BlockCosts:
     inputs: int  # the most that one of them has
 
     @classmethod
-    def of(cls, model: Any, pruned: Sequence[Layer]) -> "BlockCosts":
+    def of(cls, model: Any, pruned: Sequence[Layer], rounded: Sequence[Layer] = ()) -> "BlockCosts":
         every, indexes = prunable_layers(model), {layer.block for layer in pruned}
         index = max(indexes, key=lambda n: sum(x.weight.numel() for x in pruned if x.block == n))
         own = [layer for layer in pruned if layer.block == index]
         # Siblings such as q, k and v read one input.
         read = {(x.name.rsplit(".", 2)[0], x.inputs): x.weight.shape[:-2].numel() for x in own}
         return cls(
-            whole=Shape.of(model, every, pruned),
-            block=Shape.of(model, every, pruned, index),
+            whole=Shape.of(model, every, pruned, rounded),
+            block=Shape.of(model, every, pruned, rounded, index),
             hessians=sum(experts * inputs**2 for (_, inputs), experts in read.items()),
             largest=max(layer.weight.shape[-2:].numel() for layer in own),
             inputs=max(layer.inputs for layer in own),
@@ -39,7 +39,7 @@ class BlockCosts:
     def learning_bytes(self, tokens: int, state: float, compiled: bool, itemsize: int) -> float:
         """For micro-batches of `tokens`, and so many bytes of `state` for each pruned weight."""
         block = self.block
-        values = 3 * block.pruned + block.dense_in_blocks + block.hidden**2
+        values = 3 * block.pruned + block.rounded + block.dense_in_blocks + block.hidden**2
         learning = values * itemsize + block.pruned * state
         learning += block.activation_bytes(tokens, 0, 1, compiled, itemsize)
         ending = block.outside_blocks * itemsize + block.logit_bytes(tokens, compiled=False)

@@ -20,6 +20,7 @@ H100_BYTES = 2.5e12  # a second, of its memory
 @dataclass(frozen=True)
 class Shape:
     pruned: int  # weights
+    rounded: int  # dense weights that the format rounds, so that learning holds them twice
     dense_in_blocks: int
     outside_blocks: int
     active: int  # the blocks' weights that one token meets; a mixture of experts has more than these
@@ -31,13 +32,18 @@ class Shape:
 
     @classmethod
     def of(
-        cls, model: Any, every: Sequence[Layer], pruned: Sequence[Layer], only: int | None = None
+        cls,
+        model: Any,
+        every: Sequence[Layer],
+        pruned: Sequence[Layer],
+        rounded: Sequence[Layer] = (),
+        only: int | None = None,
     ) -> "Shape":
         """With `only`, as if the model had just that one of its blocks."""
         config, blocks = model.config.get_text_config(), decoder_blocks(model)
         outside = sum(p.numel() for p in model.parameters()) - _weights_in(blocks)
         if only is not None:
-            every, pruned = ([x for x in layers if x.block == only] for layers in (every, pruned))
+            every, pruned, rounded = ([x for x in xs if x.block == only] for xs in (every, pruned, rounded))
             blocks = [blocks[only]]
         routed = getattr(config, "num_experts_per_tok", None) or 1
 
@@ -47,9 +53,10 @@ class Shape:
         def size(layer: Layer) -> int:
             return math.prod(layer.weight.shape[-2:]) * uses(layer)
 
-        count = sum(layer.weight.numel() for layer in pruned)
+        count, names = sum(layer.weight.numel() for layer in pruned), {layer.name for layer in pruned}
         return cls(
             pruned=count,
+            rounded=sum(x.weight.numel() for x in rounded if x.name not in names),
             dense_in_blocks=_weights_in(blocks) - count,
             outside_blocks=outside,
             active=sum(map(size, every)),
@@ -81,7 +88,7 @@ class Shape:
         itemsize: int,
     ) -> float:
         """On each GPU that learns the whole model, without the optimizer's state."""
-        values = (3 * self.pruned + self.dense_in_blocks) / split + self.outside_blocks
+        values = (3 * self.pruned + self.rounded + self.dense_in_blocks) / split + self.outside_blocks
         values += 2 * min(BUCKET, self.pruned) * (workers > split)  # of the gradients' exchange
         if recipe.hidden_weight:  # each block's output of the teacher, and then that loss's gradient
             values += tokens * self.blocks * self.hidden

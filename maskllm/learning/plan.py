@@ -28,6 +28,7 @@ from maskllm.model.layers import Layer, Selection, select_layers
 from maskllm.model.loading import empty_model, require_dense
 from maskllm.model.patterns import Pattern, parse_pattern
 from maskllm.model.placement import gpu_capacity
+from maskllm.packed.choice import choose
 
 USABLE = 0.975  # of a GPU
 GPU_TOKENS, CPU_TOKENS = 16_384, 2_048  # in a micro-batch; more is no faster
@@ -149,7 +150,10 @@ def make_plan(
     """
     if fault := _layout_fault(model, options):
         raise UserError(fault)
-    costs, total = BlockCosts.of(model, layers), math.inf if gpu_bytes is None else gpu_bytes
+    costs, total = (
+        BlockCosts.of(model, layers, choose(model, layers, options).dense),
+        math.inf if gpu_bytes is None else gpu_bytes,
+    )
 
     def plans(trial: LearnOptions, window: int) -> Iterator[Plan]:
         for split in range(trial.tensor_parallel, 2 if trial.recipe == "blockwise" else trial.workers + 1):

@@ -109,6 +109,12 @@ def test_the_plan_counts_the_tensors_that_training_the_weights_adds(dtype):
     assert planned - planned_frozen - passing == pytest.approx(held - held_frozen, rel=0.06)
 
 
+def test_a_dense_layer_that_the_format_rounds_is_held_twice():
+    options = {"format": "packed-fp8", "keep_dense": ("self_attn",), "micro_batch": 1, "recompute": 0}
+    rounded, kept = (plan(LLAMA_2_7B, 80, dense_layers=how, **options).memory for how in ("fp8", "keep"))
+    assert rounded - kept == 32 * 4 * 4096 * 4096 * 2
+
+
 def test_a_run_that_cannot_fit_is_told_what_would():
     with pytest.raises(UserError, match="use 4 GPUs with --batch-size 8"):
         plan(LLAMA_2_7B, 24)
