@@ -2,9 +2,7 @@
 
 maskllm run --model HuggingFaceTB/SmolLM2-360M-Instruct --out own
 maskllm run --model HuggingFaceTB/SmolLM2-360M-Instruct --data c4-train.jsonl.gz --out c4
-cp -r own unlooped
-maskllm run --model HuggingFaceTB/SmolLM2-360M-Instruct --steps 3000 --unloop --out unlooped
-python benchmarks/chat.py --model HuggingFaceTB/SmolLM2-360M-Instruct --wikitext wiki.test.raw own c4 unlooped
+python benchmarks/chat.py --model HuggingFaceTB/SmolLM2-360M-Instruct --wikitext wiki.test.raw own c4
 
 The model did not write the 200 prompts. They are five kinds of task, made from WikiText-2's articles and
 from the docstrings of Python's standard library. Replies are greedy, as in `maskllm eval`.

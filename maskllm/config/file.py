@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import logging
 import re
 import shlex
 from collections.abc import Iterable
@@ -13,6 +14,8 @@ from maskllm.config import Config
 from maskllm.config.schema import Options, options_of
 from maskllm.errors import UserError
 from maskllm.io.files import check_version
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 RECIPES = Path(__file__).parent / "recipes"
@@ -50,6 +53,9 @@ def parse_config(content: bytes, source: str) -> dict[str, object]:
         name = str(key.value).strip().lower().removeprefix("--").replace("-", "_")
         if name == "version":
             check_version(source, _text(node, where), VERSION)
+        elif name == "unloop":  # every run once stored it, as a rule as false
+            if _text(node, where) != "false":
+                log.warning("%s: unloop is ignored. New runs on chats unlearn loops by default.", where)
         elif name not in known:
             raise UserError(f"{where}: unknown key {name[:60]!r}.{suggestion(name, known)}")
         elif name in values:

@@ -24,11 +24,6 @@ class MixOptions(GenerationOptions):
         minimum=0,
         maximum=1,
     )
-    unloop: bool = option(
-        False,
-        "With a larger --steps on a chat model's run: learn the added steps on the sparse model's own greedy "
-        "replies, so that fewer of them loop.",
-    )
 
     def check(self) -> None:
         super().check()

@@ -10,7 +10,6 @@ from maskllm.config.generate import MixOptions
 from maskllm.config.learn import LearnOptions
 from maskllm.config.retrieval import IndexOptions, SearchOptions
 from maskllm.config.schema import option
-from maskllm.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +30,3 @@ class RunOptions(
         "After --steps, go on in rounds until the validation split meets --margin, or these hours are spent.",
         above=0,
     )
-
-    def check(self) -> None:
-        super().check()
-        if self.max_hours and self.unloop:
-            raise UserError("--unloop adds one round of its own. Leave out --max-hours.")

@@ -19,7 +19,7 @@ TASKS: dict[str, Collection[str]] = {
         *("model", "data", "out", "steps", "seq_len", "batch_size", "workers", "update_weights", "format"),
     ),
     "Loading the model": options_of(ModelOptions),
-    "Text that the model writes": ("prompts", "generated_share", "unloop", "engine"),
+    "Text that the model writes": ("prompts", "generated_share", "engine"),
     "Selecting text for a domain": ("index", *options_of(SearchOptions), *options_of(IndexOptions)),
     "Prefix and span objectives": options_of(ObjectiveOptions),
     "Reading text": options_of(DataOptions),

@@ -27,7 +27,6 @@ class GenerationJob:
     context: int  # the most tokens of a prompt and its continuation
     prompts: list[Prompt]  # shuffled; empty where the model writes freely
     documents: int = 1  # in a part
-    greedy: bool = False  # for a sparse model's own replies, which are stored as tokens alone
     chat: bool = False  # whether the model takes turns
     once: bool = False  # whether each prompt gets one greedy reply
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from maskllm.data import Document, Encoder
 from maskllm.errors import UserError
 from maskllm.generation.job import GenerationJob
-from maskllm.generation.own_replies import as_learned
 from maskllm.inference.engines import open_engine
 from maskllm.inference.prompts import asked
 from maskllm.inference.replies import Decoding, Prompt, Reply
@@ -34,15 +33,13 @@ class PartWriter:
     def __call__(self, part: int) -> WrittenPart:
         job, seeds = self.job, random.Random(f"{self.job.options.seed} {part}")
         # Left free, some models end nearly every text at its start token: SmolLM2-1.7B ends 99.8 % there.
-        how = Decoding(float(not (job.greedy or job.once)), seeds.getrandbits(31), fewest=1, progress=False)
+        how = Decoding(float(not job.once), seeds.getrandbits(31), fewest=1, progress=False)
         prompts = self._prompts(part, how)
         replies = self.engine(prompts, job.limit, how._replace(seed=seeds.getrandbits(31)))
         pairs = zip(prompts, replies, strict=True)
         kept = [(*pair, record) for pair in pairs if pair[1].ids and (record := self._record(*pair))]
         lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for *_, record in kept)
-        tokens = sum(
-            len(prompt.ids) + len(record.get("reply_ids", reply.ids)) for prompt, reply, record in kept
-        )
+        tokens = sum(len(prompt.ids) + len(reply.ids) for prompt, reply, _ in kept)
         return WrittenPart(lines.encode(errors="replace"), len(kept), tokens, self.engine.name)
 
     def _prompts(self, part: int, how: Decoding) -> list[Prompt]:
@@ -70,9 +67,6 @@ class PartWriter:
 
     def _record(self, prompt: Prompt, reply: Reply) -> dict[str, Any] | None:
         before, ids, decode = list(prompt.ids), [*reply.ids, *reply.ending], self.tokenizer.decode
-        if self.job.greedy:
-            end = reply.ending[-1] if reply.ending else self.tokenizer.eos_token_id or 0
-            return {"prompt_ids": before, "reply_ids": as_learned(reply.ids, self.job.limit, end)}
         record: dict[str, Any]
         if not isinstance(prompt.content, str):
             document = Document("", messages=[*prompt.content, _turn(reply)], tools=prompt.tools)

@@ -15,7 +15,7 @@ from maskllm.errors import UserError
 from maskllm.generation.job import GenerationJob, job_for
 from maskllm.generation.part_writer import PartWriter, WrittenPart
 from maskllm.io.digest import digest
-from maskllm.io.generated import RECORD, Generated, load_generated, part_file, whole_parts
+from maskllm.io.generated import RECORD, Generated, load_generated, part_file
 from maskllm.io.progress import progress_bar
 from maskllm.io.record import require_made_from
 from maskllm.io.storage import Location
@@ -65,9 +65,7 @@ class Generation:
     `out`, or of the run around it.
     """
 
-    def __init__(
-        self, options: GenerationOptions, out: Location, tokens: int | None, job: GenerationJob | None = None
-    ) -> None:
+    def __init__(self, options: GenerationOptions, out: Location, tokens: int | None) -> None:
         self._out, self._tokens = out, tokens
         given = _shaped_by(options) | {"kind of decoding": "sampled" if tokens else "greedy"}
         earlier = load_generated(out) if (out / RECORD).exists() else Generated(given, 0)
@@ -77,7 +75,7 @@ class Generation:
             return
         if done.engine and options.engine != "auto":
             require_made_from(out, "text", {"--engine": done.engine}, {"--engine": options.engine})
-        job = job or job_for(options, not tokens, done.chat if done.parts else None)
+        job = job_for(options, not tokens, done.chat if done.parts else None)
         done.chat = job.chat
         wanted = math.ceil(tokens / job.limit / 2) if tokens else len(job.prompts)
         done.documents_per_part = done.documents_per_part or min(MOST_DOCUMENTS, wanted)
@@ -121,7 +119,3 @@ class Generation:
         self.done.parts.append([part.documents, part.tokens, len(part.lines)])
         self.done.engine = part.engine
         self.done.save(self._out)
-
-
-def read_parts(out: Location) -> list[bytes]:
-    return [file.read_bytes() for file in whole_parts(out)]

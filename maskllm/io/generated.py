@@ -56,7 +56,3 @@ def load_generated(folder: Location) -> Generated:
 @cache  # a command opens its sources several times
 def _sha256(file: Location, stamp: Stamp) -> str:
     return file.checksum()
-
-
-def whole_parts(folder: Location) -> list[Location]:
-    return [part_file(folder, index) for index in range(len(load_generated(folder).parts))]

@@ -20,7 +20,6 @@ Identity: TypeAlias = dict[str, Any]
 L = TypeVar("L", bound=LearnOptions)
 
 GENERATED, SELECTED = "generated text", "text that --like selects"  # the keys of their fingerprints
-UNLOOP = "use of --unloop"  # the key of the step at which it began, or of 0
 JUDGING = "judging"  # the key of how the results are judged, which learning does not depend on
 
 # These say where and how fast a run goes, and how it is watched. They may change when it is resumed.
@@ -34,13 +33,13 @@ _FREE = {
 # Fingerprints stand for these: files may move, and only the text that comes of the others matters.
 _FINGERPRINTED = {
     *("model", "data", "validation_data", "test_data", "prior", "mask"),
-    *("prompts", "generated_share", "unloop"),
+    *("prompts", "generated_share"),
     *options_of(IndexOptions),
     *options_of(SearchOptions),
 }
 # These may change when a run is extended to more steps, since their defaults follow its length.
 _WEIGHT_RATES = {"weight_learning_rate", "embedding_learning_rate"}
-_SCHEDULE = {"steps", "learning_rate", "prior_strength", UNLOOP, *_WEIGHT_RATES}
+_SCHEDULE = {"steps", "learning_rate", "prior_strength", *_WEIGHT_RATES}
 # Every other option decides the result, and so does each one that is added later.
 _OPTIONS = options_of(RunOptions).keys() - _FREE - _FINGERPRINTED
 
@@ -115,7 +114,7 @@ def as_begun(options: L, stored: Identity) -> L:
 def _before_each_setting() -> Identity:
     """A stored run that is from before a setting did what that setting's default does."""
     defaults = {name: options_of(RunOptions)[name].default for name in _OPTIONS} | asdict(Recipe(""))
-    return _as_stored(defaults | {GENERATED: "", SELECTED: "", UNLOOP: 0, "test_examples": 0})
+    return _as_stored(defaults | {GENERATED: "", SELECTED: "", "test_examples": 0})
 
 
 def _as_stored(values: Identity) -> Identity:

@@ -11,7 +11,6 @@ from maskllm.data.samples.splits import open_splits, split_sources
 from maskllm.errors import UserError
 from maskllm.generation.parts import Generation
 from maskllm.io.storage import Location
-from maskllm.pipeline import unlooping
 from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.indexing import index_tokens
 from maskllm.pipeline.inputs import Run
@@ -31,10 +30,7 @@ def gather(run: Run, to_generate: Sequence[int], executor: Executor) -> Stores:
         open_splits(own.apply(config), run.loaded.tokenizer, config.seq_len).overflow().require_few_lost()
     selected = _select(run, own, executor) if own and config.like else ""
     generated = tuple(_generate(run, index, tokens, executor) for index, tokens in enumerate(to_generate))
-    stores = Stores(own, generated, selected)
-    return (
-        replace(stores, replies=unlooping.write_replies(run, stores, executor)) if config.unloop else stores
-    )
+    return Stores(own, generated, selected)
 
 
 def _answer(run: Run, executor: Executor) -> str:

@@ -13,7 +13,6 @@ from maskllm.exports import export
 from maskllm.io import lease
 from maskllm.io.export_manifest import verify_export
 from maskllm.learning import Event, ProgressDisplay
-from maskllm.learning.identity import UNLOOP
 from maskllm.pipeline import gathering, rounds, scoring, spec
 from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.folder import State, Training
@@ -59,14 +58,12 @@ def _complete(run: Run, writer: str, executor: Executor) -> int:
 def _stage_results(run: Run, state: State, executor: Executor) -> int:
     folder, config, started = run.folder, run.config, time.monotonic()
     with open_metrics(folder.root, config.wandb_project, state.id, state.settings) as metrics:
-        to_generate = 0 if config.unloop else tokens_to_generate(config, config.seq_len)
-        state = folder.begin(state, run.given, to_generate)
+        state = folder.begin(state, run.given, tokens_to_generate(config, config.seq_len))
         verb = "Generating and tokenising" if config.share or config.answers_prompts else "Tokenising"
         log.info("[1/4] %s the text.", verb)
         stores = gathering.gather(run, state.generated, executor)
-        text = replace(stores, replies="").open(config, run.loaded.tokenizer)
-        steps = run.identity[UNLOOP] or config.steps  # the rest read the sparse model's replies
-        for note in (notes := [*notes_on(config, steps, text), *filter(None, [text.overflow().note])]):
+        text = stores.open(config, run.loaded.tokenizer)
+        for note in (notes := [*notes_on(config, text), *filter(None, [text.overflow().note])]):
             log.info(note)
         inputs = RunInputs(run, stores)
 

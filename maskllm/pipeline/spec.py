@@ -22,7 +22,7 @@ from maskllm.generation.parts import made_from
 from maskllm.inference.engines import engine_for
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
-from maskllm.learning.identity import GENERATED, JUDGING, SELECTED, UNLOOP, Identity, identity_of
+from maskllm.learning.identity import GENERATED, JUDGING, SELECTED, Identity, identity_of
 from maskllm.learning.prior import expand_mask_option, layers_to_prune, usable_loss
 from maskllm.learning.recipes import recipe_of
 from maskllm.masks import Mask, load_mask
@@ -31,7 +31,6 @@ from maskllm.model.checks import fit_splits
 from maskllm.model.fingerprint import files_fingerprint
 from maskllm.model.layer_names import expand_lists
 from maskllm.oneshot import sparsity_budget
-from maskllm.pipeline import unlooping
 from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.folder import STATE, RunFolder
 from maskllm.pipeline.inputs import Loaded, Run
@@ -64,9 +63,8 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
                 "prompts as a part of --data, which the dense model answers."
             )
     # A run that has begun has its tokens, and a log of prompts is read as it is answered.
-    if reads_text := given_text(given).data and not answering and (given.unloop or not begun):
+    if reads_text := given_text(given).data and not answering and not begun:
         data.check_sources(given_text(given))
-    unlooped_from = unlooping.first_step(given, begun)
     named = with_absolute_paths(expand_mask_option(given))
     selection = settings_fingerprint(named)
     loaded, hf_config = Loaded(named), loading.load_config(named)
@@ -79,10 +77,8 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         span_layout(named, tokenizer, seq_len)
     if named.share or answering:
         engine_for(named, gpu=False)
-    sample = None
     if here and reads_text:
-        sample = data.open_splits(given_text(named), tokenizer, seq_len, enough=seq_len)  # or too little
-        fit_splits(model, sample)
+        fit_splits(model, data.open_splits(given_text(named), tokenizer, seq_len, enough=seq_len))
     prior = None if named.prior in METHODS else load_mask(named.prior, model)
     sparsity_budget.spare_weights(model, layers_to_prune(model, named, prior), named)
     if here or (prior and not begun):
@@ -91,8 +87,6 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         loss = named.loss or begun.get("loss") or recipe_of(named).loss
 
     config = named.section(Settled, seq_len=seq_len, loss=loss, device="cpu", answers_prompts=answering)
-    if config.unloop:
-        unlooping.require_chats(config, tokenizer, sample.train if sample else None)
     fingerprints = {
         "model": files_fingerprint(config.model),
         "data": data.sources_fingerprint(config),
@@ -100,7 +94,7 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         GENERATED: _generated(config),
         SELECTED: selection,
     }
-    identity = identity_of(config, seq_len, fingerprints) | {UNLOOP: unlooped_from, JUDGING: _judging(config)}
+    identity = identity_of(config, seq_len, fingerprints) | {JUDGING: _judging(config)}
     if not folder.holds(identity):
         folder.state_for(identity)  # refuses another run's folder, before the machines are asked
         check_judging(config)

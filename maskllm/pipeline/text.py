@@ -13,9 +13,6 @@ from maskllm.data import Samples, Splits, open_samples, open_splits
 from maskllm.data.prepare import Prepared
 from maskllm.data.samples.base import Blend, Joined, Row, Shuffled
 from maskllm.data.samples.splits import open_sources, size_to_split
-from maskllm.generation.own_replies import samples_of
-from maskllm.generation.parts import read_parts
-from maskllm.io.storage import Location
 
 _MARGIN = 1.05  # sampled text has fewer tokens once it is tokenised again
 _FEWEST_WINDOWS = 48  # so that 5 % of them is a whole window, twice over
@@ -36,7 +33,6 @@ class Stores:
     own: Prepared | None = None
     generated: Sequence[str] = ()  # one more for each extension
     selected: str = ""  # by --like
-    replies: str = ""  # the folder of those that --unloop learns on
 
     def open(self, config: Settled, tokenizer: Any) -> Splits:
         """Held-out text is the user's, if given."""
@@ -52,9 +48,7 @@ class Stores:
             own = replace(own, data=(self.generated[0],), max_tokens=None)
         splits, written = open_splits(own, tokenizer, config.seq_len), list(map(shuffled, self.generated))
         train = shuffled(self.selected) if self.selected else splits.train
-        if self.replies:
-            train = samples_of(read_parts(Location(self.replies)), train.seq_len, config.seed)
-        elif not config.data:
+        if not config.data:
             train = _Continued([train, *written[1:]])
         elif config.share == 1:
             train = _Continued(written)
@@ -74,7 +68,7 @@ def given_text(config: Config) -> Config:
     return config if config.data else replace(config, data=config.validation_data, max_tokens=None)
 
 
-def notes_on(config: Settled, steps: int, splits: Splits) -> list[str]:
+def notes_on(config: Settled, splits: Splits) -> list[str]:
     if not config.data and config.validation_data:
         return ["The test perplexities are on held-out real text, which you gave."]
     if not config.data:
@@ -91,9 +85,9 @@ def notes_on(config: Settled, steps: int, splits: Splits) -> list[str]:
             "The mask was picked and scored on held-out text of the whole corpus, not of your domain. Give "
             "other text of your domain as --validation-data."
         )
-    needed = (1 - config.share) * steps * config.batch_size
+    needed = (1 - config.share) * config.steps * config.batch_size
     if needed > 1.05 * len(own):
-        share = math.ceil(100 * (1 - len(own) / (steps * config.batch_size))) / 100
+        share = math.ceil(100 * (1 - len(own) / (config.steps * config.batch_size))) / 100
         more = "Raise --neighbours" if config.like else "Give more --data"
         if config.recipe != "task":  # a model that is tuned to answer cannot write new requests
             more += f", or let the model write the rest with --generated-share {share:g}"

@@ -44,6 +44,15 @@ def test_a_chat_run_of_version_2_is_finished_and_extends_as_it_did_then(tmp_path
     assert Path("run/earlier/4-steps/packed/model.safetensors").read_bytes() == export
 
 
+def test_a_run_that_was_made_with_unloop_opens_as_it_is(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(shutil.copytree(STOPPED.with_name("finished-run-v2"), tmp_path / "moved"))
+    state, config = Path("run/run.json"), Path("run/config.yaml")
+    state.write_text(stored := state.read_text().replace('unloop": 0', 'unloop": 2'))
+    config.write_text(config.read_text().replace("unloop: false", "unloop: true"))
+    assert maskllm.run(config=config).steps == 4 and state.read_text() == stored
+    assert "unloop is ignored" in caplog.text
+
+
 def test_the_window_grows_to_hold_the_chats_and_a_small_one_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "DEFAULT_WINDOW", 32)
     turns = ([("user", f"{n} {english()[: 200 * (n % 4 == 0)]}"), ("assistant", "Yes.")] for n in range(48))
