@@ -15,10 +15,17 @@ _FOR_WEIGHTS = (
     "loss",
     "hidden_weight",
     "distill_temperature",
+    "own_replies",
     "weight_learning_rate",
     "embedding_learning_rate",
 )
-_FOR_WHOLE_MODELS = ("tensor_parallel", "hidden_weight", "distill_temperature", "embedding_learning_rate")
+_FOR_WHOLE_MODELS = (
+    "tensor_parallel",
+    "own_replies",
+    "hidden_weight",
+    "distill_temperature",
+    "embedding_learning_rate",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +51,12 @@ class RecipeOptions(Options):
     )
     distill_temperature: float | None = option(
         None, "Softens both predictions before they are compared.", above=0
+    )
+    own_replies: float | None = option(
+        None,
+        "The share of the steps, at the end, that also distil on the sparse model's own replies to prompts.",
+        minimum=0,
+        maximum=1,
     )
     state: str | None = option(
         None,
@@ -151,8 +164,11 @@ class LearnOptions(
                     )
         if self.recipe == "blockwise":
             self._check_blockwise()
-        if self.loss == "next-token" and (self.hidden_weight or self.distill_temperature not in (None, 1)):
-            raise UserError("--hidden-weight and --distill-temperature need a teacher. Use --loss distill.")
+        taught = self.hidden_weight or self.own_replies or self.distill_temperature not in (None, 1)
+        if self.loss == "next-token" and taught:
+            raise UserError(
+                "--hidden-weight, --distill-temperature and --own-replies need a teacher. Use --loss distill."
+            )
         for name in ("weight_learning_rate", "embedding_learning_rate"):
             if getattr(self, name) and not self.update_weights:
                 flag = options_of(RecipeOptions)[name].flag

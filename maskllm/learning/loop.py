@@ -23,6 +23,7 @@ from maskllm.learning.blockwise.journal import Journal
 from maskllm.learning.blockwise.walk import BlockWalk
 from maskllm.learning.costs import GIB
 from maskllm.learning.identity import identity_of
+from maskllm.learning.own_replies import OwnReplies
 from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.plan import Plan, gpu_memory, learned_pattern, make_plan
 from maskllm.learning.prior import Prior, layers_to_prune
@@ -44,10 +45,10 @@ class Interrupted(Exception):
     """The run was asked to stop, and has written its checkpoint."""
 
 
-def train(trainer: Trainer, recorder: Recorder, samples: Samples) -> None:
-    options = trainer.options
-    for step, batch in _batches(samples, recorder.progress.step, options.steps, options.batch_size):
-        trainer.step(step, batch)
+def train(trainer: Trainer, recorder: Recorder, splits: Splits) -> None:
+    options, own_replies = trainer.options, OwnReplies(trainer, splits, recorder.progress.replies)
+    for step, batch in _batches(splits.train, recorder.progress.step, options.steps, options.batch_size):
+        trainer.step(step, own_replies.mixed_into(batch, step))
         if recorder.after_step():  # which reports, validates and writes checkpoints as they fall due
             raise Interrupted(f"Stopped at step {step + 1} of {options.steps}.")
 
@@ -106,7 +107,7 @@ def learn(
             )
             undo.callback(recorder.finish_writing)
             recorder.start(checkpoints, identity, inputs)
-            train(trainer, recorder, splits.train)
+            train(trainer, recorder, splits)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"The GPU ran out of memory with {plan}. {_memory_advice(plan, layers)}"

@@ -24,6 +24,7 @@ class Recipe:
     loss: str = "distill"
     hidden_weight: float = 0
     distill_temperature: float = 1
+    own_replies: float = 0
     state: str = "lean"
     learning_rate: float = 5e-4
     weight_learning_rate: float = 2.5e-3
@@ -64,7 +65,12 @@ RECIPES = {
     "graded": _GRADED,
     # A task's answers are few and sure, so they teach little. Its prompts and the blocks' outputs teach more.
     "task": replace(
-        _GRADED, name="task", hidden_weight=64, distill_temperature=2, weight_learning_rate=1.2e-3
+        _GRADED,
+        name="task",
+        hidden_weight=64,
+        distill_temperature=2,
+        own_replies=0.25,
+        weight_learning_rate=1.2e-3,
     ),
     "blockwise": replace(_GRADED, name="blockwise"),
     "paper": Recipe(
@@ -106,7 +112,11 @@ def recipe_of(options: LearnOptions) -> Recipe:
         recipe = replace(recipe, momentum=recipe.momentum or FULL_MOMENTUM)
     changes = {key: getattr(options, key) for key in options_of(RecipeOptions) if key != "recipe"}
     recipe = replace(recipe, **{key: value for key, value in changes.items() if value not in (None, ())})
-    return recipe if recipe.loss == "distill" else replace(recipe, hidden_weight=0, distill_temperature=1)
+    return (
+        recipe
+        if recipe.loss == "distill"
+        else replace(recipe, hidden_weight=0, distill_temperature=1, own_replies=0)
+    )
 
 
 def for_a_task(options: L) -> L:

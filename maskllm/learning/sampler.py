@@ -26,7 +26,7 @@ STAGES = 32, 128  # the fewest and the most tokens after which the unfinished re
 _DRAWS = 1 << 20  # places in the table of noise at which a token's share may start
 
 
-class Request(NamedTuple):
+class Question(NamedTuple):
     prompt: Sequence[int]
     limit: int  # of new tokens
     seed: str = ""  # decides the noise of sampling at temperature 1; without one the reply is greedy
@@ -36,14 +36,14 @@ def _words(seed: str, count: int) -> NDArray[np.int64]:
     return np.frombuffer(hashlib.shake_128(seed.encode()).digest(4 * count), "<u4").astype(np.int64)
 
 
-class Sampler:
+class ReplySampler:
     def __init__(self, model: Any, head: Head, ranks: Ranks, device: torch.device) -> None:
         self._model, self._decoder, self._head = model, text_decoder(model), head
         self._ranks, self._device = ranks, device
         self._positions = max_positions(model.config) or sys.maxsize
 
     @torch.no_grad()
-    def __call__(self, requests: Sequence[Request], stops: Sequence[int]) -> list[list[int]]:
+    def __call__(self, requests: Sequence[Question], stops: Sequence[int]) -> list[list[int]]:
         """Every worker calls this, and gets all replies, each with its stop token if it came to one."""
         data = self._ranks.data
         # The blocks are compiled for the shape of a training batch.
@@ -52,7 +52,7 @@ class Sampler:
         torch.cuda.empty_cache()
         return [parts[index % data.size][index // data.size] for index in range(len(requests))]
 
-    def _replies(self, requests: Sequence[Request], stops: Sequence[int]) -> list[list[int]]:
+    def _replies(self, requests: Sequence[Question], stops: Sequence[int]) -> list[list[int]]:
         texts, room = [list(each.prompt) for each in requests], self._bytes()
         ends = [min(len(each.prompt) + each.limit, self._positions) for each in requests]
         waiting = [n for n, text in enumerate(texts) if len(text) < ends[n]]

@@ -23,7 +23,7 @@ from maskllm.learning.parallel.flat_weights import FlatWeights, ModelWeight
 from maskllm.learning.parallel.ranks import Group, Ranks
 from maskllm.learning.plan import Plan
 from maskllm.learning.rounding import ROUND_FROM, ForwardRounding
-from maskllm.learning.sampler import Request, Sampler
+from maskllm.learning.sampler import Question, ReplySampler
 from maskllm.model.head import Head
 from maskllm.model.layers import Layer, decoder_blocks, text_decoder
 from maskllm.model.patterns import Pattern
@@ -88,7 +88,7 @@ class Trainer:
             weight_format(options.format), self.flat, packed, plan.compiled and device.type == "cuda"
         )
         self.loss = self._prepare_teacher(Head(model))
-        self.sampler = Sampler(model, self.loss.head, self.ranks, device)
+        self.sampler = ReplySampler(model, self.loss.head, self.ranks, device)
         # Both stay on the device: reading one would wait for the GPU, and a CUDA graph must see them change.
         self.loss_sum, self._token_weight = torch.zeros((), device=device), torch.zeros((), device=device)
         blocks, hidden_weight = decoder_blocks(model), self.recipe.hidden_weight
@@ -136,7 +136,7 @@ class Trainer:
         self, prompts: Sequence[Sequence[int]], limit: int, stops: Sequence[int], dense: bool = False
     ) -> list[list[int]]:
         """Greedy replies of the hardened model, or of the teacher in its place. Every worker calls this."""
-        requests = [Request(prompt, limit) for prompt in prompts]
+        requests = [Question(prompt, limit) for prompt in prompts]
         if not dense:
             return self.sampler(requests, stops)
         for flat in (optimizer.flat for optimizer in self.optimizers):
@@ -189,6 +189,8 @@ class Trainer:
         data, size, windows = self.ranks.data, self.plan.micro_batch, len(batch.input_ids)
         if self._own_mask and batch.last_visible is None:
             batch = replace(batch, last_visible=torch.arange(batch.labels.shape[1]).expand_as(batch.labels))
+        if self.recipe.own_replies and batch.loop_tokens is None:  # one form for all steps, to compile once
+            batch = replace(batch, loop_tokens=torch.zeros_like(batch.labels, dtype=torch.bool))
         # Gradients are averaged over data-parallel workers, so the tokens' weights add up to their number.
         self._token_weight.fill_(data.size / max(int((batch.labels[:, 1:] != IGNORED).sum()), 1))
         rows = torch.arange(windows + -windows % (size * data.size)).view(-1, data.size, size)[:, data.rank]

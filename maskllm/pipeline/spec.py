@@ -20,6 +20,7 @@ from maskllm.errors import UserError
 from maskllm.evaluation.for_run import check_judging
 from maskllm.generation.parts import made_from
 from maskllm.inference.engines import engine_for
+from maskllm.inference.turns import is_chat_model
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
 from maskllm.learning.identity import GENERATED, JUDGING, SELECTED, Identity, identity_of
@@ -69,9 +70,9 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     selection = settings_fingerprint(named)
     loaded, hf_config = Loaded(named), loading.load_config(named)
     loading.require_dense(hf_config)
-    learning.check_run(hf_config, named, loading.window_length(hf_config, named.seq_len))
     tokenizer, here = loaded.tokenizer, executor.holds_model
     named, seq_len = _fitted_to_the_text(named, hf_config, tokenizer, begun, answering)
+    learning.check_run(hf_config, named, seq_len)
     model = loaded.model if here else loading.empty_model(hf_config, named.trust_remote_code)
     if named.objective == "span":
         span_layout(named, tokenizer, seq_len)
@@ -111,14 +112,23 @@ def _fitted_to_the_text(
         is_real = config.data or config.prompts or config.validation_data
         config = replace(config, test_examples=examples_needed(config.margin) if is_real else 0)
     window = loading.window_length(hf_config, config.seq_len)
-    if not config.data or begun.get("seq_len") == window:
+    if begun.get("seq_len") == window or (config.seq_len and config.recipe != "auto"):
         return config, window
+    if not config.data:
+        return learning.for_a_task(config) if _writes_chats(config, tokenizer) else config, window
     needed = data.windows_needed(config, tokenizer, ROOM_FOR_A_REPLY * answering)
     config = learning.for_a_task(config) if all(needed) else config
     if config.seq_len:
         return config, window
     least = min(window, TASK_WINDOW) if config.recipe == "task" else window
     return config, min(max(least, *needed), loading.max_positions(hf_config) or sys.maxsize)
+
+
+def _writes_chats(config: Config, tokenizer: Any) -> bool:
+    prompts = config.section(DataOptions, data=config.prompts)
+    return is_chat_model(config, tokenizer) and (
+        not prompts.data or all(data.windows_needed(prompts, tokenizer, 1))
+    )
 
 
 def _generated(config: Settled) -> str:

@@ -21,7 +21,9 @@ from support.learning import english_splits, magnitude_mask
 from support.models import with_sentinels
 
 
-def run_job(folder, name, stop_at=None, start_scale=None, model="model", objective=None, **settings):
+def run_job(
+    folder, name, stop_at=None, start_scale=None, model="model", objective=None, data=None, **settings
+):
     common = {"steps": 10, "batch_size": 6, "checkpoint_every": 100}
     options = LearnOptions(model=str(folder / model), **common | settings)
     model, steps = load_model(options), iter(range(1, 100))
@@ -32,8 +34,12 @@ def run_job(folder, name, stop_at=None, start_scale=None, model="model", objecti
     with suppress(Interrupted):
         learned = learn(
             model,
-            open_splits(options_for(folder / "text.txt", objective=objective), with_sentinels(), 32)
-            if objective
+            open_splits(
+                options_for(folder / (data or "text.txt"), objective=objective or "causal"),
+                with_sentinels(),
+                32,
+            )
+            if objective or data
             else english_splits(),
             Prior(mask, weights),
             options,

@@ -1,6 +1,7 @@
 """Small mask-learning runs."""
 
 import copy
+import json
 from contextlib import ExitStack
 from functools import cache
 
@@ -26,6 +27,14 @@ def english_splits(seq_len=32, seed=0):
     held = 8 * seq_len
     train = token_samples(ids[2 * held :], seq_len, seed)
     return Splits(train, token_samples(ids[:held], seq_len), token_samples(ids[held : 2 * held], seq_len))
+
+
+def write_pairs(path):
+    """Four words, and the next one as their answer."""
+    words = english().split()
+    records = ({"prompt": " ".join(words[n : n + 4]), "completion": words[n + 4]} for n in range(0, 900, 5))
+    path.write_text("\n".join(map(json.dumps, records)))
+    return path
 
 
 def trained_model(steps=120):

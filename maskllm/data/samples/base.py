@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskllm.data.samples.examples import Example, LearnedPrompts, Overflow, examples_of, overflow_of
-from maskllm.data.samples.loops import find_loop_tokens
 from maskllm.data.samples.order import interleave, shuffled_index
 from maskllm.data.tokens.corpus import IGNORED, Ids, Stretch
 from maskllm.io.digest import digest
@@ -74,7 +73,6 @@ class Traits(NamedTuple):
     bos: str
     packed: bool = False  # whether a row holds several segments
     prompted: bool = False  # whether the unscored tokens before a target attend to each other both ways
-    looping: bool = False  # whether these are a sparse model's own replies, some of which break off in a loop
 
 
 class Samples(ABC):
@@ -123,7 +121,6 @@ class Samples(ABC):
             labels,
             position_ids if traits.packed or traits.prompted else None,
             torch.from_numpy(_last_visible(fields[1], fields[2])) if traits.prompted else None,
-            torch.from_numpy(find_loop_tokens(fields[1])) if traits.looping else None,
         )
 
 

@@ -13,6 +13,7 @@ from maskllm.learning.parallel.layout import Piece, Shard, assemble
 from maskllm.masks import difference, load_mask
 from support import layout_worker
 from support.architectures import tiny_architecture
+from support.learning import write_pairs
 from support.models import english, save_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -29,22 +30,27 @@ TRAINED = {
 }
 PROMPTED = {name: JOBS["fp32"] | {"objective": name, "model": "sentinels"} for name in ("prefix", "span")}
 TASK = {"task": {"hidden_weight": 5, "distill_temperature": 2, "state": "lean-fp32"}}
+OWN_REPLIES = TASK["task"] | {"own_replies": 0.8, "data": "pairs.jsonl"}  # new ones at steps 2, 4, 6 and 8
 GEMMA4 = {name: JOBS["fp32"] | {"model": name} for name in ("gemma4_text", "gemma4_unified")}
 EXTRA_JOBS = {
     "DP2": [
         {"name": "moved", **JOBS["fp32"], "stop_at": 4},
         {"name": "moved-lean", **JOBS["lean"], "stop_at": 4},
         {"name": "moved-weights", **TRAINED["weights"], "stop_at": 4},
+        {"name": "moved-replies", **OWN_REPLIES, "stop_at": 5},
     ],
     "TP2": [
         {"name": "moved", **JOBS["fp32"]},
         {"name": "moved-lean", **JOBS["lean"]},
         {"name": "moved-weights", **TRAINED["weights"]},
+        {"name": "moved-replies", **OWN_REPLIES},
         *({"name": f"split-{name}", **job} for name, job in GEMMA4.items()),
         {"name": "compiled", **JOBS["fp32"], "compile": True, "recompute": 2},
         {"name": "compiled-prefix", **PROMPTED["prefix"], "compile": True},
     ],
-    "TP2xDP2": [{"name": name, **job} for name, job in (TRAINED | PROMPTED | TASK).items()],
+    "TP2xDP2": [
+        {"name": name, **job} for name, job in (TRAINED | PROMPTED | TASK | {"replies": OWN_REPLIES}).items()
+    ],
 }
 
 
@@ -61,7 +67,8 @@ def folder(tmp_path_factory):
     tiny_architecture("gemma4_text", attention_k_eq_v=True, **heads).save_pretrained(folder / "gemma4_text")
     tiny_architecture("gemma4_unified").save_pretrained(folder / "gemma4_unified")
     (folder / "text.txt").write_text(english()[:20_000])
-    for name, job in (JOBS | TRAINED | PROMPTED | TASK | GEMMA4).items():
+    write_pairs(folder / "pairs.jsonl")
+    for name, job in (JOBS | TRAINED | PROMPTED | TASK | GEMMA4 | {"replies": OWN_REPLIES}).items():
         layout_worker.run_job(folder, f"alone-{name}", **job)
     groups = []
     for layout, (workers, split) in LAYOUTS.items():
@@ -108,6 +115,17 @@ def test_lean_patterns_agree_with_one_worker(folder, run):
 @pytest.mark.parametrize("run", [*PROMPTED, *TASK, "compiled-prefix"])
 def test_the_other_objectives_agree_with_one_worker(folder, run):
     found, expected = (final(folder, x, "logits") for x in (run, f"alone-{run.removeprefix('compiled-')}"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("run", ["replies", "moved-replies"])
+def test_learning_on_own_replies_agrees_with_one_worker(folder, run):
+    def replies(name):
+        with safe_open(min((folder / name / "step-00000010").iterdir()), "pt") as content:
+            return json.loads(content.metadata()["header"])["progress"]["replies"]
+
+    assert replies(run) == replies("alone-replies") != []
+    found, expected = (final(folder, name, "logits") for name in (run, "alone-replies"))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 

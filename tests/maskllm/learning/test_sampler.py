@@ -7,7 +7,7 @@ import torch
 
 from maskllm.learning import decoding, sampler
 from maskllm.learning.parallel.ranks import Ranks
-from maskllm.learning.sampler import Request, Sampler
+from maskllm.learning.sampler import Question, ReplySampler
 from maskllm.model.head import Head
 from maskllm.model.layers import text_decoder
 from support.architectures import tiny_architecture
@@ -19,7 +19,7 @@ STOPS = list(range(100, 130))
 
 
 def sampler_of(model):
-    return Sampler(model, Head(model), Ranks(), model.device)
+    return ReplySampler(model, Head(model), Ranks(), model.device)
 
 
 def greedy(model, prompt, limit, stops=STOPS):
@@ -55,19 +55,19 @@ def test_greedy_replies_are_the_stock_models(family, is_fast, device):
     else:
         model = tiny_model(family, initializer_range=0.2).to(device)
     assert decoding.takes_our_cache(text_decoder(model), 40, model.device) == is_fast
-    found = sampler_of(model)([Request(prompt, 12 + n) for n, prompt in enumerate(PROMPTS)], STOPS)
+    found = sampler_of(model)([Question(prompt, 12 + n) for n, prompt in enumerate(PROMPTS)], STOPS)
     assert found == [greedy(model, prompt, 12 + n) for n, prompt in enumerate(PROMPTS)]
 
 
 def test_a_reply_ends_at_the_models_last_position():
     model = tiny_model("gpt2", initializer_range=0.2, max_position_embeddings=24)
-    found = sampler_of(model)([Request(prompt, 6) for prompt in [*PROMPTS, [3] * 24]], [])
+    found = sampler_of(model)([Question(prompt, 6) for prompt in [*PROMPTS, [3] * 24]], [])
     assert found == [*(greedy(model, prompt, min(6, 24 - len(prompt)), []) for prompt in PROMPTS), []]
 
 
 def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_batch_or_cache(monkeypatch):
     model = tiny_model(initializer_range=0.1)
-    requests = [Request(prompt, 12, seed) for prompt in PROMPTS for seed in ("", "a", "b")]
+    requests = [Question(prompt, 12, seed) for prompt in PROMPTS for seed in ("", "a", "b")]
     found = sampler_of(model)(requests, STOPS)
     assert found[::3] == [greedy(model, prompt, 12) for prompt in PROMPTS]
     assert len(set(map(tuple, found))) == len(found)
@@ -79,7 +79,7 @@ def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_batch_or_cache(monke
 
 def test_tokens_are_drawn_with_the_models_probabilities():
     model = tiny_model(initializer_range=0.3)
-    found = sampler_of(model)([Request([5], 1, str(n)) for n in range(4000)], [])
+    found = sampler_of(model)([Question([5], 1, str(n)) for n in range(4000)], [])
     expected = 4000 * model(torch.tensor([[5]])).logits[0, 0].softmax(-1)
     counts = torch.tensor(found).flatten().bincount(minlength=len(expected))
     assert expected.max() > 100 and ((counts - expected).abs() < 5 * (expected + 1).sqrt()).all()

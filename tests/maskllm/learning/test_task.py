@@ -1,7 +1,6 @@
 """The recipe for chats and prompts."""
 
 import copy
-import json
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -24,18 +23,16 @@ from support.learning import (
     state_of,
     stop_after,
     trained_model,
+    write_pairs,
 )
-from support.models import english, tiny_model, tiny_tokenizer
+from support.models import tiny_model, tiny_tokenizer
 
 LOSS = {"hidden_weight": 5, "distill_temperature": 2}
 
 
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory):
-    words, path = english().split(), tmp_path_factory.mktemp("task") / "pairs.jsonl"
-    records = ({"prompt": " ".join(words[n : n + 4]), "completion": words[n + 4]} for n in range(0, 900, 5))
-    path.write_text("\n".join(map(json.dumps, records)))
-    return path
+    return write_pairs(tmp_path_factory.mktemp("task") / "pairs.jsonl")
 
 
 @pytest.fixture(scope="module")
@@ -93,15 +90,16 @@ def test_the_best_mask_is_the_one_whose_answers_are_nearest_to_the_dense_models(
     assert learned.best_loss == pytest.approx(sum(found) / len(found), rel=1e-3)
 
 
-def test_a_stopped_run_resumes_to_the_same_state(splits, tmp_path):
-    model, options = trained_model(), LearnOptions(recipe="task", steps=6, validate_every=2)
+@pytest.mark.parametrize("stop", [3, 4])  # between two steps on the same own replies, and before new ones
+def test_a_stopped_run_resumes_to_the_same_state(splits, tmp_path, stop):
+    model, options = trained_model(), LearnOptions(recipe="task", steps=8, validate_every=2, own_replies=0.75)
 
     def run(name, **how):
         learn(model, splits, magnitude_prior(model), options, checkpoints=Location(tmp_path / name), **how)
-        return state_of(tmp_path / name, 6)
+        return state_of(tmp_path / name, 8)
 
     with pytest.raises(Interrupted):
-        run("stopped", should_stop=stop_after(3))
+        run("stopped", should_stop=stop_after(stop))
     torch.testing.assert_close(run("stopped"), run("whole"), rtol=0, atol=0)
 
 

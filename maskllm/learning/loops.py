@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from maskllm.data.tokens.corpus import IGNORED
+from maskllm.data import IGNORED
+from maskllm.inference.checks import loops
+from maskllm.inference.replies import Reply
 
 PHRASE = 11  # tokens; sound text often repeats a shorter phrase
 MOST_LOOP_TOKENS = 16  # in a reply; with more, the loops would outweigh all other text
@@ -17,6 +19,19 @@ def repeats(ids: Sequence[int]) -> list[int]:
     ends = range(PHRASE - 1, len(ids))
     found = [end for end in ends if first.setdefault(tuple(ids[end - PHRASE + 1 : end + 1]), end) < end]
     return found[:MOST_LOOP_TOKENS]
+
+
+def broken_off(unended: list[int], answer: list[int]) -> list[int]:
+    """A reply that never ended, up to the repeat that marks it as a loop, or else up to no repeat at all.
+
+    Where the expected `answer` repeats itself as well, the task asks for that.
+    """
+    if not (places := repeats(unended)):
+        return unended
+    is_asked = len(answer) >= len(unended) and loops(Reply(answer[: len(unended)], "", stopped=False))
+    if loops(Reply(unended, "", stopped=False)) and not is_asked:
+        return unended[: places[-1] + 1]
+    return unended[: max(set(range(len(unended))) - set(places)) + 1]
 
 
 def find_loop_tokens(labels: NDArray[np.int64]) -> NDArray[np.bool_]:
