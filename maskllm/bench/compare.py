@@ -1,63 +1,62 @@
 """Times one decoding step of a model, packed and then dense, at several batch sizes."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from maskllm.bench.timing import seconds
-from maskllm.config.bench import BenchOptions
+from maskllm.config import Config
 from maskllm.errors import UserError
 from maskllm.exports.pack import pack_model
 from maskllm.io.progress import progress_bar
 from maskllm.kernels import kernel_name
 from maskllm.masks.load import zeros_of_model
-from maskllm.model.loading import max_positions
+from maskllm.model import loading
 from maskllm.model.patterns import Pattern
 from maskllm.model.weight_format import weight_format
 from maskllm.packed import SparseLinear, format_name, is_packed, unpack_model
 
-
-@dataclass(frozen=True)
-class Timing:
-    step_seconds: float
-    layer_seconds: float  # of the 2:4 layers alone, run back to back
-    peak_bytes: int | None  # on a GPU
+Figures = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Form:
-    weight_bytes: int
-    timings: dict[int, Timing | None]  # by batch size; None where memory ran out
-
-
-@dataclass(frozen=True)
-class BothForms:
-    kernel: str
-    dense: Form
-    sparse: Form
-    notes: list[str]
-
-
-def check_context(hf_config: Any, options: BenchOptions) -> None:
-    limit = max_positions(hf_config)
-    if limit and options.context > limit:
+def compare(options: Config) -> dict[str, Any]:
+    """Takes a packed model, or a plain one with 2:4 zeros. A figure is None where memory ran out."""
+    config, device = loading.load_config(options), loading.pick_device(options)
+    if not is_packed(config):
+        loading.require_dense(config)
+    if (limit := loading.max_positions(config)) and options.context > limit:
         raise UserError(f"--context {options.context} is beyond the model's {limit} positions. Use less.")
-
-
-def compare(model: Any, options: BenchOptions, device: torch.device) -> BothForms:
-    """Takes a packed model, or a plain one with 2:4 zeros, and uses it up."""
-    notes = [] if is_packed(model.config) else _pack_zeros(model)
+    model: Any = loading.load_model(options)
+    notes = [] if is_packed(config) else _pack_zeros(model)
     widths = {name: m.in_features for name, m in model.named_modules() if isinstance(m, SparseLinear)}
     kernel = kernel_name(device, model.dtype, weight_format(format_name(model.config)))
     try:
-        sparse = _measure(model.to(device), widths, options, "Timing sparse")
+        sparse_bytes, sparse = _measure(model.to(device), widths, options, "Timing sparse")
         unpack_model(model)
     except torch.OutOfMemoryError as error:
         raise UserError("The model's dense form does not fit on this GPU. Use a larger one.") from error
-    dense = _measure(model, widths, options, "Timing dense")
-    return BothForms(kernel, dense, sparse, notes)
+    dense_bytes, dense = _measure(model, widths, options, "Timing dense")
+    rows = [_row(batch, dense[batch], sparse[batch]) for batch in dense]
+    return {
+        "kernel": kernel,
+        "context": options.context,
+        "weight_bytes": {"dense": dense_bytes, "sparse": sparse_bytes},
+        "against": "dense",
+        "measured_on": f"one decoding step at a context of {options.context}, in transformers",
+        "batches": rows,
+        "notes": notes + ["Memory ran out where a time is missing."] * (not all(x["speedup"] for x in rows)),
+    }
+
+
+def _row(batch: int, dense: Figures, sparse: Figures) -> Figures:
+    row: Figures = {"batch": batch}
+    for key in "ms", "tokens_per_second", "peak_gb":
+        row |= {f"dense_{key}": dense.get(key), f"sparse_{key}": sparse.get(key)}
+    for name, key in ("speedup", "ms"), ("layer_speedup", "layer_seconds"):
+        row[name] = dense[key] / sparse[key] if dense and sparse else None
+    return row
 
 
 def _pack_zeros(model: Any) -> list[str]:
@@ -74,22 +73,25 @@ def _pack_zeros(model: Any) -> list[str]:
 
 
 @torch.no_grad()
-def _measure(model: Any, widths: dict[str, int], options: BenchOptions, label: str) -> Form:
+def _measure(
+    model: Any, widths: dict[str, int], options: Config, label: str
+) -> tuple[int, dict[int, Figures]]:
+    """The weights' bytes, and each batch's figures."""
     # A prompt is read once and its cache repeated: a step's time does not depend on the text.
     prompt = torch.arange(options.context - 1, device=model.device)[None] % 256
     cache = getattr(model(prompt, use_cache=True), "past_key_values", None)
     if cache is None:
         raise UserError("This model keeps no attention cache, so bench cannot time its decoding.")
-    timings: dict[int, Timing | None] = {}
+    timings = {}
     for batch in progress_bar(sorted(set(options.batch_sizes)), desc=label):
         try:
             timings[batch] = _time_batch(model, widths, copy.deepcopy(cache), batch)
         except torch.OutOfMemoryError:
-            timings[batch] = None
-    return Form(sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())), timings)
+            timings[batch] = {}
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())), timings
 
 
-def _time_batch(model: Any, widths: dict[str, int], cache: Any, batch: int) -> Timing:
+def _time_batch(model: Any, widths: dict[str, int], cache: Any, batch: int) -> Figures:
     device = model.device
     cache.reorder_cache(torch.zeros(batch, dtype=torch.long, device=device))
     tokens = torch.zeros(batch, 1, dtype=torch.long, device=device)
@@ -106,9 +108,10 @@ def _time_batch(model: Any, widths: dict[str, int], cache: Any, batch: int) -> T
         for layer, x in calls:
             layer(x)
 
-    step_seconds, layer_seconds, peak = seconds(step, device), seconds(layers, device), None
+    taken = seconds(step, device)
+    found = {"ms": taken * 1000, "tokens_per_second": batch / taken, "layer_seconds": seconds(layers, device)}
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         step()
-        peak = torch.cuda.max_memory_allocated(device)
-    return Timing(step_seconds, layer_seconds, peak)
+        found["peak_gb"] = torch.cuda.max_memory_allocated(device) / 1e9
+    return found

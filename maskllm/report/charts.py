@@ -39,8 +39,8 @@ def line_chart(history: Sequence[Mapping[str, Any]], key: str, unit: str, scale:
     return _svg(draw, "Step", unit)
 
 
-def scatter(points: Sequence[tuple[str, float, float, bool]], across: str, up: str) -> str:
-    """Each point is a name, x, y, and whether it is a sparse model's."""
+def scatter(points: Sequence[tuple[str, float, float, bool]], across: str, up: str) -> str | None:
+    """Each point is a name, x, y, and whether it is a sparse model's. None with no points."""
 
     def draw(axes: Any) -> None:
         for (name, x, y, sparse), marker in zip(points, "os^DvPX*", strict=False):
@@ -54,7 +54,7 @@ def scatter(points: Sequence[tuple[str, float, float, bool]], across: str, up: s
             handlelength=1.2,
         )
 
-    return _svg(draw, across, up, height=3.3)
+    return _svg(draw, across, up, height=3.3) if points else None
 
 
 def _svg(draw: Callable[[Any], None], across: str, up: str, height: float = INCHES[1]) -> str:

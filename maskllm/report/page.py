@@ -21,14 +21,13 @@ from maskllm.report.sharing import without_folders
 from maskllm.report.verdict import with_more_tokens
 
 EXAMPLES_PAGE = "examples.private.html"
-SHOWN_EXAMPLES = 200
 
 
 def save_report(report: RunReport, folder: Path | Location) -> None:
     """report.json is written last, so a folder that has it has the rest."""
-    texts = {"report.html": render_page(report)}
+    texts = {"report.html": _page(report)}
     if report.replies:
-        texts[EXAMPLES_PAGE] = _render("examples.html", run=report, shown=SHOWN_EXAMPLES)
+        texts[EXAMPLES_PAGE] = _render("examples.html", run=report)
         texts[EXAMPLES] = json.dumps({"version": VERSION, "replies": report.replies}, indent=1)
     texts[FILE_NAME] = json.dumps(report.to_dict(), indent=2) + "\n"
     for name, text in texts.items():
@@ -70,7 +69,7 @@ def _render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(examples_page=EXAMPLES_PAGE, **values)
 
 
-def render_page(report: RunReport) -> str:
+def _page(report: RunReport) -> str:
     training = [event for event in report.history if event["step"] > 0]  # step 0 only validates the prior
     return _render(
         "page.html",
@@ -89,16 +88,15 @@ def render_page(report: RunReport) -> str:
     )
 
 
-def _plots(report: RunReport) -> dict[str, str]:
+def _plots(report: RunReport) -> dict[str, str | None]:
     """Perplexity against size, and against speed."""
-    if not (shown := [choice for choice in report.choices if choice.perplexity < 1e9]):
-        return {}
+    shown = [choice for choice in report.choices if choice.perplexity < 1e9]
     size = [(x.label, 100 * x.bytes / report.choices[0].bytes, x.perplexity, x.is_sparse) for x in shown]
     speed = [(x.label + x.mark, x.speedups[-1], x.perplexity, x.is_sparse) for x in shown if x.speedups]
     across = f"Speed at batch {speeds.BATCHES[-1]}, times dense FP8"
     return {
         "Size: best at the bottom left": charts.scatter(size, "Weights, % of dense", "Perplexity"),
-        "Speed: best at the bottom right": charts.scatter(speed, across, "Perplexity") if speed else "",
+        "Speed: best at the bottom right": charts.scatter(speed, across, "Perplexity"),
     }
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from maskllm.errors import UserError
-from maskllm.report import RunReport, add_speedups, charts, save_report
+from maskllm.report import RunReport, charts, save_report
+from maskllm.report.page import add_speedups
 from support.browser import open_page
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "report-v2"
