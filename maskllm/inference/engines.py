@@ -11,12 +11,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from maskllm.config.engine import EngineOptions
 from maskllm.errors import UserError
-from maskllm.inference.engine_sizes import TAKEN, TYPICAL_TOKENS, WORKING_BYTES, EngineSizes
+from maskllm.inference.engine_sizes import GIB, TAKEN, WORKING_BYTES, EngineSizes
 from maskllm.inference.replies import TextEngine
 from maskllm.inference.transformers_engine import ByBlocks, InMemory
 from maskllm.inference.vllm_engine import OnVllm
 from maskllm.model import loading
-from maskllm.model.attention_sizes import cached_values, common_key_value_heads
+from maskllm.model.attention_sizes import common_key_value_heads
 from maskllm.model.placement import fits, gpu_capacity, gpus_needed
 
 log = logging.getLogger(__name__)
@@ -79,11 +79,6 @@ def shards(options: EngineOptions, gpu: bool) -> int:
     return math.gcd(options.tensor_parallel, common_key_value_heads(loading.load_config(options)))
 
 
-def typical_cache_bytes(model_config: Any, itemsize: int = 2) -> int:
-    """The keys and values of a sequence that is being written. Each new token reads them all."""
-    return TYPICAL_TOKENS * cached_values(model_config) * itemsize
-
-
 def engines_per_gpu(options: EngineOptions, free_bytes: float | None = None) -> int:
     """As many as fit with full batches. A small model's GPU would wait for a single engine's Python."""
     if engine_for(options, gpu=True) != "vllm" or shards(options, gpu=True) > 1:
@@ -101,7 +96,7 @@ def require_room(options: EngineOptions, gpu_bytes: float) -> None:
     if (options.engine == "vllm" or shards(options, gpu=True) > 1) and not _fits_gpus(options, gpu_bytes):
         size = EngineSizes.of(options).weights
         raise UserError(
-            f"For vLLM, the model's {size / 2**30:.1f} GiB of weights must fit {shards(options, gpu=True)} x "
-            f"{gpu_bytes / 2**30:.1f} GiB of GPU memory, with room to spare. Use --tensor-parallel "
+            f"For vLLM, the model's {size / GIB:.1f} GiB of weights must fit {shards(options, gpu=True)} x "
+            f"{gpu_bytes / GIB:.1f} GiB of GPU memory, with room to spare. Use --tensor-parallel "
             f"{2 ** math.ceil(math.log2(gpus_needed(size, gpu_bytes)))}, or the slower --engine transformers."
         )

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from maskllm.inference.engines import typical_cache_bytes
+from maskllm.model.attention_sizes import cached_values
 from maskllm.pipeline import payback
 from maskllm.report import speeds
 from support.architectures import tiny_architecture
@@ -83,7 +83,7 @@ def test_a_small_model_is_told_that_it_gains_nothing(tmp_path):
 def test_the_cache_is_as_large_as_the_one_that_transformers_fills(name, changes):
     model, cache = tiny_architecture(name, **changes), transformers.DynamicCache()
     model(torch.ones(1, 512, dtype=torch.long), past_key_values=cache)
-    assert typical_cache_bytes(model.config, 4) == sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
+    assert 512 * 4 * cached_values(model.config) == sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
 
 
 @pytest.mark.parametrize(
