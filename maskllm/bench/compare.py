@@ -55,7 +55,7 @@ def _row(batch: int, dense: Figures, sparse: Figures) -> Figures:
     for key in "ms", "tokens_per_second", "peak_gb":
         row |= {f"dense_{key}": dense.get(key), f"sparse_{key}": sparse.get(key)}
     for name, key in ("speedup", "ms"), ("layer_speedup", "layer_seconds"):
-        row[name] = dense[key] / sparse[key] if dense and sparse else None
+        row[name] = dense[key] / sparse[key] if dense.get(key) and sparse.get(key) else None
     return row
 
 
@@ -109,7 +109,9 @@ def _time_batch(model: Any, widths: dict[str, int], cache: Any, batch: int) -> F
             layer(x)
 
     taken = seconds(step, device)
-    found = {"ms": taken * 1000, "tokens_per_second": batch / taken, "layer_seconds": seconds(layers, device)}
+    found = {"ms": taken * 1000, "tokens_per_second": batch / taken}
+    if calls:  # packed experts are not among them
+        found["layer_seconds"] = seconds(layers, device)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         step()
