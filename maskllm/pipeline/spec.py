@@ -23,6 +23,7 @@ from maskllm.inference.engines import engine_for
 from maskllm.inference.turns import is_chat_model
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
+from maskllm.learning.auto import fitting_recipe
 from maskllm.learning.identity import GENERATED, JUDGING, SELECTED, Identity, identity_of
 from maskllm.learning.prior import expand_mask_option, layers_to_prune, usable_loss
 from maskllm.learning.recipes import recipe_of
@@ -87,6 +88,8 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     else:
         loss = named.loss or begun.get("loss") or recipe_of(named).loss
 
+    if given.recipe == "auto" and not begun and loss == "distill":
+        named = fitting_recipe(hf_config, named, seq_len, partial(executor.gpu_bytes, named))
     config = named.section(Settled, seq_len=seq_len, loss=loss, device="cpu", answers_prompts=answering)
     fingerprints = {
         "model": files_fingerprint(config.model),
