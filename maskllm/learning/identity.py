@@ -52,6 +52,7 @@ def identity_of(options: LearnOptions, seq_len: int, fingerprints: Mapping[str, 
     identity |= {"pattern": str(learned_pattern(options)), "seq_len": seq_len}
     # Formats that keep every bit are learned alike.
     identity["format"] = options.format if weight_format(options.format).rounds else "hf"
+    identity["dense_layers"] = options.dense_format
     return _as_stored({**fingerprints, **identity})
 
 
@@ -109,6 +110,8 @@ def as_begun(options: L, stored: Identity) -> L:
         kept |= _WEIGHT_RATES  # from before the embeddings were trained
     if begun == "task" and not stored["own_replies"]:
         kept.add("own_replies")
+    if stored.get("dense_layers") == "keep" and options.format != "hf":
+        kept.add("dense_layers")  # it may be from before they were rounded
     unset = (name for name in kept & stored.keys() if getattr(options, name, 0) in (None, ()))
     return replace(options, **{name: stored[name] for name in unset})
 
@@ -116,7 +119,7 @@ def as_begun(options: L, stored: Identity) -> L:
 def _before_each_setting() -> Identity:
     """A stored run that is from before a setting did what that setting's default does."""
     defaults = {name: options_of(RunOptions)[name].default for name in _OPTIONS} | asdict(Recipe(""))
-    return _as_stored(defaults | {GENERATED: "", SELECTED: "", "test_examples": 0})
+    return _as_stored(defaults | {GENERATED: "", SELECTED: "", "test_examples": 0, "dense_layers": "keep"})
 
 
 def _as_stored(values: Identity) -> Identity:

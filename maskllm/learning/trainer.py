@@ -27,8 +27,7 @@ from maskllm.learning.sampler import Question, ReplySampler
 from maskllm.model.head import Head
 from maskllm.model.layers import Layer, decoder_blocks, text_decoder
 from maskllm.model.patterns import Pattern
-from maskllm.model.weight_format import weight_format
-from maskllm.packed.choice import packable_layers
+from maskllm.packed.choice import choose
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ class Trainer:
         embeddings = [ModelWeight.whole(layer, self.pattern) for layer in dense]
         for weight in (*weights, *embeddings):
             weight.parameter.requires_grad_()
-        packed = {layer.name for layer in packable_layers(model, layers)}  # before DeepSpeed replaces them
+        formats = choose(model, layers, options)  # before DeepSpeed replaces them
         self.engine: Any = None
         if host:
             self.engine = start_deepspeed(
@@ -84,9 +83,7 @@ class Trainer:
             parameter.data = parameter.data.to(device, plan.dtype)
         model.to(device)
 
-        self.rounding = ForwardRounding(
-            weight_format(options.format), self.flat, packed, plan.compiled and device.type == "cuda"
-        )
+        self.rounding = ForwardRounding(formats, self.flat, plan.compiled and device.type == "cuda")
         self.loss = self._prepare_teacher(Head(model))
         self.sampler = ReplySampler(model, self.loss.head, self.ranks, device)
         # Both stay on the device: reading one would wait for the GPU, and a CUDA graph must see them change.

@@ -33,6 +33,7 @@ from maskllm.model.checks import fit_splits
 from maskllm.model.fingerprint import files_fingerprint
 from maskllm.model.layer_names import expand_lists
 from maskllm.oneshot import sparsity_budget
+from maskllm.packed.choice import require_packable_experts
 from maskllm.pipeline.executor import Executor
 from maskllm.pipeline.folder import STATE, RunFolder
 from maskllm.pipeline.inputs import Loaded, Run
@@ -82,7 +83,8 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     if here and reads_text:
         fit_splits(model, data.open_splits(given_text(named), tokenizer, seq_len, enough=seq_len))
     prior = None if named.prior in METHODS else load_mask(named.prior, model)
-    sparsity_budget.spare_weights(model, layers_to_prune(model, named, prior), named)
+    sparsity_budget.spare_weights(model, layers := layers_to_prune(model, named, prior), named)
+    require_packable_experts(model, layers.pruned, named)
     if here or (prior and not begun):
         loss = executor.compute(partial(_usable_loss, loaded, prior, named))
     else:
