@@ -14,14 +14,15 @@ from maskllm.data.samples.packing import Packed
 from maskllm.data.samples.segments import OneExamplePerRow
 from maskllm.data.tokens.corpus import Corpus
 from maskllm.learning.loops import broken_off, find_loop_tokens
+from maskllm.learning.recipes import (
+    FEWEST_REFRESHES,
+    GREEDY_EVERY,
+    LONGEST_REPLY,
+    OWN_WINDOWS,
+    TOKENS_AT_ONCE,
+)
 from maskllm.learning.sampler import Question
 from maskllm.learning.trainer import Trainer
-
-OWN_WINDOWS = 0.5  # of a batch
-GREEDY_EVERY = 2  # replies. Only those run into loops; the others are sampled
-LONGEST_REPLY = 512  # tokens; most loops have begun by then
-TOKENS_AT_ONCE = 1 << 17  # of the windows that are answered together: fewer would leave a GPU idle
-FEWEST_REFRESHES = 4
 
 
 class OwnReplies:
