@@ -56,7 +56,7 @@ class TimedEngine(OnVllm):
     def __init__(self, options: Config, context: int, **changes: Any) -> None:
         if loading.pick_device(options).type == "cuda":
             os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
-        own = {
+        own: dict[str, Any] = {
             "max_num_seqs": max(options.batch_sizes),
             "compilation_config": SERVER_GRAPHS,
             "kernel_config": {},
