@@ -94,9 +94,8 @@ def learn(
             if recipe.by_blocks:
                 journal = Journal(checkpoints, identity, host, observe, should_stop)
                 undo.callback(journal.finish_writing)
-                if not (
-                    walk := BlockWalk(model, layers, splits, prior, options, plan, host, journal)
-                ).learn():
+                walk = BlockWalk(model, layers, splits, prior, options, plan, host, journal)
+                if not walk.learn():
                     raise Interrupted(f"Stopped after {len(journal.history)} blocks.")
                 return walk.result()
             inputs = input_sizes(model, layers, splits.train, device, plan.dtype) if recipe.saliency else {}

@@ -14,6 +14,7 @@ from maskllm.learning.blockwise import error, experts
 from maskllm.learning.blockwise.text import Storage, counted_tokens, training_order
 from maskllm.learning.plan import learnable, make_plan
 from maskllm.model import host
+from maskllm.model.activations import HostActivations
 from maskllm.model.layers import decoder_blocks
 from maskllm.model.replay import Workspace
 from maskllm.model.weight_format import round_activations, weight_format
@@ -155,6 +156,31 @@ def test_scratch_files_and_micro_batches_change_nothing(monkeypatch, tmp_path):
     assert [x.error for x in split.history[1:]] == pytest.approx(
         [x.error for x in expected.history[1:]], rel=0.02
     )
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_graph_and_states_on_the_host_agree_with_plain_steps(monkeypatch):
+    model = trained_model(400)
+    settings = {"prior": magnitude_prior(model), "device": "cuda", "dtype": "float32", "steps": 30}
+    plain = by_blocks(model, compile=False, **settings)
+    monkeypatch.setattr(Storage, "new", lambda self: HostActivations(self.workspace.device, 1))
+    fast = by_blocks(model, compile=True, **settings)
+    assert [x.error for x in fast.history[1:]] == pytest.approx(
+        [x.error for x in plain.history[1:]], rel=0.02
+    )
+    assert fast.best_step and fast.best_loss == pytest.approx(loss_of(sparse(model, fast)), abs=1e-3)
+
+
+@pytest.mark.gpu
+def test_gpu_memory_does_not_grow_with_depth():
+    def peak(blocks):
+        model = tiny_model(hidden_size=1024, intermediate_size=4096, num_hidden_layers=blocks)
+        torch.cuda.reset_peak_memory_stats()
+        by_blocks(model, magnitude_prior(model), device="cuda", steps=2, update_weights=True)
+        return torch.cuda.max_memory_allocated()
+
+    # A block's weights take 30 MiB, and the states that the pass back starts from take 0.5.
+    assert -peak(2) + peak(6) < 15 << 20
 
 
 def test_the_metric_is_the_second_moment_of_the_whole_models_gradient():
