@@ -61,7 +61,8 @@ class OnRay:
 
         if connection.is_embedded() and not self._workers and not resources.shortfall(request):
             self._workers = self._stack.enter_context(workers.Workers(request, wait=0))
-            self._workers.relay.order(lambda _: _import_libraries(request.gpu))
+            whole = self._options.recipe != "blockwise"
+            self._workers.relay.order(lambda _: _import_libraries(request.gpu, whole))
 
     def device(self, config: Config) -> str:
         """Never `auto`, so that a worker does not take a GPU that Ray has not given to it."""
@@ -234,13 +235,14 @@ class OnRay:
         return resources.Request(options.workers, cpus, gpu, together=options.tensor_parallel)
 
 
-def _import_libraries(gpu: bool) -> None:
+def _import_libraries(gpu: bool, deepspeed: bool) -> None:
     import torch
 
     import maskllm.pipeline.training
 
     device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
-    maskllm.learning.import_deepspeed(device)
+    if deepspeed:
+        maskllm.learning.import_deepspeed(device)
 
 
 def _learn_on_rank(inputs: RunInputs, needs: Needs, relay: Relay) -> None:

@@ -17,7 +17,6 @@ from maskllm.learning.blockwise.text import Storage
 from maskllm.model import host
 from maskllm.model.replay import Replay
 
-METRIC_TOKENS = 16_384
 DAMPING = 0.1  # of the mean diagonal: so few tokens do not show every direction that matters
 
 

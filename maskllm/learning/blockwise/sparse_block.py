@@ -1,6 +1,6 @@
 """One block on the device, which can hold its dense weights or any sparse version of them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from maskllm.learning.prior import Prior
 from maskllm.learning.rounding import ForwardRounding
 from maskllm.model import host
 from maskllm.model.layers import Layer
-from maskllm.model.weight_format import weight_format
+from maskllm.packed.choice import LayerFormats
 
 
 class Version(NamedTuple):
@@ -32,18 +32,14 @@ class SparseBlock:
         self,
         block: nn.Module,
         layers: list[Layer],
-        packed: Collection[str],
+        formats: LayerFormats,
         options: LearnOptions,
         plan: Plan,
         ranks: Ranks,
         undo: ExitStack,
     ) -> None:
-        self.module, self.layers, self.index, self.trained = (
-            block,
-            layers,
-            layers[0].block,
-            options.update_weights,
-        )
+        self.module, self.layers, self.index = block, layers, layers[0].block
+        self.trained = options.update_weights
         pattern, device = learned_pattern(options), layers[0].weight.device
         weights = [ModelWeight.whole(layer, pattern) for layer in layers]
         self.flat = FlatWeights(weights, pattern, ranks, device, plan.dtype)
@@ -52,7 +48,7 @@ class SparseBlock:
             undo.callback(weight.parameter.requires_grad_, False)
             weight.parameter.requires_grad_()
         compiled = plan.compiled and device.type == "cuda"
-        self.rounding = ForwardRounding(weight_format(options.format), self.flat, packed, compiled)
+        self.rounding = ForwardRounding(formats, self.flat, compiled)
         self.rounding.round_inputs_in(block, undo)
         self.forward: Any = torch.compile(block.forward, dynamic=False) if plan.compiled else block
 

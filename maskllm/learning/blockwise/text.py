@@ -15,6 +15,8 @@ from maskllm.learning.plan import Plan
 from maskllm.model.activations import Activations, HostActivations
 from maskllm.model.replay import Replay, Workspace
 
+METRIC_TOKENS = 16_384  # that show which errors of a block matter
+
 
 def counted_tokens(batch: Batch) -> Tensor:
     """Prompts count as much as answers. What follows a window's last scored token is padding."""
@@ -60,6 +62,12 @@ def validation_batches(samples: Samples, options: LearnOptions, plan: Plan, work
     return [
         samples.batch(i, min(size, count - i)) for i in range(0, count, size)[workers.rank :: workers.size]
     ]
+
+
+def metric_batches(samples: Samples, options: LearnOptions, plan: Plan) -> list[Batch]:
+    """The same on every worker."""
+    count = min(math.ceil(METRIC_TOKENS / samples.seq_len), pool_steps(options, samples) * options.batch_size)
+    return [samples.batch(i, min(plan.micro_batch, count - i)) for i in range(0, count, plan.micro_batch)]
 
 
 def training_order(kept: int, each: int, steps: int, seed: int) -> Iterator[int]:

@@ -1,26 +1,33 @@
 """The walk over a model's blocks. A local call and every Ray worker take this same one."""
 
 import logging
-import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
 from maskllm.config.learn import LearnOptions
 from maskllm.config.prune import METHODS
-from maskllm.data import Splits
-from maskllm.learning.blockwise import text as texts
+from maskllm.data import Batch, Splits
+from maskllm.evaluation.rounding import export_rounding, rounded
 from maskllm.learning.blockwise.chain import require_chain
-from maskllm.learning.blockwise.error import METRIC_TOKENS, error_metrics
+from maskllm.learning.blockwise.error import error_metrics
 from maskllm.learning.blockwise.experts import choices_made, experts_in, rerouted
 from maskllm.learning.blockwise.held_out import HeldOutText
 from maskllm.learning.blockwise.journal import BlockEvent, Journal
 from maskllm.learning.blockwise.lessons import Lessons
 from maskllm.learning.blockwise.sparse_block import SparseBlock, Version
+from maskllm.learning.blockwise.text import (
+    BlockText,
+    Storage,
+    metric_batches,
+    training_batches,
+    validation_batches,
+)
 from maskllm.learning.parallel.ranks import Group, Ranks
 from maskllm.learning.plan import Plan, learned_pattern
 from maskllm.learning.prior import Prior
@@ -30,7 +37,7 @@ from maskllm.model import host
 from maskllm.model.layers import Layer, decoder_blocks
 from maskllm.model.loading import pick_device
 from maskllm.model.replay import Workspace
-from maskllm.packed.choice import packable_layers
+from maskllm.packed.choice import choose
 
 log = logging.getLogger(__name__)
 
@@ -55,57 +62,24 @@ class BlockWalk:
         self.ranks = Ranks(world=everyone, data=everyone, host=workers)
         self.workspace = Workspace.of(layers[0].weight.dtype, pick_device(options), plan.dtype)
         self.pruned_blocks = sorted({layer.block for layer in layers})
-        self.packed = {layer.name for layer in packable_layers(model, layers)}
+        self.formats = choose(model, layers, options)
         require_chain(model.eval().requires_grad_(False), layers, splits.train.batch(0, 1))
-        train = texts.training_batches(splits.train, options, plan, workers)
-        held_out = texts.validation_batches(splits.validation, options, plan, workers)
-        windows = math.ceil(METRIC_TOKENS / splits.train.seq_len)
-        windows = min(windows, texts.pool_steps(options, splits.train) * options.batch_size)
-        size, blocks = plan.micro_batch, len(decoder_blocks(model))
-        sample = [splits.train.batch(i, min(size, windows - i)) for i in range(0, windows, size)]
+        train = training_batches(splits.train, options, plan, workers)
+        held_out = validation_batches(splits.validation, options, plan, workers)
+        sample, blocks = metric_batches(splits.train, options, plan), len(decoder_blocks(model))
         self.metrics = error_metrics(model, sample, self._storage(blocks * sample), layers[0].block)
         storage = self._storage(2 * train + 3 * held_out)
-        self.text = texts.BlockText(model, train, storage)
+        self.text = BlockText(model, train, storage)
         self.held_out = HeldOutText(model, held_out, storage, workers)
         self.learned = self._empty_result()
 
     def learn(self) -> bool:
         """Take the blocks in turn. False if it was asked to stop, and so lost only the block at hand."""
-        text, held_out = self.text, self.held_out
-        for index, block in self._visits():
-            for_text = index < self.pruned_blocks[-1]
-            if block is None:
-                for replay in (held_out.dense, held_out.prior, held_out.sparse):
-                    replay.advance(index)
-                for replay in (text.dense, text.sparse) if for_text else ():
-                    replay.advance(index)
-                continue
-            with block.dense():
-                text.dense.advance(index, block.forward)
-                with choices_made(block.module) as dense_choices:
-                    held_out.dense.advance(index)
-            block.hold(version := block.version_of(self.prior))
-            held_out.prior.advance(index)
-            version, done, event = self.journal.restore(block, version)
-            if is_new := done < self.options.steps:
-                if not (taught := self._teach(block, version, done)):
-                    return False
-                version, event = taught
-            assert event
-            block.hold(version)
-            if for_text:
-                text.sparse.advance(index, block.forward)
-            with choices_made(block.module) as choices:
-                held_out.sparse.advance(index)
-            if event.rare_experts is not None:
-                event = replace(
-                    event, rerouted=held_out.share(*rerouted(dense_choices, choices, held_out.counted))
-                )
-            self._keep(block, version)
-            if self.journal.end(block, version, event, is_new) and for_text:
+        for index in range(len(decoder_blocks(self.model))):
+            if index not in self.pruned_blocks:
+                self._pass(index)
+            elif not self._take(index):
                 return False
-            del block, version  # or two blocks would be on the device
-            taught = None
         return True
 
     def result(self) -> Learned | None:
@@ -119,11 +93,8 @@ class BlockWalk:
             notes = ["The learned blocks did not beat the prior on validation, so the result is the prior."]
             notes[0] += " Use more --steps or more text, or lower learning rates."
             self.learned = self._empty_result()
-            for _, block in self._visits():
-                if block:
-                    block.hold(version := block.version_of(self.prior))
-                    self._keep(block, version)
-                    del block, version
+            for index in self.pruned_blocks:
+                self._keep_prior(index)
         if self.ranks.host.rank > 0:
             return None
         for note in notes:
@@ -142,8 +113,45 @@ class BlockWalk:
             notes=notes,
         )
 
-    def _teach(self, block: SparseBlock, start: Version, done: int) -> tuple[Version, BlockEvent] | None:
-        """The better of `start` and what is learned from it."""
+    def _pass(self, index: int) -> None:
+        """A block that stays dense. A packed export rounds it all the same."""
+        texts = [self.held_out, *[self.text] * (index < self.pruned_blocks[-1])]
+        own = self.formats._replace(sparse=[], dense=[x for x in self.formats.dense if x.block == index])
+        with self._on_device(index):
+            for text in texts:
+                text.dense.advance(index)
+            with rounded(*export_rounding(own)) if own.dense else nullcontext():
+                for replay in (self.held_out.prior, *(text.sparse for text in texts)):
+                    replay.advance(index)
+
+    def _take(self, index: int) -> bool:
+        """Learn a block, unless its checkpoint is whole, and say whether to go on."""
+        text, held_out, is_last = self.text, self.held_out, index == self.pruned_blocks[-1]
+        with self._sparse_block(index) as block:
+            with block.dense():
+                text.dense.advance(index, block.forward)
+                with choices_made(block.module) as dense_choices:
+                    held_out.dense.advance(index)
+            block.hold(version := block.version_of(self.prior))
+            held_out.prior.advance(index)
+            version, done, event = self.journal.restore(block, version)
+            if is_new := done < self.options.steps:
+                version, event = self._teach(block, version, done)
+            if not event:
+                return False
+            block.hold(version)
+            if not is_last:
+                text.sparse.advance(index, block.forward)
+            with choices_made(block.module) as choices:
+                held_out.sparse.advance(index)
+            if experts_in(block.module):
+                share = held_out.share(*rerouted(dense_choices, choices, held_out.counted))
+                event = replace(event, rerouted=share)
+            self._keep(block, version)
+            return not self.journal.end(block, version, event, is_new) or is_last
+
+    def _teach(self, block: SparseBlock, start: Version, done: int) -> tuple[Version, BlockEvent | None]:
+        """The better of `start` and what is learned from it. There is no event if it was asked to stop."""
         options, journal = self.options, self.journal
         metric = self.metrics[block.index].to(self.workspace.device)
         with block.dense():
@@ -155,23 +163,31 @@ class BlockWalk:
         is_learned = bool(done) or self.prior.mask.method not in METHODS
         for _ in lessons.steps(options.steps - done, start, before, firm, is_learned):
             if journal.after_step():
-                return None
+                return start, None
         block.hold(learned := lessons.result(self.workspace.stored))
         after = self.held_out.error(block.index, metric)
         rare = sum(len(each.rare) for each in lessons.rehearsals) if experts_in(block.module) else None
         event = journal.event(start_error=before, error=min(before, after), rare_experts=rare)
         return learned if after < before else start, event
 
-    def _visits(self) -> Iterator[tuple[int, SparseBlock | None]]:
-        """Each block, while it is on the device. None stands for one that stays dense."""
-        blocks = decoder_blocks(self.model)
-        for index, block in enumerate(blocks):
-            for coming in blocks[index + 1 : index + 2]:
-                host.read_ahead(coming)
-            own = [layer for layer in self.layers if layer.block == index]
-            with self.workspace.scratch_copy(block), ExitStack() as undo:
-                how = self.packed, self.options, self.plan, self.ranks, undo
-                yield index, SparseBlock(block, own, *how) if own else None
+    @contextmanager
+    def _on_device(self, index: int) -> Iterator[nn.Module]:
+        block, *later = decoder_blocks(self.model)[index:]
+        for coming in later[:1]:
+            host.read_ahead(coming)
+        with self.workspace.scratch_copy(block):
+            yield block
+
+    @contextmanager
+    def _sparse_block(self, index: int) -> Iterator[SparseBlock]:
+        own = [layer for layer in self.layers if layer.block == index]
+        with self._on_device(index) as block, ExitStack() as undo:
+            yield SparseBlock(block, own, self.formats, self.options, self.plan, self.ranks, undo)
+
+    def _keep_prior(self, index: int) -> None:
+        with self._sparse_block(index) as block:
+            block.hold(version := block.version_of(self.prior))
+            self._keep(block, version)
 
     def _keep(self, block: SparseBlock, version: Version) -> None:
         stored = self.workspace.stored
@@ -182,9 +198,9 @@ class BlockWalk:
         name = self.options.model or self.model.name_or_path
         return Prior(Mask(learned_pattern(self.options), "learned", name))
 
-    def _storage(self, batches: Sequence[Any]) -> texts.Storage:
+    def _storage(self, batches: Sequence[Batch]) -> Storage:
         tokens = sum(batch.labels.numel() for batch in batches)
-        return texts.Storage(self.model, self.workspace, self.plan, tokens)
+        return Storage(self.model, self.workspace, self.plan, tokens)
 
 
 def _notes(history: Sequence[BlockEvent]) -> list[str]:

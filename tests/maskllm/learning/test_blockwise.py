@@ -8,6 +8,7 @@ import torch
 from maskllm.config.learn import LearnOptions
 from maskllm.data import IGNORED, Batch, Splits, token_samples
 from maskllm.errors import UserError
+from maskllm.evaluation.rounding import export_rounding, rounded
 from maskllm.io.storage import Location
 from maskllm.learning import Interrupted, apply_with_weights, learn, make_prior
 from maskllm.learning.blockwise import error, experts
@@ -17,7 +18,8 @@ from maskllm.model import host
 from maskllm.model.activations import HostActivations
 from maskllm.model.layers import decoder_blocks
 from maskllm.model.replay import Workspace
-from maskllm.model.weight_format import round_activations, weight_format
+from maskllm.model.weight_format import weight_format
+from maskllm.packed.choice import choose
 from support.architectures import tiny_architecture
 from support.learning import english_splits, magnitude_prior, trained_model
 from support.mixtures import KNOWN, trained_mixture
@@ -72,16 +74,19 @@ def test_it_beats_its_prior_by_the_loss_that_it_reports_and_leaves_the_model_alo
     assert not any(x.requires_grad or x.grad is not None for x in model.parameters())
 
 
-@pytest.mark.parametrize(("format", "update_weights"), [("packed-int4", True), ("packed-fp8-dynamic", False)])
-def test_it_validates_the_very_weights_that_a_format_exports(format, update_weights):
-    model, rounding = trained_model(400), weight_format(format)
-    result = by_blocks(model, format=format, update_weights=update_weights, prior=magnitude_prior(model))
+@pytest.mark.parametrize(
+    ("format", "update_weights", "keep_dense"),
+    [("packed-int4", True, ("layers.0", "o_proj")), ("packed-fp8-dynamic", False, ())],
+)
+def test_it_validates_the_very_weights_that_a_format_exports(format, update_weights, keep_dense):
+    model = trained_model(400)
+    prior = magnitude_prior(model, keep_dense=keep_dense)
+    result = by_blocks(model, prior, format=format, update_weights=update_weights)
     exported = sparse(model, result)
-    for layer in result.mask.layers(exported):
-        assert torch.equal(rounding.round(layer.weight), layer.weight)
-        if rounding.rounds_activations:
-            layer.module.register_forward_pre_hook(lambda _, inputs: round_activations(inputs[0]))
-    assert result.best_step and result.best_loss == pytest.approx(loss_of(exported), abs=1e-4)
+    layers = result.mask.layers(exported)
+    assert all(torch.equal(weight_format(format).round(layer.weight), layer.weight) for layer in layers)
+    with rounded(*export_rounding(choose(exported, layers, LearnOptions(format=format)))):
+        assert result.best_step and result.best_loss == pytest.approx(loss_of(exported), abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bloom", "gemma2"])
