@@ -48,6 +48,10 @@ class Layer:
         """View a tensor of the parameter's shape as [..., out, in]. It is its own inverse."""
         return tensor.mT if self.transposed else tensor
 
+    def matrices(self, tensor: Tensor) -> Tensor:
+        """View a tensor of the parameter's shape as [experts, out, in]. A plain matrix is one expert."""
+        return self.inputs_last(tensor if tensor.ndim == 3 else tensor[None])
+
 
 @dataclass(frozen=True)
 class Selection:

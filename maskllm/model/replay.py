@@ -16,12 +16,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from maskllm.data import Batch
+from maskllm.data import Batch, Samples
 from maskllm.errors import UserError
+from maskllm.io.progress import progress_bar
 from maskllm.model.activations import Activations
 from maskllm.model.attributes import holding
 from maskllm.model.layers import StopForward, decoder_blocks
 from maskllm.model.precision import converted, is_slow
+
+BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 
 
 @dataclass
@@ -148,6 +151,17 @@ class Replay:
         hook = model.register_forward_pre_hook(lambda *_: now.append(next(waiting)))
         with hook, self.skipping_blocks(lambda _: now[0]):
             yield
+
+
+def first_batches(samples: Samples, windows: int, size: int) -> list[Batch]:
+    count = min(windows, len(samples))
+    return [samples.batch(start, min(size, count - start)) for start in range(0, count, size)]
+
+
+def calibration_replay(model: nn.Module, samples: Samples, windows: int, workspace: Workspace) -> Replay:
+    size = max(1, BATCH_TOKENS[workspace.device.type] // samples.seq_len)
+    batches = progress_bar(first_batches(samples, windows, size), desc="embedding", unit="batch")
+    return Replay(model.eval(), batches, workspace)
 
 
 def outputs_of(returned: Any) -> tuple[Any, ...]:

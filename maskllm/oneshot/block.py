@@ -26,11 +26,6 @@ class Solution:
     weight: Tensor  # pruned and, by SparseGPT, updated
     remarks: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # -> experts concerned
 
-    def matrices(self, tensor: Tensor) -> Tensor:
-        """A view as [experts, out, in]; a plain matrix is one expert."""
-        view = self.layer.inputs_last(tensor)
-        return view if view.ndim == 3 else view[None]
-
     def notes(self) -> list[str]:
         notes = []
         for remark, experts in self.remarks.items():
@@ -46,7 +41,7 @@ def solve_block(
     readers: dict[Moments | None, list[tuple[Solution, int]]] = defaultdict(list)
     for solution in solutions:
         workspace.require_finite(solution.layer.name, solution.weight)
-        for expert in range(len(solution.matrices(solution.weight))):
+        for expert in range(len(solution.layer.matrices(solution.weight))):
             readers[moments.get((solution.layer.name, expert))].append((solution, expert))
     for seen, matrices in readers.items():
         if seen:
@@ -77,11 +72,11 @@ def _solve_matrices(
         remark = "saw no token, so pruned by magnitude"
 
     for solution, expert in matrices:
-        stored = solution.matrices(solution.weight)[expert]
+        stored = solution.layer.matrices(solution.weight)[expert]
         weight = stored.float().contiguous()
         keep = sparsegpt(weight, factor, target) if factor else _largest(weight, seen, target)
         stored.copy_(weight.masked_fill(~keep, 0))
-        solution.matrices(solution.keep)[expert].copy_(keep)
+        solution.layer.matrices(solution.keep)[expert].copy_(keep)
         if remark:
             solution.remarks[remark].append(expert)
 

@@ -15,7 +15,7 @@ from maskllm.masks import Mask
 from maskllm.model import host
 from maskllm.model.layers import Layer, Selection, decoder_blocks, select_layers
 from maskllm.model.patterns import parse_pattern
-from maskllm.model.replay import Replay, Workspace
+from maskllm.model.replay import Workspace, calibration_replay
 from maskllm.oneshot.block import Solution, solve_block
 from maskllm.oneshot.statistics import collect
 
@@ -105,10 +105,7 @@ def solve_layers(
     replay = None
     if needs_data(options.method):
         assert samples is not None  # callers refuse a method without text before they load the model
-        count = min(options.calibration_samples, len(samples))
-        size = max(1, BATCH_TOKENS[device.type] // samples.seq_len)
-        starts = progress_bar(range(0, count, size), desc="embedding", unit="batch")
-        replay = Replay(model.eval(), (samples.batch(i, min(size, count - i)) for i in starts), workspace)
+        replay = calibration_replay(model, samples, options.calibration_samples, workspace)
     blocks = decoder_blocks(model)[: layers[-1].block + 1]
     for index, block in enumerate(progress_bar(blocks, desc=options.method, unit="block")):
         own = [layer for layer in layers if layer.block == index]

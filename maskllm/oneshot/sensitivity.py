@@ -2,7 +2,6 @@
 
 import csv
 import math
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from maskllm.masks import Mask
 from maskllm.model import layer_names
 from maskllm.model.layers import Layer
 from maskllm.model.patterns import parse_pattern
-from maskllm.model.placement import fits
+from maskllm.model.placement import fits, placed
 from maskllm.model.precision import fast_dtype
 
 TABLE_FILE, PLOT_FILE, LIST_FILE = "sensitivity.csv", "sensitivity.png", "keep-dense.txt"
@@ -105,17 +104,13 @@ def layer_costs(
         notes += solution.notes()
 
     costs = []
-    with ExitStack() as undo:
-        undo.callback(torch.nn.Module.to, model, model.device)
-        undo.enter_context(fast_dtype(torch.nn.Module.to(model, device)))
+    with placed(model, device), fast_dtype(model):
         dense = perplexity(model, splits.validation, options.score_windows)
         for layer in progress_bar(layers, desc="sensitivity", unit="layer"):
             original = layer.weight.data
             layer.weight.data = original.masked_fill(~mask[layer.name].to(device), 0)
-            try:
-                score = perplexity(model, splits.validation, options.score_windows).perplexity
-            finally:
-                layer.weight.data = original
+            score = perplexity(model, splits.validation, options.score_windows).perplexity
+            layer.weight.data = original
             increase = score / dense.perplexity - 1
             kind = layer.name.partition(f".{layer.block}.")[2].removesuffix(".weight")
             costs.append(Cost(layer.name, layer.block, kind, original.numel(), score, increase))

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from maskllm.data import Samples
 from maskllm.model.layers import Layer, StopForward, decoder_blocks
-from maskllm.model.replay import NotAChain, Replay, Workspace
+from maskllm.model.replay import NotAChain, Replay, Workspace, first_batches
 
 Key = tuple[str, int]  # a layer's name, and an expert's number (0 for a plain matrix)
 STRIPS = 8
@@ -57,9 +57,8 @@ def input_sizes(
 ) -> dict[str, Tensor]:
     """By weight name, norms [in] or [experts, in] on the CPU; none if the blocks cannot be run one by one."""
     workspace, sizes = Workspace.of(layers[0].weight.dtype, device, dtype), dict[str, Tensor]()
-    batches = (samples.batch(index, 1) for index in range(min(WINDOWS, len(samples))))
     try:
-        replay = Replay(model.eval(), batches, workspace)
+        replay = Replay(model.eval(), first_batches(samples, WINDOWS, 1), workspace)
     except NotAChain:
         return {}
     for index, block in enumerate(decoder_blocks(model)[: layers[-1].block + 1]):

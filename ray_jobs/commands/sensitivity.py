@@ -4,7 +4,6 @@ import logging
 import shlex
 from contextlib import nullcontext
 from dataclasses import asdict
-from itertools import count
 
 from maskllm import oneshot
 from maskllm.config import Config
@@ -17,6 +16,7 @@ from maskllm.model import loading
 from maskllm.model.checks import fit_splits
 from maskllm.model.patterns import parse_pattern
 from maskllm.oneshot import sensitivity
+from maskllm.pipeline.results import Results
 from ray_jobs.cluster.dispatch import dispatch
 from ray_jobs.commands import Result
 
@@ -65,7 +65,7 @@ def _keep_earlier(out: Location, new: Location) -> None:
     """The list is made to be edited, so a result that differs from the new one is kept beside it."""
     earlier = {x.name: (out / x.name).read_bytes() for x in new.children() if (out / x.name).exists()}
     if any(content != (new / name).read_bytes() for name, content in earlier.items()):
-        place = next(f"earlier/{n}" for n in count(1) if not (out / f"earlier/{n}").exists())
+        place = Results(out).free_place("ranking")
         for name, content in earlier.items():
             (new / place / name).write_bytes(content)
         log.info("The earlier result, with any edits of yours, is kept in %s.", out / place)

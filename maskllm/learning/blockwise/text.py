@@ -13,7 +13,7 @@ from maskllm.io.progress import progress_bar
 from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.plan import Plan
 from maskllm.model.activations import Activations, HostActivations
-from maskllm.model.replay import Replay, Workspace
+from maskllm.model.replay import Replay, Workspace, first_batches
 
 METRIC_TOKENS = 16_384  # that show which errors of a block matter
 
@@ -58,16 +58,13 @@ def training_batches(samples: Samples, options: LearnOptions, plan: Plan, worker
 
 
 def validation_batches(samples: Samples, options: LearnOptions, plan: Plan, workers: Group) -> list[Batch]:
-    count, size = min(len(samples), options.eval_windows), plan.micro_batch
-    return [
-        samples.batch(i, min(size, count - i)) for i in range(0, count, size)[workers.rank :: workers.size]
-    ]
+    return first_batches(samples, options.eval_windows, plan.micro_batch)[workers.rank :: workers.size]
 
 
 def metric_batches(samples: Samples, options: LearnOptions, plan: Plan) -> list[Batch]:
     """The same on every worker."""
     count = min(math.ceil(METRIC_TOKENS / samples.seq_len), pool_steps(options, samples) * options.batch_size)
-    return [samples.batch(i, min(plan.micro_batch, count - i)) for i in range(0, count, plan.micro_batch)]
+    return first_batches(samples, count, plan.micro_batch)
 
 
 def training_order(kept: int, each: int, steps: int, seed: int) -> Iterator[int]:

@@ -119,7 +119,7 @@ class FlatWeights:
     def norm_shares(self) -> Tensor:
         """For each owned tile, 1 or 0: a weight that tensor parallelism left whole counts once in a norm."""
         counted = [not piece.shard.whole or self.ranks.tensor.rank == 0 for piece in self.layout.pieces]
-        return self.layout.per_tile(counted).to(self.frozen.device)
+        return self.layout.tile_table([[share, 0] for share in counted], 2)[:, 0].to(self.frozen.device)
 
     def groups_of(self, piece: Piece, whole: Tensor) -> Tensor:
         """A piece's groups of a tensor that has the shape of the whole weight."""

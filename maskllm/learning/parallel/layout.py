@@ -95,13 +95,6 @@ class Layout:
         stops = [*(piece.at for piece in self.pieces), self.owned.stop - self.owned.start]
         return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
 
-    def per_tile(self, values: Sequence[float]) -> Tensor:
-        """One value for each owned piece, spread over its tiles. Tiles of pure padding get 0."""
-        spread = torch.zeros((self.owned.stop - self.owned.start) // TILE)
-        for piece, value in zip(self.pieces, values, strict=True):
-            spread[_tiles_of(piece)] = value
-        return spread
-
     def tiles(self) -> Tensor:
         """The owned tiles, as `noise.group_indices` reads them."""
         rows = []
@@ -117,11 +110,7 @@ class Layout:
         """Each owned piece's row, for each of its tiles. Column 1, its first group, advances by the tile."""
         table = torch.ones((self.owned.stop - self.owned.start) // TILE, width, dtype=torch.int32)
         for piece, row in zip(self.pieces, rows, strict=True):
-            part = table[_tiles_of(piece)]
+            part = table[piece.at // TILE : math.ceil(piece.span.stop / TILE)]
             part[:] = torch.tensor(row)
             part[:, 1] += torch.arange(len(part), dtype=torch.int32) * TILE
         return table
-
-
-def _tiles_of(piece: Piece) -> slice:
-    return slice(piece.at // TILE, math.ceil((piece.at + piece.count) / TILE))

@@ -135,4 +135,4 @@ def test_sensitivity_keeps_a_list_that_the_user_has_edited(tiny_llama, text_file
     listed.write_text("down_proj\n")
     run_json(*arguments)
     assert listed.read_text() == first
-    assert (tmp_path / "earlier/1/keep-dense.txt").read_text() == "down_proj\n"
+    assert (tmp_path / "earlier/ranking/keep-dense.txt").read_text() == "down_proj\n"
