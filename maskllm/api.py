@@ -144,7 +144,8 @@ def export(
     out: PathLike,
     *,
     format: str = "hf",
+    dense_layers: str | None = None,
 ) -> None:
     """Write the folder `out`. "hf" masks `model` in place, "packed" packs it, "npz" writes the mask."""
     with naming_arguments():
-        export_loaded(model, tokenizer, mask, Location(out), format)
+        export_loaded(model, tokenizer, mask, Location(out), format, dense_layers)
