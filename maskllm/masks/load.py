@@ -22,6 +22,7 @@ from maskllm.masks.layer_mask import LayerMask, infer_pattern
 from maskllm.masks.mask import Mask
 from maskllm.masks.mask_file import read_mask_file, reading
 from maskllm.model.layers import bare_name, prunable_layers
+from maskllm.model.patterns import Pattern
 from maskllm.model.placement import set_weight
 
 MASK_FILE, WEIGHTS_FILE = "mask.safetensors", "weights.safetensors"
@@ -102,9 +103,11 @@ def zeros_of_model(model: torch.nn.Module, name: str) -> Mask:
     mask = Mask(None, "taken from a sparse model", name)
     if origin := ExportManifest.find(Path(getattr(model, "name_or_path", "") or name)):
         mask = Mask(None, origin.method, origin.model, origin.weights_changed)
+    # A dense layer that an export has rounded to int4 has many zeros, but not in its pattern.
+    pattern = Pattern.parse(origin.pattern) if origin and origin.pattern and origin.weights_changed else None
     for layer in prunable_layers(model):
         keep = nonzero_if_pruned(layer.weight)
-        if not keep.all():
+        if not keep.all() and (not pattern or pattern.holds(layer.inputs_last(keep))):
             mask.entries[layer.name] = LayerMask.of(keep, layer.transposed, layer.weight)
     mask.pattern = infer_pattern(mask.entries.values()) if mask.entries else None
     return mask
