@@ -21,9 +21,11 @@ _STYLE = {
 }
 
 
-def line_chart(history: Sequence[Mapping[str, Any]], key: str, unit: str, scale: float = 1) -> str | None:
+def line_chart(
+    history: Sequence[Mapping[str, Any]], key: str, unit: str, scale: float = 1, over: str = "step"
+) -> str | None:
     """The curve of `key` over the steps; None where no event has a finite value for it."""
-    series = [(e["step"], e[key]) for e in history if e.get(key) is not None and math.isfinite(e[key])]
+    series = [(e[over], e[key]) for e in history if e.get(key) is not None and math.isfinite(e[key])]
     if not series:
         return None
     # Means of neighbouring steps, so that the page of a long run stays small.
@@ -36,7 +38,7 @@ def line_chart(history: Sequence[Mapping[str, Any]], key: str, unit: str, scale:
         axes.plot(steps, values, color=ACCENT, marker="." if len(steps) <= 25 else "", gid="curve")
         axes.locator_params("x", integer=True, nbins=5)
 
-    return _svg(draw, "Step", unit)
+    return _svg(draw, over.title(), unit)
 
 
 def scatter(points: Sequence[tuple[str, float, float, bool]], across: str, up: str) -> str | None:

@@ -70,7 +70,6 @@ def _render(template: str, **values: Any) -> str:
 
 
 def _page(report: RunReport) -> str:
-    training = [event for event in report.history if event["step"] > 0]  # step 0 only validates the prior
     return _render(
         "page.html",
         run=report,
@@ -79,13 +78,24 @@ def _page(report: RunReport) -> str:
         speeds=speeds,
         check_columns=CHECK_COLUMNS,
         with_more_tokens=with_more_tokens,
-        curves={
-            "Training loss": charts.line_chart(training, "loss", "Nats a token"),
-            "Validation loss": charts.line_chart(report.history, "validation_loss", "Nats a token"),
-            "Patterns changed from the prior": charts.line_chart(training, "changed", "% of groups", 100),
-        },
+        curves=_curves(report),
         layers=charts.layer_map(report.moved),
     )
+
+
+def _curves(report: RunReport) -> dict[str, str | None]:
+    training = [event for event in report.history if event["step"] > 0]  # step 0 only validates the prior
+    chart = partial(charts.line_chart, training, over="block" if report.recipe == "blockwise" else "step")
+    changed = {"Patterns changed from the prior": chart("changed", "% of groups", 100)}
+    if report.recipe == "blockwise":
+        return {
+            "Error of each block's output, on validation": chart("error", "Relative squared error"),
+            "Choices of experts that differ from dense": chart("rerouted", "% of choices", 100),
+        } | changed
+    return {
+        "Training loss": chart("loss", "Nats a token"),
+        "Validation loss": charts.line_chart(report.history, "validation_loss", "Nats a token"),
+    } | changed
 
 
 def _plots(report: RunReport) -> dict[str, str | None]:
