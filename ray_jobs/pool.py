@@ -88,4 +88,4 @@ def _mapped(actor: type, items: Sequence[int], actors: int, each: dict[str, Any]
             **each,
         )
     for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        yield from block["result"].to_pylist()
+        yield from (cell.as_py() for cell in block["result"])

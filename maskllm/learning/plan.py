@@ -169,7 +169,7 @@ def make_plan(
         return plan
     nearest = min(plans(options, seq_len), key=lambda plan: plan.memory - plan.usable(total))
     larger = math.ceil((nearest.memory - nearest.usable(0)) / USABLE / GIB)
-    working = (text for text, *trial in remedies(options, seq_len) if fitting(*trial))
+    working = (text for text, trial, window in remedies(options, seq_len) if fitting(trial, window))
     fixes = [next(working, f"use GPUs of {larger} GiB or more")]
     if (blockwise := by_blocks(options)) and fitting(blockwise, seq_len):
         fixes.append("use --recipe blockwise")

@@ -88,7 +88,7 @@ def _in_file(tensor: Tensor) -> Tensor:
                 mapped = torch.from_file(name, shared=True, size=tensor.numel(), dtype=tensor.dtype)
             finally:
                 os.unlink(name)
-            file.write(content)  # through the map, a full disk would end the process
+            file.write(content.data)  # through the map, a full disk would end the process
     except OSError as error:
         raise DiskFull(
             f"Weights that do not fit in memory wait in {folder}, which cannot be written: {error.strerror}. "
