@@ -7,7 +7,7 @@ from typing import Any
 
 from maskllm.learning.loss import chunk_tokens
 from maskllm.learning.parallel.engine import BUCKET
-from maskllm.learning.recipes import Recipe
+from maskllm.learning.recipes import FEWEST_REFRESHES, LONGEST_REPLY, OWN_WINDOWS, TOKENS_AT_ONCE, Recipe
 from maskllm.model.layers import Layer, decoder_blocks
 from maskllm.model.patterns import Pattern
 
@@ -15,6 +15,7 @@ GIB = 1 << 30
 # The rate of a compiled step of Llama-2-7B's shapes on an H100, by the count in `Shape.flops_per_token`.
 H100_FLOPS = 555e12
 H100_BYTES = 2.5e12  # a second, of its memory
+BLOCK_SECONDS = 150e-6  # of the small kernels of a block that writes one token
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,18 @@ class Shape:
         distill, trained_head = recipe.loss == "distill", bool(recipe.embedding_learning_rate)
         blocks, head = self.forward_flops(seq_len), 2 * self.hidden * self.vocabulary
         return blocks * (3 + distill + recompute / self.blocks) + head * (2 + distill + trained_head)
+
+    def sampling_seconds(
+        self, recipe: Recipe, steps: int, step_tokens: int, seq_len: int, replicas: int
+    ) -> float:
+        """For the last phase's own replies, if they are half as long as they may be."""
+        length = int(recipe.own_replies * steps)
+        tokens = length * step_tokens * OWN_WINDOWS
+        refreshes = min(length, max(FEWEST_REFRESHES, math.ceil(tokens / TOKENS_AT_ONCE)))
+        weights = self.pruned + self.dense_in_blocks + self.hidden * self.vocabulary
+        token = 2 * weights / H100_BYTES + self.blocks * BLOCK_SECONDS
+        writing = refreshes * min(LONGEST_REPLY, seq_len) / 2 * token * replicas
+        return writing + tokens * self.forward_flops(seq_len) / H100_FLOPS
 
     def memory(
         self,

@@ -219,6 +219,7 @@ def _plans(
             memory += shape.pruned * state / options.workers + buffers
             seconds = steps * options.batch_size * seq_len * shape.flops_per_token(seq_len, recompute, recipe)
             seconds /= H100_FLOPS
+            seconds += shape.sampling_seconds(recipe, steps, options.batch_size * seq_len, seq_len, replicas)
         yield Plan(
             recipe=recipe,
             workers=options.workers,

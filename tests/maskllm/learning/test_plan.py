@@ -2,12 +2,16 @@ import pytest
 import torch
 import transformers
 
+from maskllm.config import Config
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
 from maskllm.learning import check_run, import_deepspeed
 from maskllm.learning.auto import fitting_recipe
 from maskllm.learning.costs import GIB
 from maskllm.learning.parallel import splitting
+from maskllm.pipeline import sequence
+from maskllm.pipeline.executor import InProcess
+from maskllm.pipeline.spec import resolve
 from support.architectures import tiny_config
 from support.cli import run_cli, run_json
 from support.learning import english_splits, start_trainer
@@ -113,6 +117,24 @@ def test_a_dense_layer_that_the_format_rounds_is_held_twice():
     options = {"format": "packed-fp8", "keep_dense": ("self_attn",), "micro_batch": 1, "recompute": 0}
     rounded, kept = (plan(LLAMA_2_7B, 80, dense_layers=how, **options).memory for how in ("fp8", "keep"))
     assert rounded - kept == 32 * 4 * 4096 * 4096 * 2
+
+
+def test_own_replies_take_time_and_only_the_memory_that_is_free():
+    none, usual, more = (plan(LLAMA_3_1B, 80, recipe="task", own_replies=x) for x in (0, None, 1))
+    assert none.memory == more.memory and none.h100_hours < usual.h100_hours < more.h100_hours
+
+
+def test_a_run_that_auto_began_by_blocks_goes_on_so_on_any_gpu(tiny_llama, text_file, tmp_path, monkeypatch):
+    class OnASmallGpu(InProcess):
+        def gpu_bytes(self, config):
+            return GIB
+
+    monkeypatch.setattr("maskllm.learning.auto.SMALLEST_GPU", GIB)
+    settings = {"steps": 1, "seq_len": 16, "eval_windows": 1, "prior": "magnitude", "reply_tokens": 1}
+    config = Config(model=str(tiny_llama), data=(str(text_file),), out=str(tmp_path), **settings)
+    assert resolve("learn", config, InProcess()).recipe.name == "graded"
+    assert sequence.run("learn", config, OnASmallGpu()).recipe == "blockwise"
+    assert resolve("learn", config, InProcess()).recipe.name == "blockwise"
 
 
 def test_a_run_that_cannot_fit_is_told_what_would():
