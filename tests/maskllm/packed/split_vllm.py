@@ -30,9 +30,11 @@ def run_experts(folder, block, whole_experts, x, worker):
     """Load an export, and return what its `block` of experts makes of x."""
     import torch
     from vllm.config import CompilationConfig, ModelConfig, replace, set_current_vllm_config
+    from vllm.distributed import parallel_state
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.model_loader import get_model
 
+    parallel_state._EP = parallel_state.get_tp_group()  # as if the running model had experts too
     parallel = copy.copy(worker.vllm_config.parallel_config)
     parallel.enable_expert_parallel = whole_experts
     settings = {"parallel_config": parallel, "compilation_config": CompilationConfig(), "lora_config": None}
