@@ -77,5 +77,7 @@ class DenseExperts(StackedExperts):
 
 def _with_weights(plain: nn.Module, weights: Sequence[Tensor]) -> nn.Module:
     twin = copy.copy(plain)
-    twin._parameters = {name: nn.Parameter(x) for name, x in zip(EXPERT_WEIGHTS, weights, strict=True)}
+    twin._parameters = {}
+    for name, weight in zip(EXPERT_WEIGHTS, weights, strict=True):
+        twin.register_parameter(name, nn.Parameter(weight))
     return twin

@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from maskllm.errors import UserError
 from maskllm.io.export_manifest import verify_exported_file
 from maskllm.kernels.sparse_linear.packing import check_packed
+from maskllm.model.host import loading_within_memory
 from maskllm.model.layers import bare_name
 from maskllm.model.rounded_inputs import round_inputs
 from maskllm.packed.experts import packed_module
@@ -76,9 +77,10 @@ class PackedQuantizer(HfQuantizer):
             layer.load(*matrices)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        for name, module in list(model.named_modules()):
-            if isinstance(module, PackedLayer):
-                model.set_submodule(name, module.to_dense())
+        names = [name for name, module in model.named_modules() if isinstance(module, PackedLayer)]
+        with loading_within_memory():
+            for name in names:
+                model.set_submodule(name, model.get_submodule(name).to_dense())
         return model
 
     def is_serializable(self) -> bool:

@@ -3,10 +3,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from maskllm.config.export import FormatOptions
 from maskllm.data import token_samples
 from maskllm.exports.error_feedback import DAMPING, Calibration, round_matrix, round_with_feedback
 from maskllm.model.weight_format import FP8, INT4
-from maskllm.packed.choice import LayerFormats
+from maskllm.packed.choice import LayerFormats, choose
 from support.cli import run_json
 from support.models import save_tiny_model, tiny_model
 from support.sparse import random_keep, random_mask
@@ -56,6 +57,19 @@ def test_export_with_text_stays_closer_to_the_sparse_model(family, text_file, to
 
     assert error("fed", "--data", text_file, "--max-tokens", 6000, "--seq-len", 128) < 0.95 * error("nearest")
     assert run_json("inspect", tmp_path / "fed")["format"] == "packed-int4"
+
+
+def test_layers_that_stay_dense_get_error_feedback_in_their_own_format():
+    model = tiny_model(num_hidden_layers=1)
+    (mask := random_mask(model, ["v_proj"])).apply(model)
+    attention, samples = model.model.layers[0].self_attn, token_samples(np.arange(512) % 40, 32, None)
+    x = model.model.layers[0].input_layernorm(model.model.embed_tokens.weight[:40])
+    before = [attention.q_proj.weight.clone(), attention.v_proj.weight.clone()]
+    formats = choose(model, mask.layers(model), FormatOptions(format="packed-fp8", dense_layers="int4"))
+    round_with_feedback(model, formats, mask, Calibration(samples, torch.device("cpu")))
+    for found, weight in zip([attention.q_proj.weight, attention.v_proj.weight], before, strict=True):
+        assert (x @ (found - weight).T).norm() < 0.9 * (x @ (INT4.round(weight) - weight).T).norm()
+        assert torch.equal(INT4.round(found), found) and not found[weight == 0].any()
 
 
 def test_each_expert_is_rounded_on_the_tokens_that_are_routed_to_it():

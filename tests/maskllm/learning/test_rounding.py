@@ -8,6 +8,7 @@ import torch
 from maskllm.config.learn import LearnOptions
 from maskllm.evaluation import perplexity
 from maskllm.learning import apply_with_weights, learn
+from maskllm.learning.identity import as_begun, changes, identity_of
 from maskllm.model.layers import prunable_layers
 from support.learning import (
     english_splits,
@@ -72,3 +73,20 @@ def test_the_result_holds_the_very_values_that_were_validated(settings):
 @pytest.mark.parametrize("format", ["packed-int4", "packed-fp8-dynamic"])
 def test_experts_are_rounded_as_their_export_is(format):
     assert_gradient_is_the_rounded_models(tiny_mixture("mixtral"), format)
+
+
+@pytest.mark.parametrize("dense_layers", ["fp8", "int4", "keep"])
+def test_dense_layers_and_those_fused_with_them_are_rounded_as_their_export_is(dense_layers):
+    kept, dense = ["k_proj", "layers.0.mlp"], ["q_proj", "k_proj", "v_proj", "layers.0.mlp"]
+    settings = {"keep_dense": kept, "dense_layers": dense_layers}
+    assert_gradient_is_the_rounded_models(tiny_mixture("mixtral"), "packed-int4", dense, **settings)
+
+
+def test_a_run_from_before_dense_layers_were_rounded_keeps_them():
+    options = LearnOptions(format="packed-int4")
+    new = identity_of(options, 32, {})
+    old = {name: value for name, value in new.items() if name != "dense_layers"}
+    for stored, format in (new, "fp8"), (old, "keep"):
+        resumed = as_begun(options, stored)
+        assert resumed.dense_format == format and not changes(stored, identity_of(resumed, 32, {}))
+    assert changes(old, new) == ["--dense-layers was keep, now fp8"]

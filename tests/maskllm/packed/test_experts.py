@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,12 @@ from maskllm.evaluation.rounding import export_rounding, rounded
 from maskllm.exports import export_model
 from maskllm.exports.pack import choices_to_score
 from maskllm.model import host
+from maskllm.model.layers import prunable_layers
 from maskllm.packed import unpack_model
 from maskllm.packed.layer import PackedLayer
+from maskllm.report import RunReport, save_report
 from support.cli import run_json
-from support.models import tiny_tokenizer
+from support.models import save_tiny_model, tiny_model, tiny_tokenizer
 from support.packed import plain_twin, tiny_mixture
 from support.sparse import random_mask
 
@@ -76,7 +79,7 @@ def test_the_export_and_the_verdict_compute_what_the_plain_rounded_model_does(ca
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
 def test_an_export_is_inspected_and_goes_back_to_its_familys_own_files(family, tmp_path):
-    *_, twin = exported(tmp_path, family, "packed-int4", ["self_attn"], ["self_attn"], None)
+    *_, twin = exported(tmp_path, family, "packed-int4", ["self_attn"], ["self_attn"], "int4")
     facts = run_json("inspect", tmp_path / "packed")
     assert (facts["pattern"], facts["pruned_layers"], facts["dense_layers"]) == ("2:4", 4, 8)
     run_json("export", "--model", tmp_path / "packed", "--format", "packed", "--out", tmp_path / "wide")
@@ -95,6 +98,8 @@ def test_with_no_room_in_memory_the_same_files_are_written_from_scratch_files(tm
         monkeypatch.setattr("maskllm.exports.pack.AT_ONCE", 5000)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert len({file.read_bytes() for file in tmp_path.glob("*/model.safetensors")}) == 1
+    unpack_model(model)
+    assert all(layer.weight.untyped_storage().filename for layer in prunable_layers(model))
 
 
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
@@ -164,3 +169,15 @@ def test_on_a_gpu_each_layer_runs_its_kernel_and_saves_the_same_tensors(case, tm
     with torch.no_grad():
         model(IDS.cuda())
     torch.testing.assert_close(model.cpu().state_dict(), on_cpu.state_dict(), rtol=0, atol=0)
+
+
+def test_a_runs_pass_does_not_go_to_an_export_that_rounds_more_layers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report = RunReport.load(FIXTURE.with_name("report-v3"))
+    save_report(replace(report, decision=(passed := replace(report.decision, outcome="pass"))), Path("run"))
+    save_tiny_model("dense")
+    random_mask(tiny_model(), ["o_proj"]).save("run/mask.safetensors")
+    for dense in "keep", "fp8":
+        flags = "--format", "packed", "--dense-layers", dense, "--out", dense
+        run_json("export", "--model", "dense", "--mask", "run", *flags)
+        assert (passed.headline in Path(dense, "README.md").read_text()) == (dense == "keep")
