@@ -12,10 +12,9 @@ from torch import Tensor
 from maskllm.data import Samples
 from maskllm.io.progress import progress_bar
 from maskllm.masks import Mask
-from maskllm.model.layers import Layer, decoder_blocks
-from maskllm.model.replay import Replay, Workspace
+from maskllm.model.layers import decoder_blocks
+from maskllm.model.replay import Workspace, calibration_replay
 from maskllm.model.weight_format import INT4_GROUP, WeightFormat
-from maskllm.oneshot.pruning import BATCH_TOKENS
 from maskllm.oneshot.sparsegpt import factorize
 from maskllm.oneshot.statistics import collect
 from maskllm.packed.choice import LayerFormats
@@ -38,9 +37,7 @@ def round_with_feedback(model: Any, choice: LayerFormats, mask: Mask, calibratio
         return
     samples, device = calibration
     workspace = Workspace.of(layers[0].weight.dtype, device)
-    count, size = min(WINDOWS, len(samples)), max(1, BATCH_TOKENS[device.type] // samples.seq_len)
-    batches = (samples.batch(start, min(size, count - start)) for start in range(0, count, size))
-    replay = Replay(model.eval(), batches, workspace)
+    replay = calibration_replay(model, samples, WINDOWS, workspace)
     blocks = decoder_blocks(model)[: max(layer.block for layer in layers) + 1]
     for index, block in enumerate(progress_bar(blocks, desc="Rounding", unit="block")):
         own, readers = [layer for layer in layers if layer.block == index], defaultdict[Any, list[Any]](list)
@@ -52,7 +49,7 @@ def round_with_feedback(model: Any, choice: LayerFormats, mask: Mask, calibratio
                     if layer.name in mask
                     else torch.ones(layer.weight.shape, dtype=torch.bool)
                 )
-                weights, keeps = (_matrices(layer, x) for x in (layer.weight, keep))
+                weights, keeps = (layer.matrices(x).unbind() for x in (layer.weight, keep))
                 for expert, (weight, keep) in enumerate(zip(weights, keeps, strict=True)):
                     if seen := moments.get((layer.name, expert)):
                         readers[seen, formats[layer.name]].append((weight, keep))
@@ -68,11 +65,6 @@ def round_with_feedback(model: Any, choice: LayerFormats, mask: Mask, calibratio
             results = [layer.weight.data for layer in own]
         for layer, result in zip(own, results, strict=True):
             layer.weight.copy_(result)
-
-
-def _matrices(layer: Layer, tensor: Tensor) -> tuple[Tensor, ...]:
-    """A [rows, inputs] view for each of a layer's experts, since each sees other tokens, or its only one."""
-    return layer.inputs_last(tensor).unbind() if tensor.ndim == 3 else (layer.inputs_last(tensor),)
 
 
 def round_matrix(weight: Tensor, keep: Tensor, hessian: Tensor, format: WeightFormat) -> Tensor:

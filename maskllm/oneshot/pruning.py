@@ -19,8 +19,6 @@ from maskllm.model.replay import Workspace, calibration_replay
 from maskllm.oneshot.block import Solution, solve_block
 from maskllm.oneshot.statistics import collect
 
-BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
-
 
 @dataclass(frozen=True)
 class Pruned:
