@@ -13,7 +13,7 @@ from maskllm.model.host import kept
 from maskllm.model.layers import Layer
 from maskllm.model.placement import later_changes
 from maskllm.model.rounded_inputs import round_inputs
-from maskllm.model.weight_format import FP8_LARGEST, WeightFormat
+from maskllm.model.weight_format import FP8_LARGEST
 from maskllm.packed.choice import LayerFormats
 
 INT4_GROUPS = (128, 64, 32)
@@ -38,14 +38,14 @@ def baseline_rounding(name: str, layers: Sequence[Layer]) -> Rounding:
     return Rounding(method, 4 + 16 / group, partial(round_int4, group=group))
 
 
-def packed_rounding(format: WeightFormat) -> Rounding:
-    inputs = format.round_inputs if format.rounds_activations else None
-    return Rounding(format.name, format.bits_per_weight, format.round if format.rounds else None, inputs)
-
-
 def export_rounding(choice: LayerFormats) -> tuple[list[Layer], Rounding]:
     """The layers that a packed export changes, and how. The bits are their mean."""
-    layers, each = choice.sparse + choice.dense, {k: packed_rounding(x) for k, x in choice.formats.items()}
+    layers, each = choice.sparse + choice.dense, {}
+    for name, format in choice.formats.items():
+        inputs = format.round_inputs if format.rounds_activations else None
+        each[name] = Rounding(
+            format.name, format.bits_per_weight, format.round if format.rounds else None, inputs
+        )
     bits = sum(x.weight.numel() * each[x.name].bits_per_weight for x in layers)
     return layers, Rounding(choice.method, bits / sum(x.weight.numel() for x in layers), None, None, each)
 

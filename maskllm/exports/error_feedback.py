@@ -44,11 +44,7 @@ def round_with_feedback(model: Any, choice: LayerFormats, mask: Mask, calibratio
         with workspace.scratch_copy(block):
             moments = collect(replay, index, own, full=True) if own else {}
             for layer in own:
-                keep = (
-                    mask[layer.name]
-                    if layer.name in mask
-                    else torch.ones(layer.weight.shape, dtype=torch.bool)
-                )
+                keep = mask[layer.name] if layer.name in mask else torch.ones_like(layer.weight).bool()
                 weights, keeps = (layer.matrices(x).unbind() for x in (layer.weight, keep))
                 for expert, (weight, keep) in enumerate(zip(weights, keeps, strict=True)):
                     if seen := moments.get((layer.name, expert)):
@@ -57,7 +53,7 @@ def round_with_feedback(model: Any, choice: LayerFormats, mask: Mask, calibratio
                         weight.copy_(formats[layer.name].round(weight))
             for (seen, format), siblings in readers.items():  # q, k and v, say, are rounded as one matrix
                 weights, keeps = zip(*siblings, strict=True)
-                keep = torch.cat(keeps).to(device)
+                keep = torch.cat([part.to(device) for part in keeps])
                 rounded = round_matrix(torch.cat(weights).float(), keep, seen.hessian(), format)
                 for weight, part in zip(weights, rounded.split([len(w) for w in weights]), strict=True):
                     weight.copy_(part)

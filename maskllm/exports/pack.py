@@ -34,10 +34,8 @@ def pack_model(
     Weights go to their nearest value or, with `calibration`, are rounded with error feedback.
     """
     require_packable(model, mask, options)
-    pruned = mask.layers(model)
-    for layer in pruned:
-        layer.weight.data.masked_fill_(~mask[layer.name].to(layer.weight.device), 0)
-    choice = choose(model, pruned, options, lambda format, layer: format.holds(layer.weight))
+    mask.apply(model)
+    choice = choose(model, mask.layers(model), options, lambda format, layer: format.holds(layer.weight))
     if not choice.sparse:
         raise UserError(f"No layer of this model can be packed. {' '.join(choice.notices)} Use --format hf.")
     if calibration:

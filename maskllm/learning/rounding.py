@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,24 +16,17 @@ ROUND_FROM = 0.3  # of the run. Before that the mask is too soft for its roundin
 
 
 class ForwardRounding:
-    """Rounds the layers that an export packs. With a format that keeps every bit, it does nothing."""
+    """Rounds the layers that an export rounds. With a format that keeps every bit, it does nothing."""
 
-    def __init__(self, choice: Any, flat: FlatWeights, *rest: Any) -> None:
-        if isinstance(choice, WeightFormat):
-            sparse = [w.layer for w in flat.weights if w.layer.name in rest[0]]
-            choice = LayerFormats(choice, sparse, None, [], [])
-        compiled = rest[-1]
+    def __init__(self, choice: LayerFormats, flat: FlatWeights, compiled: bool) -> None:
         self.format, self.flat, self._formats, self._dense = choice.format, flat, choice.formats, choice.dense
-        self.weights = [
-            w for w in flat.weights if self.format.rounds and self._formats.get(w.layer.name) == self.format
-        ]
+        sparse = {layer.name for layer in choice.sparse if choice.format.rounds}
+        self.weights = [weight for weight in flat.weights if weight.layer.name in sparse]
         self._quick = {x: torch.compile(x.round, dynamic=True) for x in self._formats.values() if compiled}
         self._inputs: dict[nn.Module, WeightFormat] = {}  # of the modules that round them
         self._copies: list[tuple[nn.Parameter, Tensor]] = []  # rounded, of weights that are not learned
         self._on = ExitStack()
-        self._runs: list[
-            tuple[int, int, int, WeightFormat]
-        ] = []  # of the buffer: first group, end, row width
+        self._runs: list[tuple[int, int, int, WeightFormat]] = []  # first group, end, and a row's width
         self._cut: list[tuple[ModelWeight, Tensor]] = []  # shards whose scales depend on others' columns
         peers = flat.ranks.tensor.exchange([w.shard.width * flat.pattern.group for w in flat.weights])
         for index, (weight, view) in enumerate(zip(flat.weights, flat.views(flat.masked), strict=True)):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from maskllm.config.export import PACKED_FORMATS, FormatOptions
 from maskllm.errors import UserError
 from maskllm.kernels.sparse_linear.packing import COLUMNS_PER_BYTE
-from maskllm.model.layers import FOR_IMAGES, Layer, by_reason, decoder_blocks, prunable_layers
+from maskllm.model.layers import Layer, by_reason, select_layers
 from maskllm.model.weight_format import DENSE_FORMATS, WeightFormat, weight_format
 from maskllm.packed.layer import packable
 from maskllm.packed.spec import EXPERT_FAMILIES, fused_set
@@ -51,12 +51,8 @@ def choose(
     sparse = [layer for layer in pruned if layer.name not in reasons]
     notices, dense = _notices("Stored dense, with zeros", reasons), []
     if dense_format:
-        taken, blocks = {layer.name for layer in sparse}, decoder_blocks(model)
-        others = [
-            x
-            for x in prunable_layers(model)
-            if x.name not in taken and not FOR_IMAGES.search(f"{x.name} {type(blocks[x.block]).__name__}")
-        ]
+        taken = {layer.name for layer in sparse}
+        others = [layer for layer in select_layers(model, None).pruned if layer.name not in taken]
         reasons = _obstacles(model, others, dense_format, fits)
         dense = [layer for layer in others if layer.name not in reasons]
         notices += _notices(f"Not rounded to {dense_format.name}", reasons)
