@@ -14,7 +14,7 @@ from maskllm.evaluation import perplexity
 from maskllm.evaluation.for_run import RunComparison
 from maskllm.evaluation.learned import record_learned
 from maskllm.exports import export_model
-from maskllm.exports.pack import choices_to_score, packed_layers
+from maskllm.exports.pack import choices_to_score
 from maskllm.exports.write import card_for
 from maskllm.learning import Prior, apply_with_weights, make_prior
 from maskllm.learning.prior import layers_to_prune, one_shot_prior, usable_loss
@@ -106,7 +106,7 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
         moved=difference(prior, mask),
         dense_layers=selection.dense,
     )
-    report = with_speeds(report, comparison, model, packed_layers(model, mask))
+    report = with_speeds(report, comparison, model, mask.layers(model))
     with folder.mask.writing_file() as path:
         mask.save(path)
     with folder.model.writing_folder() as path:
