@@ -13,9 +13,8 @@ from maskllm.io.progress import progress_bar
 from maskllm.kernels.sparse_linear.packing import COLUMNS_PER_BYTE, PackedWeight, pack, pack_dense
 from maskllm.masks import Mask
 from maskllm.model.host import kept
-from maskllm.model.layers import Layer
 from maskllm.model.weight_format import DENSE_FP8, WEIGHT_FORMATS, WeightFormat, weight_format
-from maskllm.packed.choice import LayerFormats, choose, packable_layers, require_packable_experts
+from maskllm.packed.choice import LayerFormats, choose, require_packable_experts
 from maskllm.packed.experts import packed_module
 from maskllm.packed.layer import PARTS, packable
 from maskllm.packed.quantizer import PackedConfig
@@ -57,11 +56,6 @@ def require_packable(model: Any, mask: Mask, options: FormatOptions) -> None:
             "Use --format hf."
         )
     require_packable_experts(model, mask.layers(model), options)
-
-
-def packed_layers(model: Any, mask: Mask) -> list[Layer]:
-    """The layers that an export would pack, and so round."""
-    return packable_layers(model, mask.layers(model)) if str(mask.pattern) == "2:4" else []
 
 
 def choices_to_score(model: Any, mask: Mask, options: FormatOptions) -> list[LayerFormats]:

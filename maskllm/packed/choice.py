@@ -59,10 +59,6 @@ def choose(
     return LayerFormats(format, sparse, dense_format, dense, notices)
 
 
-def packable_layers(model: Any, layers: Sequence[Layer]) -> list[Layer]:
-    return choose(model, layers, FormatOptions(format="packed")).sparse
-
-
 def require_packable_experts(model: Any, pruned: Sequence[Layer], options: FormatOptions) -> None:
     """Pruned experts that run dense lose quality and gain nothing, so the user has to ask for that."""
     if options.format not in PACKED_FORMATS or options.dense_layers == "keep":
