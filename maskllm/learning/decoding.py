@@ -19,7 +19,6 @@ from maskllm.model.layers import text_decoder
 
 Noise = Callable[[Tensor, Tensor], Tensor]  # adds to the logits, given how many tokens have been written
 
-PREFILL_TOKENS = 16_384  # in one pass
 _CACHING = "maskllm_caching"
 _LOOK_EVERY = 8  # tokens; seeing whether all rows have ended waits for the GPU
 
@@ -103,9 +102,12 @@ def _stream() -> torch.cuda.Stream:
 
 
 def with_our_cache(
-    decoder: Any, head: Head, ids: Tensor, count: int, stops: Tensor, noise: Noise, graph: bool
+    decoder: Any, head: Head, ids: Tensor, count: int, stops: Tensor, noise: Noise, prefill: int, graph: bool
 ) -> Tensor:
-    """Up to `count` more tokens for each row of `ids`, which is padded on the left with -1."""
+    """Up to `count` more tokens for each row of `ids`, which is padded on the left with -1.
+
+    The prompts are read `prefill` tokens at a time.
+    """
     (rows, width), padding = ids.shape, (ids < 0).sum(1, keepdim=True)
     slots = torch.arange(width + count + -(width + count) % 16, device=ids.device)
     text = F.pad(ids.clamp(min=0), (0, count))
@@ -121,7 +123,7 @@ def with_our_cache(
         text.index_copy_(1, at.input_ids + 1, logits.argmax(-1, keepdim=True))
 
     with _caching(decoder, len(slots)) as attention:
-        for start in range(0, width - 1, size := max(1, PREFILL_TOKENS // rows)):
+        for start in range(0, width - 1, size := max(1, prefill // rows)):
             hidden(slots[: width - 1][start : start + size])
         places = [Batch(place, place) for place in slots[width - 1 : width - 1 + count, None]]
         step = as_cuda_graph(write, places[0], _stream()) if graph else write

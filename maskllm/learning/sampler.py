@@ -20,7 +20,7 @@ from maskllm.model.head import Head
 from maskllm.model.layers import text_decoder
 from maskllm.model.loading import max_positions
 
-MOST_ROWS = 1024
+MOST_ROWS, MOST_PREFILL = 1024, 16_384  # replies in a batch, and tokens in one pass over their prompts
 MOST_GPU_BYTES, CPU_BYTES = 16 << 30, 1 << 29  # for a batch's cache and logits
 STAGES = 32, 128  # the fewest and the most tokens after which the unfinished replies form new batches
 _DRAWS = 1 << 20  # places in the table of noise at which a token's share may start
@@ -58,8 +58,9 @@ class ReplySampler:
         waiting = [n for n, text in enumerate(texts) if len(text) < ends[n]]
         stage = min(max(max((each.limit for each in requests), default=0) // 4, STAGES[0]), STAGES[1])
         if decoding.takes_our_cache(self._decoder, max(ends, default=0), self._device):
+            prefill = min(MOST_PREFILL, room // (64 * self._head.projection.weight.shape[1]))
             graph = self._device.type == "cuda" and self._ranks.tensor.size == 1
-            decode = partial(decoding.with_our_cache, self._decoder, self._head, graph=graph)
+            decode = partial(decoding.with_our_cache, self._decoder, self._head, prefill=prefill, graph=graph)
         else:
             decode = partial(decoding.with_its_own_cache, self._model)
         stop_ids = torch.tensor(stops, dtype=torch.long, device=self._device)

@@ -81,7 +81,8 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     if named.share or answering:
         engine_for(named, gpu=False)
     if here and reads_text:
-        fit_splits(model, data.open_splits(given_text(named), tokenizer, seq_len, enough=seq_len))
+        glance = named.recipe == "task"  # chats are slow to tokenise, and the first stage does it again
+        fit_splits(model, data.open_splits(given_text(named), tokenizer, seq_len, seq_len, glance))
     prior = None if named.prior in METHODS else load_mask(named.prior, model)
     sparsity_budget.spare_weights(model, layers := layers_to_prune(model, named, prior), named)
     require_packable_experts(model, layers.pruned, named)
@@ -120,7 +121,8 @@ def _fitted_to_the_text(
     if begun.get("seq_len") == window or (config.seq_len and config.recipe != "auto"):
         return config, window
     if not config.data:
-        return learning.for_a_task(config) if _writes_chats(config, tokenizer) else config, window
+        task = learning.for_a_task(config)
+        return task if task != config and _writes_chats(config, tokenizer) else config, window
     needed = data.windows_needed(config, tokenizer, ROOM_FOR_A_REPLY * answering)
     config = learning.for_a_task(config) if all(needed) else config
     if config.seq_len:

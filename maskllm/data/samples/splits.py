@@ -34,10 +34,17 @@ _ENOUGH_TIMES, _ENOUGH_AT_LEAST = 16, 1 << 20
 
 
 def open_splits(
-    options: DataOptions, tokenizer: PreTrainedTokenizerBase, seq_len: int, enough: int | None = None
+    options: DataOptions,
+    tokenizer: PreTrainedTokenizerBase,
+    seq_len: int,
+    enough: int | None = None,
+    glance: bool = False,
 ) -> Splits:
-    """A caller that needs only `enough` tokens is spared tokenising far more text than that."""
-    text_limit = None if enough is None else max(_ENOUGH_TIMES * enough, _ENOUGH_AT_LEAST)
+    """A caller that needs only `enough` tokens is spared tokenising far more text than that.
+
+    A `glance` is for checks alone, and need not be a fair sample.
+    """
+    text_limit = None if enough is None else max(_ENOUGH_TIMES * enough, 0 if glance else _ENOUGH_AT_LEAST)
     train, validation, test = split_sources(options, tokenizer, seq_len, text_limit)
     return Splits(
         _samples(train, options, tokenizer, seq_len, options.seed),

@@ -34,7 +34,7 @@ def greedy(model, prompt, limit, stops=STOPS):
 @pytest.fixture(autouse=True)
 def short_stages(monkeypatch):
     monkeypatch.setattr(sampler, "STAGES", (5, 9))
-    monkeypatch.setattr(decoding, "PREFILL_TOKENS", 24)
+    monkeypatch.setattr(sampler, "MOST_PREFILL", 24)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
