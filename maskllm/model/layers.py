@@ -83,6 +83,11 @@ def decoder_blocks(model: nn.Module) -> list[nn.Module]:
     return list(max(stacks, key=lambda blocks: sum(p.numel() for p in blocks.parameters()), default=[]))
 
 
+def experts_in(part: nn.Module) -> list[Any]:
+    """The stacked experts that have transformers' common interface."""
+    return [module for module in part.modules() if hasattr(module, "is_transposed")]
+
+
 def bare_name(name: str) -> str:
     """A name without the levels that differ between a text model and what wraps it, here or in vLLM."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

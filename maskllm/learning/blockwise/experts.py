@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from maskllm.learning.blockwise.sparse_block import SparseBlock
+from maskllm.model.layers import experts_in
 from maskllm.model.replay import Replay
 
 RARE = 1 / 4  # of an even share of the tokens. An expert with less gets so many more
@@ -26,10 +27,6 @@ class Routed(NamedTuple):
     states: Tensor  # [tokens, width]
     chosen: Tensor  # [tokens, top k]
     gates: Tensor  # [tokens, top k]
-
-
-def experts_in(block: nn.Module) -> list[Any]:
-    return [module for module in block.modules() if hasattr(module, "is_transposed")]
 
 
 @contextmanager

@@ -102,6 +102,7 @@ class Journal:
             )
         self._reported, self._reported_step = time.monotonic(), self._step
         rate = self._steps_taken / (self._reported - self._began)
+        figures.update(self._statistics.figures())
         tokens = options.batch_size * lessons.text.batches[0].labels.shape[1]
         return BlockEvent(
             step=self._step,
@@ -113,7 +114,7 @@ class Journal:
             scale=schedule.scale,
             learning_rate=lessons.plan.recipe.learning_rate * schedule.rate_factor,
             block=lessons.block.index,
-            **figures | self._statistics.figures(),
+            **figures,
         )
 
     def end(self, block: SparseBlock, version: Version, event: BlockEvent, is_new: bool) -> bool:

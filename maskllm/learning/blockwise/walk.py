@@ -16,7 +16,7 @@ from maskllm.data import Batch, Splits
 from maskllm.evaluation.rounding import export_rounding, rounded
 from maskllm.learning.blockwise.chain import require_chain
 from maskllm.learning.blockwise.error import error_metrics
-from maskllm.learning.blockwise.experts import choices_made, experts_in, rerouted
+from maskllm.learning.blockwise.experts import choices_made, rerouted
 from maskllm.learning.blockwise.held_out import HeldOutText
 from maskllm.learning.blockwise.journal import BlockEvent, Journal
 from maskllm.learning.blockwise.lessons import Lessons
@@ -34,7 +34,7 @@ from maskllm.learning.prior import Prior
 from maskllm.learning.record.result import Learned
 from maskllm.masks import Mask
 from maskllm.model import host
-from maskllm.model.layers import Layer, decoder_blocks
+from maskllm.model.layers import Layer, decoder_blocks, experts_in
 from maskllm.model.loading import pick_device
 from maskllm.model.replay import Workspace
 from maskllm.packed.choice import choose

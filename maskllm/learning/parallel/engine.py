@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from maskllm.errors import UserError
+from maskllm.learning.parallel.expert_splitting import split_experts, splittable_experts
 from maskllm.learning.parallel.flat_weights import ModelWeight
 from maskllm.learning.parallel.ranks import Group, Ranks
 from maskllm.learning.parallel.splitting import described_for_deepspeed
@@ -40,7 +41,13 @@ def start_deepspeed(
         "communication_data_type": "bf16" if dtype == torch.bfloat16 else "fp32",
         "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice a step
     }
-    if tensor_parallel > 1:
+    groups, by_experts = deepspeed.utils.groups, tensor_parallel > 1 and splittable_experts(decoder)
+    by_layers = tensor_parallel > 1 and not by_experts
+    if by_experts:  # DeepSpeed would replace them and their routers, so it only makes the groups
+        deepspeed.init_distributed(dist_init_required=False)
+        groups._init_tp_mesh_device(tensor_parallel)
+        split_experts(decoder, Group.of(groups.get_tensor_model_parallel_group()), device)
+    if by_layers:
         config["tensor_parallel"] = {
             "autotp_size": tensor_parallel,
             "vocab_parallel_lm_head": False,
@@ -48,7 +55,6 @@ def start_deepspeed(
         }
 
     def optimizer(_parameters: object) -> torch.optim.Optimizer:
-        groups = deepspeed.utils.groups
         world = Group.of(torch.distributed.group.WORLD)
         if tensor_parallel == 1:
             return make_optimizer(weights, Ranks(world=world, data=world, host=host))
@@ -56,10 +62,11 @@ def start_deepspeed(
         ranks = Ranks(world, Group.of(groups.get_data_parallel_group()), tensor, host)
         return make_optimizer(_locate_shards(weights, pattern, ranks), ranks)
 
-    with described_for_deepspeed(decoder) if tensor_parallel > 1 else nullcontext():
-        engine, *_ = deepspeed.initialize(model=decoder, optimizer=optimizer, config=config)
+    with described_for_deepspeed(decoder) if by_layers else nullcontext():
+        mpu = groups if by_experts else None
+        engine, *_ = deepspeed.initialize(model=decoder, optimizer=optimizer, config=config, mpu=mpu)
     engine.enable_backward_allreduce = False
-    if tensor_parallel > 1:  # peers read the same batch, and this comparison fails on nested attention masks
+    if by_layers:  # peers read the same batch, and this comparison fails on nested attention masks
         engine.first_dataloader_check.remove()
     return engine
 
@@ -93,10 +100,16 @@ def _locate_shards(weights: Sequence[ModelWeight], pattern: Pattern, ranks: Rank
         start = sum(peer[index][axis] for peer in shapes[: ranks.tensor.rank])
         in_groups = axis == 0 or start % pattern.group == mine.shape[1] % pattern.group == 0
         expected = weight.original.narrow(axis, start, mine.shape[axis]).to(mine.device)
-        if weight.layer.transposed or not (mine.numel() and in_groups and torch.equal(mine, expected)):
+        turned = weight.layer.transposed and mine.ndim == 2
+        if turned or not (mine.numel() and in_groups and torch.equal(mine, expected)):
             wrong.append(weight.layer.name)
-        place = {"first_column": start // pattern.group} if axis else {"first_row": start}
-        shard = replace(weight.shard, rows=mine.shape[0], width=mine.shape[1] // pattern.group, **place)  # type: ignore[arg-type]
+        if axis:
+            shard = replace(
+                weight.shard, width=mine.shape[1] // pattern.group, first_column=start // pattern.group
+            )
+        else:
+            each = weight.shard.rows // weight.shape[0]  # the rows of an expert, or 1
+            shard = replace(weight.shard, rows=len(mine) * each, first_row=start * each)
         located.append(replace(weight, shard=shard))
     if wrong := [name for worker in ranks.host.exchange(wrong) for name in worker]:
         raise UserError(
