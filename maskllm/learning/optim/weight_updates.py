@@ -49,6 +49,9 @@ class WeightUpdates:
             # In bfloat16, since runs that are resumed had their rates so.
             whole = speeds.bfloat16().mul_(self._sizes[shard.name])
             groups = whole.view(-1, shard.full_width, self.flat.pattern.group)
+            if len(groups) > 1:  # experts, of which a worker may hold a part
+                each = shard.full_rows // len(groups)
+                groups = groups.narrow(0, shard.first_row // each, shard.rows // each)
             rates[shard.name] = groups.narrow(1, shard.first_column, shard.width)
         self.state = replace(self.state, **self._rate_table(rates))
 
