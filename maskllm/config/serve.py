@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from maskllm.config.common import ModelOptions, TensorParallelOptions
+from maskllm.config.engine import EngineOptions
 from maskllm.config.schema import Options, option
 from maskllm.errors import UserError
 
@@ -29,14 +29,9 @@ _OURS_TO_SET = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeploymentOptions(TensorParallelOptions, ModelOptions):
+class DeploymentOptions(EngineOptions):
     """What is served and how. These are also the arguments of the Ray Serve application."""
 
-    engine: str = option(
-        "auto",
-        "The library that runs the model. auto picks vLLM if it is installed.",
-        choices=("auto", "vllm", "transformers"),
-    )
     served_name: str | None = option(None, "The model's name in the API. Default: --model as given.")
     replicas: int = option(1, "How many copies of the model to run.", minimum=1)
     max_replicas: int | None = option(None, "Add replicas under load, up to this many.", minimum=1)

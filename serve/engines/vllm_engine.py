@@ -25,7 +25,6 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
-from maskllm.config.engine import EngineOptions
 from maskllm.config.file import suggestion
 from maskllm.config.serve import DeploymentOptions
 from maskllm.errors import UserError
@@ -82,7 +81,7 @@ def _engine_args(options: DeploymentOptions, dtype: torch.dtype) -> Namespace:
     parsed = _parsed(given := options.engine_arguments())
     arguments |= {name: getattr(parsed, name) for name in given}
     context = options.max_context or _AS_MUCH_AS_FITS
-    vars(parsed).update(vllm_arguments(options.section(EngineOptions), context, on_cpu, **arguments))
+    vars(parsed).update(vllm_arguments(options, context, on_cpu, **arguments))
     return parsed
 
 
