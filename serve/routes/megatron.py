@@ -1,5 +1,6 @@
 """PUT /api: the text generation protocol of Megatron-LM."""
 
+import asyncio
 from typing import Self
 
 from fastapi import Response
@@ -92,7 +93,7 @@ async def _samples(call: Call, body: MegatronBody, prompts: list[list[int]]) -> 
     model, vocabulary = call.model, call.model.vocabulary
     banned = None
     if body.prevent_newline_after_colon:
-        banned = await model.in_thread(0, lambda: vocabulary.colons_and_newlines)
+        banned = await asyncio.to_thread(lambda: vocabulary.colons_and_newlines)
     sampling = Sampling(
         max_tokens=body.tokens_to_generate,
         stop_ids=model.end_tokens,
@@ -127,6 +128,6 @@ async def generate(body: MegatronBody, call: CurrentCall) -> Response:
         prompts = _with_bos(model, prompts)
     if (room := min(model.rooms(prompts, body.tokens_to_generate, 1, "prompts"))) < body.tokens_to_generate:
         raise ApiError(f"The context (--max-context) has room for {room} of `tokens_to_generate`. Lower it.")
-    if body.beam_width:
-        return JSONResponse(await _beams(call, body, prompts[0], body.beam_width))
-    return JSONResponse(await _samples(call, body, prompts))
+    width = body.beam_width
+    reply = await (_beams(call, body, prompts[0], width) if width else _samples(call, body, prompts))
+    return JSONResponse(reply | {"system_fingerprint": model.weights})

@@ -14,7 +14,7 @@ from starlette.datastructures import State
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest, ResponsesResponse
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.entrypoints.serve.tokenize.protocol import (
     DetokenizeRequest,
@@ -76,9 +76,10 @@ class _Handlers:
         if (task := asyncio.current_task()) and task.cancelling():  # vLLM turns a hang-up into an error reply
             raise asyncio.CancelledError
         if isinstance(result, AsyncGenerator):
-            return await EventStream.begin(_events(result, client))
+            return await EventStream.begin(_events(result, client, call.model.weights))
         if failure := getattr(result, "error", None):
             raise client.refusal(failure.model_dump())
+        _name_weights(result, call.model.weights)
         text = await call.model.in_thread(client.tokens, lambda: result.model_dump_json(by_alias=True))
         return Response(text, media_type="application/json")
 
@@ -102,11 +103,17 @@ def _count_texts(body: Any) -> int:
     return (len(prompt or ()) if several else 1) * (getattr(body, "n", None) or 1)
 
 
-async def _events(stream: AsyncGenerator[Any], client: MeteredClient) -> AsyncGenerator[str]:
+def _name_weights(reply: Any, weights: str) -> None:
+    if isinstance(reply, ResponsesResponse):  # vLLM names them in its other replies
+        cast(Any, reply).system_fingerprint = weights
+
+
+async def _events(stream: AsyncGenerator[Any], client: MeteredClient, weights: str) -> AsyncGenerator[str]:
     try:
         async with aclosing(stream):
             async for event in stream:
                 if isinstance(event, BaseModel):  # /v1/responses names its events
+                    _name_weights(getattr(event, "response", None), weights)
                     yield f"event: {vars(event)['type']}\ndata: {event.model_dump_json(by_alias=True)}\n\n"
                 elif event.startswith('data: {"error"'):
                     raise client.refusal(json.loads(event.removeprefix("data:"))["error"])
