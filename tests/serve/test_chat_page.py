@@ -1,14 +1,11 @@
 """The chat page in a real browser. The page is the same on both engines."""
 
-import threading
 from contextlib import contextmanager
 
 import pytest
-import uvicorn
 
 from support.browser import open_page
-from support.ray import free_port, wait_until
-from support.serving import KEY, NAME, POSITIONS, keyless_app
+from support.serving import KEY, NAME, POSITIONS, SMALL_CACHE, serving
 
 CHAT = "/v1/chat/completions"
 MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'> The for statement"
@@ -122,25 +119,23 @@ def test_a_streaming_reply_leaves_the_box_and_the_scroll_bar_to_the_reader(serve
 
 
 @pytest.mark.slow
-def test_with_no_template_and_no_key_it_continues_text_for_its_own_page_alone(tiny_llama):
-    with keyless_app(tiny_llama) as app:
-        server = uvicorn.Server(uvicorn.Config(app, port=(port := free_port()), log_config=None, ws="none"))
-        (thread := threading.Thread(target=server.run)).start()
-        try:
-            wait_until(lambda: server.started, "the server")
-            with open_page(url := f"http://127.0.0.1:{port}") as page:
-                page.wait_for_selector(f"#about:has-text('{NAME}')")
-                assert not page.is_visible("#chat") and not page.is_visible("#key")
-                page.fill("#text", "A list is")
-                page.fill("#tokens", "3")
-                page.click("#generate")
-                page.wait_for_selector("#status:has-text('tokens/s')")
-                assert page.text_content("#output").startswith("A list is")
-                page.goto(f"http://localhost:{port}/health")  # to the browser, another site
-                with page.expect_response(f"{url}/tokenize") as answer:
-                    request = {"method": "POST", "mode": "no-cors", "body": '{"prompt": "a"}'}
-                    page.evaluate("([url, how]) => { fetch(url, how); }", [f"{url}/tokenize", request])
-                assert answer.value.status == 403
-        finally:
-            server.should_exit = True
-            thread.join()
+@on_vllm
+def test_with_no_template_and_no_key_it_continues_text_for_its_own_page_alone(server, tiny_llama):
+    """This is also a second server on the machine, beside the shared one."""
+    flags = ["--engine", "vllm", "--device", "cpu", "--vllm-args", SMALL_CACHE]
+    with serving(tiny_llama, *flags, env={"MASKLLM_API_KEY": ""}) as own, open_page(url := own.url) as page:
+        cards = [one.http.get(f"/v1/models/{NAME}").json() for one in (server, own)]
+        assert [(card["engine"], card["chat"]) for card in cards] == [("vllm", True), ("vllm", False)]
+        (expected,) = own.post("/v1/completions", prompt="A list is", max_tokens=3, temperature=0)["choices"]
+        page.wait_for_selector(f"#about:has-text('{NAME}')")
+        assert not page.is_visible("#chat") and not page.is_visible("#key")
+        for field, typed in (("#text", "A list is"), ("#tokens", "3"), ("#temperature", "0")):
+            page.fill(field, typed)
+        page.click("#generate")
+        page.wait_for_selector("#status:has-text('tokens/s')")
+        assert page.text_content("#output") == "A list is" + expected["text"]
+        page.goto(url.replace("127.0.0.1", "localhost") + "/health")  # to the browser, another site
+        with page.expect_response(f"{url}/tokenize") as answer:
+            request = {"method": "POST", "mode": "no-cors", "body": '{"prompt": "a"}'}
+            page.evaluate("([url, how]) => { fetch(url, how); }", [f"{url}/tokenize", request])
+        assert answer.value.status == 403
