@@ -1,5 +1,6 @@
 """The Ray Serve application. Its import path is `serve.deployment:build`."""
 
+import asyncio
 import gc
 import json
 import logging
@@ -13,16 +14,19 @@ from ray.serve.config import BackpressureConfig
 
 from maskllm.config.file import suggestion
 from maskllm.config.schema import options_of
-from maskllm.config.serve import SURGE_PERCENT, USUAL_RUNNING, DeploymentOptions
+from maskllm.config.serve import API_KEY_VARIABLE, SURGE_PERCENT, USUAL_RUNNING, DeploymentOptions
 from maskllm.errors import UserError
 from serve.access import api_key
 from serve.errors import RETRY_SECONDS
 from serve.metrics import Metrics, render
+from serve.proxy import hides_clients
 from serve.weights import weights_name
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
     from prometheus_client import Metric
+
+    from serve.model import ServedModel
 
 log = logging.getLogger("ray.serve")
 
@@ -42,19 +46,29 @@ def _keep_on_loopback() -> None:
     vars(replica)["add_port_to_grpc_server"] = lambda server, _: bind(server, "127.0.0.1:0")
 
 
+def _load(options: DeploymentOptions, weights: str, key: str) -> "ServedModel":
+    if hides_clients() and not (key or options.allow_no_key):
+        raise UserError(
+            "Behind this cluster's HAProxy, a server with no key would answer every machine. "
+            f"Set {API_KEY_VARIABLE}, or add --allow-no-key."
+        )
+    from serve.model import ServedModel  # only replicas need torch
+
+    return ServedModel(options, weights)
+
+
 @serve.ingress()
 class Model:
     """One replica: an engine, and the app in front of it."""
 
     async def __init__(self, options: DeploymentOptions, weights: str, key: str) -> None:  # type: ignore[misc]
-        from serve.model import ServedModel  # only replicas need torch
-
+        self._key = key or api_key()
         if ray.util.get_node_ip_address() == "127.0.0.1":
             _keep_on_loopback()
         if options.device == "auto" and not ray.get_gpu_ids():
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the node's GPUs, if any, were given to others
-        self._key = key or api_key()
-        self._model = ServedModel(options, weights)
+        # In a thread, so that Ray can stop the replica meanwhile.
+        self._model = await asyncio.to_thread(_load, options, weights, self._key)
         self._metrics = Metrics(self._model.engine)
         self._context = serve.get_replica_context()
         self._peers = serve.get_deployment_handle(self._context.deployment, self._context.app_name)
@@ -115,7 +129,12 @@ def application(options: DeploymentOptions, attempts: int = 3) -> serve.Applicat
     size: dict[str, Any] = {"autoscaling_config": autoscaling} if grow else {"num_replicas": options.replicas}
     deployment = serve.deployment(
         Model,
-        ray_actor_options={"num_cpus": resources["CPU"], "num_gpus": resources["GPU"]},
+        ray_actor_options={
+            "num_cpus": resources["CPU"],
+            "num_gpus": resources["GPU"],
+            # Else each token would cross from the app's thread to the HTTP server's.
+            "runtime_env": {"env_vars": {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}},
+        },
         max_ongoing_requests=(options.max_running or _MOST_RUNNING) + options.max_queue + _HEADROOM,
         max_queued_requests=options.max_queue + _HEADROOM,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=RETRY_SECONDS),

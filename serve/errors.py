@@ -44,6 +44,14 @@ def engine_down() -> ApiError:
     return ApiError("The engine has stopped and is being replaced. Try again shortly.", 503)
 
 
+def no_replica() -> ApiError:
+    return ApiError("No replica answered: the server is starting, stopping or replacing one. Try again.", 503)
+
+
+def queue_full() -> ApiError:
+    return ApiError("The server's queue is full (--max-queue). Try again shortly.", 429)
+
+
 def out_of_memory() -> ApiError:
     return ApiError("The server ran out of memory. Try again, or send less at once.", 503)
 

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve.access import key_digest, key_refusal, stranger_refusal
-from serve.errors import ApiError
+from serve.errors import ApiError, queue_full
 from serve.metrics import Metrics
 from serve.model import ServedModel
 
@@ -72,7 +72,7 @@ class Guard:
         # The body is read first, so that a slow upload holds no place in the queue.
         body = await self._read(Request(scope, receive))
         if self._places.locked():
-            raise ApiError("The server's queue is full (--max-queue). Try again shortly.", 429)
+            raise queue_full()
         MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` sends another
         async with self._places:
             with self._metrics.measure() as meter:

@@ -9,7 +9,6 @@ from typing import TypeVar, cast
 import torch
 from transformers import PreTrainedConfig
 
-from maskllm.config.engine import EngineOptions
 from maskllm.config.serve import USUAL_RUNNING, DeploymentOptions
 from maskllm.errors import UserError
 from maskllm.evaluation import encode
@@ -33,11 +32,11 @@ _SAMPLING_DEFAULTS = (
     *("temperature", "top_p", "top_k", "min_p", "max_new_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
-LARGE_JOB = 32_768  # characters, bytes or tokens
+_SMALL_JOB, LARGE_JOB = 2048, 32_768  # characters, bytes or tokens
 
 
 def _on_vllm(options: DeploymentOptions) -> bool:
-    return engine_for(options.section(EngineOptions), gpu=True) == "vllm"  # for a server, on a CPU too
+    return engine_for(options, gpu=True) == "vllm"  # for a server, on a CPU too
 
 
 def check_model(options: DeploymentOptions) -> PreTrainedConfig:
@@ -123,10 +122,12 @@ class ServedModel:
             raise UserError(f"{self.options.model} does not answer. {error}") from error
 
     async def in_thread(self, size: int, work: Callable[[], T]) -> T:
-        """Do work on text off the event loop.
+        """Do work on text off the event loop, unless a thread would cost more than the work.
 
         Large jobs take turns on one thread, so they cannot hold up small ones or add up their memory.
         """
+        if size <= _SMALL_JOB:
+            return work()
         pool = self._large_jobs if size > LARGE_JOB else None
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 

@@ -1,4 +1,4 @@
-"""Middleware for Ray Serve's HTTP proxy, which has to answer when no replica can."""
+"""Middleware for Ray Serve's HTTP servers: each replica's, and the proxy that answers while none is up."""
 
 import asyncio
 import os
@@ -9,22 +9,15 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve.access import OPEN_PATHS, api_key, key_digest, key_refusal
-from serve.errors import ApiError
+from serve.errors import no_replica, queue_full
 
+HAPROXY_EDITS = {"RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "serve.haproxy:install"}
+HOST_VARIABLE = "MASKLLM_HAPROXY_HOST"  # where it differs from the replicas' host
 _DIGEST_VARIABLE = "MASKLLM_API_KEY_SHA256"
 _DEPLOYMENT = "Model"  # the class in serve/deployment.py
 # Other applications may share the proxy.
-_PREFIXES = (
-    "/v1/",
-    "/api",
-    "/tokenize",
-    "/detokenize",
-    "/metrics",
-    "/openapi.json",
-)
+_PREFIXES = ("/v1/", "/api", "/tokenize", "/detokenize", "/metrics", "/openapi.json")
 _POLL_SECONDS = 0.2
-_FULL = ("The server's queue is full. Try again shortly.", 429)
-_UNAVAILABLE = ("No replica answered: the server is starting, stopping or replacing one. Try again.", 503)
 
 
 def proxy_environment() -> dict[str, str]:
@@ -33,6 +26,12 @@ def proxy_environment() -> dict[str, str]:
         "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve.proxy:middleware",
         _DIGEST_VARIABLE: key_digest(api_key()),
     }
+
+
+def hides_clients() -> bool:
+    """Behind HAProxy as Ray sets it up, every client seems to be on the replica's own machine."""
+    behind = os.environ.get("RAY_SERVE_ENABLE_HA_PROXY") == "1"
+    return behind and not HAPROXY_EDITS.items() <= os.environ.items()
 
 
 def _replica_is_up() -> bool:
@@ -73,7 +72,7 @@ class ProxyErrors:
         scope["headers"] = [(name, raw.decode(errors="replace").encode()) for name, raw in scope["headers"]]
         path = scope["path"]
         refusal = key_refusal(scope, path, self._key)
-        if path.startswith("/-/"):  # the proxy's own routes
+        if path.startswith("/-/"):  # Ray's own routes
             await (refusal.response(path) if refusal else self._app)(scope, receive, send)
             return
         if path in OPEN_PATHS or (refusal and path.startswith(_PREFIXES)):
@@ -83,7 +82,7 @@ class ProxyErrors:
         async def send_if_from_app(message: Message) -> None:
             nonlocal answered, status
             if message["type"] == "http.response.start":
-                # The app's own errors are JSON, and the proxy's are plain text.
+                # The app's own errors are JSON, and Ray's are plain text.
                 status, kind = message["status"], Headers(scope=message).get("content-type", "")
                 answered = status not in (404, 429, 503) or "json" in kind
             if answered:
@@ -92,10 +91,10 @@ class ProxyErrors:
         # When a replica dies under a request, the proxy returns with no reply at all.
         await self._app(scope, receive, send_if_from_app)
         if not answered:
-            error = refusal or ApiError(*(_FULL if status == 429 else _UNAVAILABLE))
+            error = refusal or (queue_full() if status == 429 else no_replica())
             await error.response(path)(scope, receive, send)
 
 
 def middleware() -> list[Middleware]:
-    """Ray calls this in each proxy. It affects every application of the cluster."""
+    """Ray calls this in each replica and proxy. It affects every application of the cluster."""
     return [Middleware(ProxyErrors)]

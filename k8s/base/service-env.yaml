@@ -16,11 +16,15 @@ patch: |
   - op: add
     path: &workers /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/env/-
     value: *key
-  # Ray's own proxy then refuses requests in the API's JSON, not in plain text.
+  # HAProxy takes port 8000, and sends requests straight to the replicas.
+  - {op: add, path: *head, value: &haproxy {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}}
+  - {op: add, path: *workers, value: *haproxy}
+  # With these two, errors are in the API's JSON, and long streams outlast a change of replicas.
+  - op: add
+    path: *head
+    value: &edits {name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH, value: "serve.haproxy:install"}
+  - {op: add, path: *workers, value: *edits}
   - op: add
     path: *head
     value: &errors {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: "serve.proxy:middleware"}
   - {op: add, path: *workers, value: *errors}
-  # At Ray's 700, the garbage collector takes a tenth of the proxy's time.
-  - {op: add, path: *head, value: &collector {name: RAY_SERVE_PROXY_GC_THRESHOLD, value: "50000"}}
-  - {op: add, path: *workers, value: *collector}

@@ -3,8 +3,10 @@
 import dataclasses
 import logging
 import re
+import secrets
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -24,10 +26,7 @@ log = logging.getLogger(__name__)
 APPLICATION = "maskllm"
 _NOTICE_SECONDS = 8
 _WATCH_SECONDS = 2
-_PROXY_SETTINGS = {
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30",  # at Ray's 15, it is killed on a busy machine
-    "RAY_SERVE_PROXY_GC_THRESHOLD": "50000",  # at Ray's 700, the collector takes a tenth of its time
-}
+_PORTS = range(20_000, 31_000)  # above those of Ray's workers, and below those that Linux hands out
 
 
 def main(config: Config) -> Result:
@@ -100,13 +99,37 @@ def _placed(config: Config) -> Config:
     return config
 
 
+def _ingress(config: Config) -> tuple[str, dict[str, str]]:
+    """The host that Ray Serve's own servers listen on, and the variables that put HAProxy before them."""
+    import ray
+
+    from serve.proxy import HAPROXY_EDITS, HOST_VARIABLE, proxy_environment
+
+    # At Ray's 15 seconds, a proxy is killed as it starts on a busy machine.
+    variables = proxy_environment() | {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30"}
+    node = ray.util.get_node_ip_address()
+    # HAProxy comes only for Linux. It reaches other nodes' replicas by open ports, which loopback rules out.
+    if sys.platform != "linux" or (is_loopback(config.host) and not is_loopback(node)):
+        return config.host, variables
+    # Ports of its own, so that it never takes another server's replica on this machine for one of its own.
+    first = secrets.choice([port for port in _PORTS if not 0 <= config.port - port <= 1000])
+    everywhere = "::" if ":" in node else "0.0.0.0"
+    return node if is_loopback(node) else everywhere, variables | {
+        HOST_VARIABLE: config.host,
+        "RAY_SERVE_ENABLE_HA_PROXY": "1",
+        **HAPROXY_EDITS,
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(first),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(first + 1),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first + 1000),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",  # Ctrl-C would wait for Ray's 30
+    }
+
+
 @contextmanager
 def _serve_instance(config: Config) -> Iterator[None]:
     """Ray Serve, listening where asked. At the end our application drains, and others are left running."""
     from ray import serve
     from ray.serve.context import _get_global_client
-
-    from serve.proxy import proxy_environment
 
     if running := _get_global_client(raise_if_no_controller_running=False):
         if APPLICATION in serve.status().applications:
@@ -117,11 +140,12 @@ def _serve_instance(config: Config) -> Iterator[None]:
                 f"Use --host {running.http_config.host} --port {running.http_config.port}."
             )
     else:
+        host, variables = _ingress(config)
         serve.start(
             proxy_location="HeadOnly",
-            http_options={"host": config.host, "port": config.port},
+            http_options={"host": host, "port": config.port},
             logging_config={"enable_access_log": False},
-            controller_options={"runtime_env": {"env_vars": proxy_environment() | _PROXY_SETTINGS}},
+            controller_options={"runtime_env": {"env_vars": variables}},
         )
     try:
         yield
@@ -150,10 +174,13 @@ def _status() -> tuple[str, str]:
 
 
 def _wait_until_ready(stop: threading.Event) -> bool:
+    from ray.serve.context import _get_global_client
+
     noticed = time.monotonic()
     while not stop.wait(0.2):
         status, detail = _status()
         if status == "RUNNING":
+            _get_global_client().wait_for_proxies_serving()
             return True
         if status == "DEPLOY_FAILED":
             raise UserError(_cause(detail))

@@ -1,7 +1,6 @@
 """The engine as vLLM's handler of one request sees it: its work is counted, and held to our limits."""
 
 import math
-import time
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from typing import Any
@@ -13,9 +12,6 @@ from serve.generation import Call
 from serve.routes.common import Json
 
 _LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-# A few thousand events a second fill Ray's proxy, and new requests then wait. So after an event, a stream
-# joins its tokens into one for this long for each sequence in the engine. Its first and last never wait.
-_PAUSE_SECONDS = 1e-3
 
 
 class MeteredClient:
@@ -60,8 +56,7 @@ class MeteredClient:
         self, outputs: AsyncGenerator[Any], unread: int, streamed: bool
     ) -> AsyncGenerator[Any]:
         latest: dict[int, Any] = {}  # by choice
-        counted, due = 0, 0.0
-        held: Any = None
+        counted, scores = 0, None
         async with aclosing(outputs):
             async for output in outputs:
                 latest |= {choice.index: choice for choice in output.outputs}
@@ -69,13 +64,9 @@ class MeteredClient:
                 self._call.meter.count(unread, tokens - counted)
                 unread, counted = 0, 0 if streamed else tokens
                 if streamed:
-                    if held:
-                        held.add(output, aggregate=True)
-                    held = held or output
-                    if output.finished or time.monotonic() >= due:
-                        due = time.monotonic() + _PAUSE_SECONDS * self._llm.get_num_unfinished_requests()
-                        ready, held = held, None
-                        yield self._checked(ready)
+                    # Each choice echoes the prompt, whose scores vLLM drops when it merges choices' outputs.
+                    output.prompt_logprobs = scores = self._checked(output).prompt_logprobs or scores
+                    yield output
                 elif output.finished:
                     output.outputs = [latest[index] for index in sorted(latest)]
                     yield self._checked(output)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from maskllm.report import RunReport
 from support.kubernetes import cluster_specs, ray_pods, render
-from support.ray import ROOT, free_port, loopback_cluster
+from support.ray import ROOT, free_port, loopback_cluster, started_by
 from support.serving import wait_slowly
 
 KEY = "the-secret-key"
@@ -32,6 +32,8 @@ def test_the_job_makes_a_model_and_the_service_answers_with_it(tiny_llama, tmp_p
     secrets = {"MASKLLM_API_KEY": KEY, "HF_TOKEN": ""}
     env = {item["name"]: here(item.get("value") or secrets[item["name"]]) for item in worker["env"]}
     env["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "30"  # on busy cores a proxy starts slowly
+    # Here the nodes share one machine, with each other and with other servers.
+    env |= {f"RAY_SERVE_{name}_PROXY_HTTP_PORT": str(free_port()) for name in ("WORKER", "FALLBACK")}
     head_cpus = int(spec["headGroupSpec"]["rayStartParams"]["num-cpus"])
 
     with loopback_cluster(head_cpus, [int(worker["resources"]["limits"]["cpu"])], env=env) as cluster:
@@ -52,7 +54,7 @@ def test_the_job_makes_a_model_and_the_service_answers_with_it(tiny_llama, tmp_p
         applications = f"{cluster.jobs_url}/api/serve/applications/"
         token = {"Authorization": f"Bearer {cluster.env['RAY_AUTH_TOKEN']}"}
         httpx.put(applications, json=config, headers=token, timeout=300).raise_for_status()
-        url = "http://{host}:{port}".format(**config["http_options"])
+        url = f"http://127.0.0.1:{env['RAY_SERVE_WORKER_PROXY_HTTP_PORT']}"  # the Service leaves out the head
 
         def ready():
             (state,) = httpx.get(applications, headers=token, timeout=300).json()["applications"].values()
@@ -61,6 +63,9 @@ def test_the_job_makes_a_model_and_the_service_answers_with_it(tiny_llama, tmp_p
                 return state["status"] == "RUNNING" and httpx.get(f"{url}/health").is_success
 
         wait_slowly(ready, "the service")
+        assert started_by(cluster.nodes[1].pid, "haproxy.cfg")
+        assert httpx.get(f"{url}/-/healthz").is_success  # the operator's probe
+        assert httpx.get(f"{url}/-/routes").status_code == 401
         request = {"model": "maskllm", "prompt": "A class is", "max_tokens": 4, "temperature": 0}
         assert httpx.post(f"{url}/v1/completions", json=request, timeout=300).status_code == 401
         key = {"Authorization": f"Bearer {KEY}"}

@@ -5,6 +5,8 @@ import asyncio
 import httpx
 import pytest
 
+from maskllm.config.serve import DeploymentOptions
+from maskllm.errors import UserError
 from support.cli import run_cli
 from support.serving import keyless_app
 
@@ -36,6 +38,15 @@ def test_other_sites_and_machines_are_refused(plain, opened):
         for client, headers, *answered in REQUESTS:
             expected = 200 if answered[opened] else 403
             assert asyncio.run(statuses(app, client, headers)) == [expected, expected, 200], (client, headers)
+
+
+@pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecationWarning")  # Ray's own
+def test_a_replica_with_no_key_refuses_a_haproxy_that_hides_its_clients(monkeypatch):
+    from serve.deployment import _load
+
+    monkeypatch.setenv("RAY_SERVE_ENABLE_HA_PROXY", "1")
+    with pytest.raises(UserError, match="every machine"):
+        _load(DeploymentOptions(model="m"), "weights", key="")
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_names_its_engine_and_kernel(server, engine):
     assert f"Engine: {engine}, on cpu. Kernel: {card['kernel']}" in server.log()
 
 
-def test_replies_the_card_and_the_metrics_name_the_weights(server, packed):
+def test_replies_the_card_and_the_metrics_name_the_weights(server, engine, packed):
     name = weights_name(ModelOptions(model=str(packed)))
     replies = [
         server.http.get(f"/v1/models/{NAME}").json(),
@@ -61,7 +61,13 @@ def test_replies_the_card_and_the_metrics_name_the_weights(server, packed):
         server.post(PERPLEXITY, text=PROMPT),
         server.events(CHAT, messages=HELLO)[-1],
         server.events(COMPLETIONS, prompt=PROMPT, stream_options={"include_usage": True})[-1],
+        server.post("/api", prompts=[PROMPT], tokens_to_generate=2),
+        server.post("/api", prompts=[PROMPT], tokens_to_generate=2, beam_width=2),
     ]
+    if engine == "vllm":
+        body = {"input": PROMPT, "max_output_tokens": 2}
+        stream = server.http.post("/v1/responses", json=body | {"stream": True}).text
+        replies += [server.post("/v1/responses", **body), json.loads(stream.split("data:")[-1])["response"]]
     assert {reply["system_fingerprint"] for reply in replies} == {name}
     assert {sample.labels["weights"] for sample in server.samples("requests_total")} == {name}
 
@@ -94,7 +100,8 @@ def test_prompts_as_text_or_ids_one_or_many(server, tokenizer):
         assert [(c["index"], whole(c["text"])) for c in choices] == [(i, expected[i // 2]) for i in range(4)]
 
 
-@pytest.mark.parametrize("more", [{"n": 2}, {"echo": True}])
+# vLLM reads the last case's prompts in several steps, so one choice begins while another goes on.
+@pytest.mark.parametrize("more", [{"n": 2}, {"echo": True}, {"n": 3, "echo": True, "prompt": "q" * 1500}])
 def test_a_stream_adds_up_to_the_whole_reply(server, more):
     body = {"prompt": PROMPT, "max_tokens": 30, "seed": 5, "logprobs": 1} | more
     reply = server.post(COMPLETIONS, **body)

@@ -1,6 +1,7 @@
 """Load, hang-ups, deaths and SIGTERM, on both engines. The last test ends the shared server."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection
@@ -22,6 +23,12 @@ def idle(server):
     return not any(map(server.metric, ("requests_waiting", "requests_running", "engine_sequences")))
 
 
+def links(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.net_connections()
+    return []
+
+
 def test_past_the_queue_comes_429_and_hanging_up_frees_the_engine(server):
     before = server.metric("generated_tokens_total")
     with ExitStack() as clients:
@@ -33,6 +40,9 @@ def test_past_the_queue_comes_429_and_hanging_up_frees_the_engine(server):
         wait_until(lambda: server.metric("engine_sequences") == 12, "a full server")
         wait_until(lambda: server.metric("requests_running") == 8, "a full batch")
         assert server.metric("requests_waiting") == 4
+        (replica,), fronts = server.processes("ray::ServeReplica"), server.processes("haproxy.cfg")
+        ends = {link.raddr for front in fronts for link in links(front)}
+        assert sum(link.laddr in ends for link in links(replica) if link.raddr) >= 12, "a proxy is between"
         refused = server.http.post(COMPLETIONS, json={"prompt": "a"})
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "2")
         assert "--max-queue" in refused.json()["error"]["message"]
@@ -61,8 +71,8 @@ def test_it_listens_on_loopback_and_logs_no_key_or_prompt(server):
     server.http.post(COMPLETIONS, json={"prompt": SECRET, "n": SECRET})
     addresses, logs = set(), set()
     for process in server.processes():
+        addresses |= {link.laddr.ip for link in links(process) if link.status == psutil.CONN_LISTEN}
         with suppress(psutil.NoSuchProcess):
-            addresses |= {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
             logs |= {Path(file.path).parent for file in process.open_files() if file.path.endswith(".err")}
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     texts = [
@@ -70,6 +80,15 @@ def test_it_listens_on_loopback_and_logs_no_key_or_prompt(server):
     ]
     assert any("Serving tiny" in text for text in texts)
     assert not any(secret in text for text in (*texts, server.log()) for secret in (KEY, SECRET))
+
+
+def test_haproxy_keeps_its_files_private_and_sets_no_limit_of_its_own(server):
+    front = max(server.processes("haproxy.cfg"), key=psutil.Process.create_time)
+    (config,) = (Path(word) for word in front.cmdline() if word.endswith(".cfg"))
+    assert config.parent.stat().st_mode & 0o777 == 0o700
+    sockets = {link.laddr for link in front.net_connections("unix") if link.laddr}
+    assert {Path(path).parent for path in sockets} == {config.parent}
+    assert not re.search(r"^\s*(hard-stop-after|maxconn|timeout server) ", config.read_text(), re.MULTILINE)
 
 
 def test_no_process_ran_a_file_of_the_working_folder(server, working_folder):
@@ -83,10 +102,14 @@ def test_a_killed_replica_or_engine_is_replaced(server, engine):
     (victim,) = server.processes("EngineCore") if engine == "vllm" else [replica]
     old = [replica, *replica.children(recursive=True)]
     with ThreadPoolExecutor() as pool:
-        caught = pool.submit(server.http.post, COMPLETIONS, json=LONG)
-        wait_until(lambda: server.metric("requests_running"), "the request to run")
+        megatron = {"prompts": ["A"], "tokens_to_generate": 4000, "top_k": 1}
+        caught = [pool.submit(server.http.post, COMPLETIONS, json=LONG)]
+        caught.append(pool.submit(server.http.put, "/api", json=megatron))
+        wait_until(lambda: server.metric("requests_running") == 2, "the requests to run")
         victim.kill()
-    assert (caught.result().status_code, caught.result().headers["Retry-After"]) == (503, "2")
+    replies = [one.result() for one in caught]
+    assert [(reply.status_code, reply.headers["Retry-After"]) for reply in replies] == [(503, "2")] * 2
+    assert replies[0].json()["error"]["message"] == replies[1].json()
     # Ray alone would hold each of these until the new replica is up, and /health would then say 200.
     wait_until(lambda: ended([replica]), "the old replica to end")
     assert server.http.get("/health").status_code == 503

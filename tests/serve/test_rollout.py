@@ -95,11 +95,17 @@ def test_a_server_on_a_cluster_scales_changes_its_model_and_rolls_back(
     assert "room for 2" in refusal("--replicas", 3)
     flags = ["--engine", "transformers", "--max-running", 2, "--max-replicas", 2]
     with serving(s3 / "model", *flags, env=cluster.env) as server:
+        address = server.url.removeprefix("http://")
         assert "already runs an application" in refusal()
         assert server.http.get("/v1/models", headers={"Origin": "https://example.com"}).status_code == 403
+        # Only a reverse proxy at 127.0.0.1 may say who asks. For any other, HAProxy tells the replica.
+        for source, status in (("127.0.0.1", 403), ("127.0.0.2", 200)):
+            with closing(HTTPConnection(address, source_address=(source, 0))) as client:
+                client.request("GET", "/v1/models", headers={"X-Forwarded-For": "192.0.2.7"})
+                assert client.getresponse().status == status
         with ExitStack() as clients:
             for _ in range(4):  # uploads that never finish: load for the autoscaler, but no work
-                client = clients.enter_context(closing(HTTPConnection(server.url.removeprefix("http://"))))
+                client = clients.enter_context(closing(HTTPConnection(address)))
                 client.request("POST", "/v1/completions", "{", {"Content-Length": 9})
             wait_slowly(lambda: len(server.samples("requests_running")) == 2, "a second replica")
         scores = {server.post("/v1/perplexity", text="A text")["perplexity"] for _ in range(10)}
@@ -123,7 +129,15 @@ def test_a_server_on_a_cluster_scales_changes_its_model_and_rolls_back(
 
             with steady_requests(server) as answers_with:
                 assert answers_with(first)
-                assert deploy(other) == "Deployed\n" and answers_with(second)
+                with closing(HTTPConnection(address)) as slow, ThreadPoolExecutor() as pool:
+                    body = b'{"prompt": "A", "stream": true}'  # a request that outlasts the change
+                    slow.request("POST", "/v1/completions", body[:1], {"Content-Length": len(body)})
+                    deployed = pool.submit(deploy, other)
+                    wait_until(lambda: answers_with(second), "the new model")
+                    slow.send(body[1:])
+                    *_, last, done = slow.getresponse().read().decode().strip().split("\n\n")
+                    assert (first in last, done) == (True, "data: [DONE]")
+                assert deployed.result() == "Deployed\n" and answers_with(second)
                 assert "does not exist" in deploy(tmp_path / "missing") and answers_with(second)
                 assert "Failed to update" in deploy(broken) and answers_with(second)
                 assert deploy(packed) == "Deployed\n" and answers_with(first)
