@@ -26,7 +26,6 @@ from pathlib import Path
 
 import aiohttp
 import httpx
-from vllm_speed import CONFIG, ENGINE_OPTIONS, FORMS, tune
 
 from maskllm.io.tables import table
 
@@ -41,16 +40,16 @@ os.environ |= {
 }
 
 
-def save_shapes(folder, form):
+def save_shapes(folder, form, blocks):
     """A config, and a tokenizer with a word for each of its tokens."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
+    from vllm_speed import model_config
 
-    words = Tokenizer(models.WordLevel({f"w{id}": id for id in range(CONFIG["vocab_size"])}, "w0"))
+    (config := model_config("llama-3-8b", form, blocks)).save_pretrained(folder := folder / form)
+    words = Tokenizer(models.WordLevel({f"w{id}": id for id in range(config.vocab_size)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1").save_pretrained(folder := folder / form)
-    config = CONFIG | ({"quantization_config": FORMS[form]} if FORMS[form] else {})
-    (folder / "config.json").write_text(json.dumps(config))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1").save_pretrained(folder)
     return str(folder)
 
 
@@ -67,6 +66,7 @@ def commands(model, form, args):
     """Ours, and then vLLM's. The cache holds --running whole sequences, so none is ever computed twice."""
     import torch
     from transformers import AutoConfig
+    from vllm_speed import ENGINE_OPTIONS
 
     from maskllm.model.attention_sizes import cached_values
 
@@ -165,10 +165,13 @@ def compare(pool, urls, words, cases, args):
 
 
 def main():
+    from vllm_speed import FORMS  # here, so that the clients' processes import no torch
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a folder or hub name, packed or not")
     parser.add_argument("--form", choices=FORMS, default="packed-fp8-dynamic")
     parser.add_argument("--rival", choices=FORMS, default="dense-fp8")
+    parser.add_argument("--blocks", type=int, help="fewer than Llama-3-8B has")
     parser.add_argument("--clients", type=int, nargs="+", default=[200, 1000])
     parser.add_argument("--running", type=int, default=256, help="sequences that an engine decodes at once")
     parser.add_argument("--prompt-tokens", type=int, default=64)
@@ -178,19 +181,20 @@ def main():
     args, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        if form := not args.model and args.form:
-            with ProcessPoolExecutor(1, spawn) as pool:
-                pool.submit(tune, [form]).result()
         pool = stack.enter_context(ProcessPoolExecutor(args.processes, spawn))
-        model = args.model or save_shapes(folder, form)
+        form = None if args.model else args.form
+        model = args.model or save_shapes(folder, form, args.blocks)
         words, (ours, bare) = single_tokens(model), commands(model, form, args)
         ours = stack.enter_context(server(ours))
+        if form:
+            ours()  # it tunes the kernels with the GPU to itself, and vLLM then reads its choices
         with server(bare) as bare:
             print(f"Both on {form or model}:", flush=True)
             cases = [(clients, tokens) for tokens in (args.tokens, SHORT_TOKENS) for clients in args.clients]
             compare(pool, [bare(), ours()], words, cases, args)
         if form:
-            with server(commands(save_shapes(folder, args.rival), args.rival, args)[1]) as bare:
+            rival = save_shapes(folder, args.rival, args.blocks)
+            with server(commands(rival, args.rival, args)[1]) as bare:
                 print(f"\nOurs on {form}, and vLLM on {args.rival}:", flush=True)
                 compare(pool, [bare(), ours()], words, cases[:1], args)
 

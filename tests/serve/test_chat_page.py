@@ -1,5 +1,6 @@
 """The chat page in a real browser. The page is the same on both engines."""
 
+import shutil
 from contextlib import contextmanager
 
 import pytest
@@ -120,10 +121,11 @@ def test_a_streaming_reply_leaves_the_box_and_the_scroll_bar_to_the_reader(serve
 
 @pytest.mark.slow
 @on_vllm
-def test_with_no_template_and_no_key_it_continues_text_for_its_own_page_alone(server, tiny_llama):
+def test_with_no_template_and_no_key_it_continues_text_for_its_own_page_alone(server, plain, tmp_path):
     """This is also a second server on the machine, beside the shared one."""
+    base = shutil.copytree(plain, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.*"))
     flags = ["--engine", "vllm", "--device", "cpu", "--vllm-args", SMALL_CACHE]
-    with serving(tiny_llama, *flags, env={"MASKLLM_API_KEY": ""}) as own, open_page(url := own.url) as page:
+    with serving(base, *flags, env={"MASKLLM_API_KEY": ""}) as own, open_page(url := own.url) as page:
         cards = [one.http.get(f"/v1/models/{NAME}").json() for one in (server, own)]
         assert [(card["engine"], card["chat"]) for card in cards] == [("vllm", True), ("vllm", False)]
         (expected,) = own.post("/v1/completions", prompt="A list is", max_tokens=3, temperature=0)["choices"]
