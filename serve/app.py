@@ -64,7 +64,7 @@ def create_app(model: ServedModel, metrics: Metrics, scrape: Scrape, key: str, h
     """`handlers` are the engine's own, by path. They answer in place of our routes."""
     # FastAPI's own documentation pages load scripts from another site.
     app = FastAPI(title="maskllm", version=__version__, docs_url=None, redoc_url=None)
-    app.state.model, app.state.handlers, started = model, handlers, int(time.time())
+    app.state.handlers, started = handlers, int(time.time())
     app.router.route_class = GuardedRoute
     app.post("/v1/completions")(completions.completions)
     app.post("/v1/chat/completions")(chat.chat_completions)

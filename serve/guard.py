@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve.access import key_digest, key_refusal, stranger_refusal
 from serve.errors import ApiError, queue_full
+from serve.generation import Call
 from serve.metrics import Metrics
 from serve.model import ServedModel
 
@@ -34,7 +35,7 @@ class Guard:
     def __init__(
         self, app: ASGIApp, model: ServedModel, key: str, metrics: Metrics, routes: Collection[str]
     ) -> None:
-        self._app, self._options, self._metrics, self._routes = app, model.options, metrics, routes
+        self._app, self._model, self._metrics, self._routes = app, model, metrics, routes
         self._key = key_digest(key)
         self._places = asyncio.Semaphore(model.engine.max_running + model.options.max_queue)
 
@@ -52,7 +53,7 @@ class Guard:
         try:
             if refusal := key_refusal(scope, path, self._key):
                 raise refusal
-            if not self._key and (refusal := stranger_refusal(scope, path, self._options.allow_no_key)):
+            if not self._key and (refusal := stranger_refusal(scope, path, self._model.options.allow_no_key)):
                 raise refusal
             if scope["method"] in ("POST", "PUT") and path in self._routes:
                 await self._admit(scope, receive, send_counted)
@@ -76,11 +77,12 @@ class Guard:
         MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` sends another
         async with self._places:
             with self._metrics.measure() as meter:
-                scope.setdefault("state", {}).update(body=body, json=_parse(body), meter=meter)
+                self._model.check_name((fields := _parse(body)).get("model") or None)
+                scope.setdefault("state", {}).update(body=body, json=fields, call=Call(self._model, meter))
                 await self._app(scope, receive, send)
 
     async def _read(self, request: Request) -> bytes:
-        limit = self._options.max_body_bytes
+        limit = self._model.options.max_body_bytes
         too_large = ApiError(f"The body is over {limit} bytes (--max-body-bytes). Split the request.", 413)
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large

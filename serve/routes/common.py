@@ -3,7 +3,7 @@
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, cast
 
 from fastapi import Depends, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
@@ -46,7 +46,7 @@ def must_be(description: str) -> WrapValidator:
 
 
 async def _call(request: Request) -> Call:
-    return Call(request.app.state.model, request.state.meter)
+    return cast(Call, request.state.call)
 
 
 CurrentCall = Annotated[Call, Depends(_call)]

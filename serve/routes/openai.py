@@ -75,7 +75,6 @@ class SamplingBody(WithoutEffect):
         return self
 
     def check(self, model: ServedModel) -> None:
-        model.check_name(self.model)
         model.check_limits("n", texts=self.n)
         model.check_ids(map(int, self.logit_bias), "logit_bias")
         model.check_ids(self.stop_token_ids, "stop_token_ids")

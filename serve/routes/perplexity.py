@@ -48,7 +48,6 @@ async def _logprobs(call: Call, texts: list[list[int]], window: int, stride: int
 
 async def perplexity(body: PerplexityBody, call: CurrentCall) -> Response:
     model, given = call.model, [body.text] if isinstance(body.text, str) else body.text
-    model.check_name(body.model)
     model.check_limits("text", texts=len(given))
     if (window := body.window or model.window) > model.context:
         raise ApiError(f"`window` is over the context of {model.context}. Lower it.", param="window")

@@ -29,7 +29,6 @@ class DetokenizeBody(Body):
 
 async def tokenize(body: TokenizeBody, call: CurrentCall) -> Json:
     model = call.model
-    model.check_name(body.model)
 
     def work() -> Json:
         text = rendered(model, body) if body.prompt is None else body.prompt
@@ -43,6 +42,5 @@ async def tokenize(body: TokenizeBody, call: CurrentCall) -> Json:
 
 async def detokenize(body: DetokenizeBody, call: CurrentCall) -> Json:
     model = call.model
-    model.check_name(body.model)
     model.check_ids(body.tokens, "tokens")
     return {"prompt": await model.in_thread(len(body.tokens), lambda: model.vocabulary.decode(body.tokens))}

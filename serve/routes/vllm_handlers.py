@@ -24,7 +24,6 @@ from vllm.entrypoints.serve.tokenize.protocol import (
 
 from serve.engines.vllm_engine import VllmEngine
 from serve.errors import ApiError, unsupported
-from serve.generation import Call
 from serve.model import LARGE_JOB, ServedModel
 from serve.routes.common import EventStream, Json, without_nulls
 from serve.routes.openai import WithoutEffect
@@ -54,9 +53,8 @@ class _Handlers:
         self._llm, self._state, self._large_turn = llm, state, asyncio.Lock()
 
     async def answer(self, path: str, request: Request) -> Response:
-        call, size = Call(request.app.state.model, request.state.meter), len(await request.body())
+        call, size = request.state.call, len(await request.body())
         fields, (kind, name, method) = without_nulls(await request.json()), HANDLERS[path]
-        call.model.check_name(fields.get("model") or None)
         if path == "/tokenize" and "messages" in fields:
             kind = TokenizeChatRequest
         with ExitStack() as reading:
