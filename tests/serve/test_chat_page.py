@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from maskllm.io.export_manifest import MANIFEST
 from support.browser import open_page
 from support.serving import KEY, NAME, POSITIONS, SMALL_CACHE, serving
 
@@ -123,7 +124,8 @@ def test_a_streaming_reply_leaves_the_box_and_the_scroll_bar_to_the_reader(serve
 @on_vllm
 def test_with_no_template_and_no_key_it_continues_text_for_its_own_page_alone(server, plain, tmp_path):
     """This is also a second server on the machine, beside the shared one."""
-    base = shutil.copytree(plain, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.*"))
+    left_out = shutil.ignore_patterns("chat_template.*", MANIFEST)
+    base = shutil.copytree(plain, tmp_path / "base", ignore=left_out)
     flags = ["--engine", "vllm", "--device", "cpu", "--vllm-args", SMALL_CACHE]
     with serving(base, *flags, env={"MASKLLM_API_KEY": ""}) as own, open_page(url := own.url) as page:
         cards = [one.http.get(f"/v1/models/{NAME}").json() for one in (server, own)]
