@@ -31,6 +31,7 @@ def vllm_arguments(options: EngineOptions, context: int, on_cpu: bool, **changes
         arguments["distributed_executor_backend"] = "mp"  # this process already holds the GPUs
     if on_cpu:
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
+        arguments["worker_cls"] = "maskllm.inference.vllm_cpu_worker.Worker"
     arguments |= changes
     os.environ.update(_ENVIRONMENT | dict(os.environ))
     if on_cpu and arguments["enforce_eager"]:  # else the first sampled token waits for a compiler
