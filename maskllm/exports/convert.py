@@ -20,7 +20,6 @@ from maskllm.masks.load import load_unpacked, run_weights, set_weights
 from maskllm.model.checks import fit_splits
 from maskllm.model.host import make_writable
 from maskllm.model.loading import load_tokenizer, pick_device, window_length
-from maskllm.model.weight_format import weight_format
 from maskllm.packed.choice import choose
 from maskllm.report import RunReport
 
@@ -50,16 +49,12 @@ def export(options: ExportOptions) -> Exported:
         if options.mask and options.format != "npz":
             make_writable(model)
             set_weights(model, run_weights(options.mask, mask, model))
-        report, text = _run_report(options), _calibration(model, tokenizer, options)
-        if report and report.decision and (text or not _was_judged(report, model, mask, options)):
-            report = replace(report, decision=report.decision.for_other_weights())
+        text = _calibration(model, tokenizer, options)
+        if report := _run_report(options):
+            report = _as_it_applies(report, model, mask, options, bool(text))
         card = card_for(mask, options, report, source=model.name_or_path)
-        rounding: Any = {
-            "dense_layers": options.dense_layers,
-            "fp8_head": options.fp8_head,
-            "calibration": text,
-        }
-        notices = export_model(model, tokenizer, mask, folder, options.format, card, **rounding)
+        head, dense = options.fp8_head, options.dense_layers
+        notices = export_model(model, tokenizer, mask, folder, options.format, card, dense, head, text)
     pattern = str(mask.pattern or "unstructured")
     return Exported(options.out, options.format, pattern, len(mask.names), out.size(), notices)
 
@@ -85,13 +80,13 @@ def _calibration(model: Any, tokenizer: Any, options: ExportOptions) -> Calibrat
     return Calibration(splits.train, pick_device(options))
 
 
-def _was_judged(report: RunReport, model: Any, mask: Mask, options: ExportOptions) -> bool:
-    """Whether the run rounded the same layers. The card itself compares the formats."""
-    if options.fp8_head:
-        return False
-    if not report.served or report.served.format != weight_format(options.format).name:
-        return True
-    return report.served.method == choose(model, mask.named_for(model).layers(model), options).method
+def _as_it_applies(report: RunReport, model: Any, mask: Mask, options: ExportOptions, fed: bool) -> RunReport:
+    """Without what the run found for another rounding. The card itself compares the formats' names."""
+    own = choose(model, mask.named_for(model).layers(model), options)
+    rows = [row for row in report.choices if row.format != own.format.name or row.method == own.method]
+    if report.decision and (fed or options.fp8_head or report.served not in rows):
+        report = replace(report, decision=report.decision.for_other_weights())
+    return replace(report, choices=rows)
 
 
 def _run_report(options: ExportOptions) -> RunReport | None:

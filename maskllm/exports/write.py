@@ -36,7 +36,6 @@ def export_model(
     out: Path,
     format: str = "hf",
     card: str | None = None,
-    *,
     dense_layers: str | None = None,
     fp8_head: bool = False,
     calibration: Calibration | None = None,

@@ -35,11 +35,9 @@ class LayerFormats(NamedTuple):
         kind = {16: "unrounded", 8: "in FP8", 4: "in int4"}[format.bits]
         words = f"kept weights{' and activations' * format.rounds_activations} {kind}"
         words += ", experts too" * (format.rounds and any(layer.weight.ndim == 3 for layer in self.sparse))
-        return (
-            f"{words}; dense layers in {self.dense_format.name}"
-            if self.dense_format and self.dense
-            else words
-        )
+        if self.dense_format and self.dense:
+            words += f"; dense layers in {self.dense_format.name}"
+        return words
 
 
 def choose(

@@ -180,4 +180,5 @@ def test_a_runs_pass_does_not_go_to_an_export_that_rounds_more_layers(tmp_path, 
     for dense in "keep", "fp8":
         flags = "--format", "packed", "--dense-layers", dense, "--out", dense
         run_json("export", "--model", "dense", "--mask", "run", *flags)
-        assert (passed.headline in Path(dense, "README.md").read_text()) == (dense == "keep")
+        card = Path(dense, "README.md").read_text()
+        assert (passed.headline in card) == ("`This model`" in card) == (dense == "keep")
