@@ -50,7 +50,7 @@ class RunComparison:
         self._reply_tokens = 0
 
     def add_dense(self, model: Any) -> None:
-        if not self.splits.test.prompted:  # replies need causal attention
+        if not self.splits.test.traits.prompted:  # replies need causal attention
             found = run_prompts(self.config, self.splits, model, self.tokenizer)
             self.comparison.prompts, self.comparison.conversations, self._reply_tokens = found
         layers = prunable_layers(model)
@@ -117,7 +117,7 @@ class RunComparison:
         on_task = any(pair.metric for pair in self.comparison.pairs)
         tiny = small_test_warning([window.tokens for window in self.dense.windows])
         found = [f"For perplexity: {tiny}" if tiny and on_task else tiny]
-        if self.splits.test.prompted:
+        if self.splits.test.traits.prompted:
             found.append(
                 "Only targets were scored, after prompts that attend both ways. No replies were judged: "
                 "`maskllm serve` and `eval --prompts` read prompts from left to right."

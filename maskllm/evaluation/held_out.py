@@ -11,7 +11,7 @@ from maskllm.config.settled import Settled
 from maskllm.data import Splits
 from maskllm.errors import UserError
 from maskllm.evaluation.grading import Grader
-from maskllm.inference.prompts import asked, load_prompts, split_prompts
+from maskllm.inference.prompts import asked, load_prompts, openings_of
 from maskllm.inference.reading import ReplyReader
 from maskllm.inference.replies import Prompt
 from maskllm.model.loading import max_positions
@@ -59,7 +59,7 @@ def held_out(
         prompts = prompts[: options.max_prompts or few]
     conversations: list[Hashable] = [(each.source, each.conversation) for each in examples[: len(prompts)]]
     tokens = options.reply_tokens or min(tokens, positions // 2)
-    openings = [x for x in split_prompts(splits.test, tokenizer, few, positions // 2) if not x.has_end]
+    openings = openings_of(splits.test, tokenizer, few, positions // 2)
     return HeldOutPrompts(prompts + openings, [*conversations, *range(len(openings))], tokens)
 
 

@@ -92,7 +92,7 @@ def samples_task(protocol: dict[str, Any], samples: Samples, most: int | None = 
         return (samples.batch(start, min(rows, count - start)) for start in range(0, count, rows))
 
     task = Task(protocol, count, batches, samples=samples)
-    return replace(task, running_text=not samples.packed and not samples.prompted)
+    return replace(task, running_text=not samples.traits.packed and not samples.traits.prompted)
 
 
 def passage_task(protocol: dict[str, Any], passages: list[Passage]) -> Task:

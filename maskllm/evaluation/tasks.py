@@ -90,14 +90,14 @@ def _stored_tokens(options: EvalOptions, tokenizer: Tokenizer, window: int) -> T
         raise UserError("--stride needs text, not a token store or a blend. Give the text itself.")
     objective = vars(options.section(ObjectiveOptions))
     samples = open_samples(DataOptions(**vars(options.section(TextOptions)), **objective), tokenizer, window)
-    scored = "the answers" if samples.packed else "whole windows, each but for its first token"
+    scored = "the answers" if samples.traits.packed else "whole windows, each but for its first token"
     protocol = {
         "joiner": samples.traits.joiner,
         "bos": samples.traits.bos,
         "window": window,
         "stride": window,
     }
-    if samples.prompted:
+    if samples.traits.prompted:
         scored = "the targets, after prompts that attend both ways"
         protocol |= objective if options.objective == "span" else {"objective": options.objective}
     return samples_task(protocol | {"scored": scored}, samples)

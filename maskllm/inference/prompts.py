@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from itertools import islice, zip_longest
 from typing import Any
 
-import numpy as np
-
 from maskllm.config.common import ModelOptions
 from maskllm.config.data import TextOptions
 from maskllm.config.evaluate import PromptOptions
@@ -79,27 +77,16 @@ def _ids(tokenizer: Any, text: str, positions: int | None, special: bool) -> lis
     return ids if is_enough else _ids(tokenizer, text, None, special)
 
 
-def split_prompts(split: Samples, tokenizer: Any, count: int | None, longest: int) -> list[Prompt]:
-    """Each example up to its first answer, or the opening of a window of running text. Sources take turns."""
+def openings_of(split: Samples, tokenizer: Any, count: int, longest: int) -> list[Prompt]:
+    """The first tokens of windows of running text, for a model to continue. Sources take turns."""
     by_source: dict[str, list[Prompt]] = {}
-    read = ReplyReader(tokenizer, [])
-    for position in range(len(split) if count is None else min(len(split), 4 * count)):
+    for position in range(min(len(split), 4 * count)):
         found = by_source.setdefault(source := split.source(position), [])
-        row = split.row(position)
-        starts = np.flatnonzero(row.position_ids == 0)[1:]
-        for ids, labels in zip(np.split(row.input_ids, starts), np.split(row.labels, starts), strict=True):
-            scored = np.r_[False, labels[1:] != IGNORED, False]
-            first = int(scored.argmax())
-            if first == 1:
+        for ids, labels in split.row(position).segments():
+            if labels[1] != IGNORED:  # or it opens with a prompt
                 opening = ids[: max(1, min(OPENING_TOKENS, longest, len(ids) // 2))].tolist()
                 text = tokenizer.decode(opening, skip_special_tokens=True)
                 found.append(Prompt(text, has_end=False, ids=opening, source=source))
-            elif 1 < first <= longest:
-                text = tokenizer.decode(ids[:first], skip_special_tokens=True)
-                prompt = Prompt(text, ids=ids[:first].tolist(), source=source)
-                expected = read(prompt, ids[first : first + int(scored[first:].argmin())].tolist())
-                answer = None if expected.unreadable else expected.text
-                found.append(prompt._replace(answer=answer, calls=expected.calls))
     return [each for turn in zip_longest(*by_source.values()) for each in turn if each][:count]
 
 

@@ -31,7 +31,7 @@ class OwnReplies:
     def __init__(self, trainer: Trainer, splits: Splits, written: list[list[int]]) -> None:
         self._trainer, self._train, self._stops, self._written = trainer, splits.train, splits.stops, written
         steps, self._size = trainer.options.steps, trainer.options.batch_size
-        length = 0 if splits.train.prompted else int(trainer.recipe.own_replies * steps)
+        length = 0 if splits.train.traits.prompted else int(trainer.recipe.own_replies * steps)
         self._first, self._rows = steps - length, math.ceil(OWN_WINDOWS * self._size)
         worth_it = math.ceil(TOKENS_AT_ONCE / self._rows / splits.train.seq_len)
         self._period = min(worth_it, math.ceil(length / FEWEST_REFRESHES))
@@ -80,13 +80,14 @@ class OwnReplies:
         tokens, ends = np.concatenate(self._written), np.cumsum(list(map(len, self._written)))
         corpus = Corpus("the sparse model's replies", "", tokens, ends, examples=True)
         rows = Packed(corpus, range(len(tokens)), self._train.seq_len)
-        return Shuffled(rows if self._train.packed else OneExamplePerRow(rows), self._trainer.options.seed)
+        return Shuffled(
+            rows if self._train.traits.packed else OneExamplePerRow(rows), self._trainer.options.seed
+        )
 
 
 def _chats_in(row: Row) -> Iterator[tuple[list[int], list[int]]]:
     """Each example's last answer, and all that stands before it. Running text has no prompt."""
-    starts = np.flatnonzero(row.position_ids == 0)[1:]
-    for ids, labels in zip(np.split(row.input_ids, starts), np.split(row.labels, starts), strict=True):
+    for ids, labels in row.segments():
         edges = np.flatnonzero(np.diff(np.r_[False, labels != IGNORED, False]))
-        if len(edges) and edges[0] > 1:
+        if edges[0] > 1:
             yield ids[: edges[-2]].tolist(), ids[edges[-2] : edges[-1]].tolist()

@@ -58,14 +58,17 @@ def _fit(model: Any, parts: list[Samples]) -> list[Samples]:
         with evaluating(model):
             _require_causal(model)
             _require_window(model, parts[0].seq_len)
-            if parts[0].prompted:
+            if parts[0].traits.prompted:
                 _require_free_attention(model, parts[0].seq_len)
-            elif any(part.packed for part in parts) and _leaks(model):
+            elif any(part.traits.packed for part in parts) and _leaks(model):
                 name = type(model).__name__
                 log.info(
                     "%s lets one packed example see the next, so each example gets a row of its own.", name
                 )
-                parts = [part.map_sources(lambda x: OneExamplePerRow(x) if x.packed else x) for part in parts]
+                parts = [
+                    part.map_sources(lambda x: OneExamplePerRow(x) if x.traits.packed else x)
+                    for part in parts
+                ]
     return [KnownTokens(part, _vocabulary(model)) for part in parts]
 
 

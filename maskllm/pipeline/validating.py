@@ -28,7 +28,7 @@ def written_task(inputs: RunInputs) -> WrittenTask | None:
     """For worked answers, --answer and --scorer. A whole answer is checked without writing it."""
     run, splits = on_validation(inputs)
     config, model, tokenizer = run.config, run.loaded.model, run.loaded.tokenizer
-    if splits.test.prompted or not (examples := splits.examples("test")):
+    if splits.test.traits.prompted or not (examples := splits.examples("test")):
         return None
     config, grader = replace(config, max_prompts=PROMPTS_A_WINDOW * config.eval_windows), Grader(config)
     if config.scorer:

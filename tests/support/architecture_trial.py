@@ -87,7 +87,7 @@ def _trial(name, source, tokenizer, out):
         torch.testing.assert_close(found, alone, atol=2e-5, rtol=0)
     else:
         limits.append("outputs depend on the window's length")
-    limits += ["one example a row"] * (not chats.packed)
+    limits += ["one example a row"] * (not chats.traits.packed)
 
     try:
         pruned = oneshot.prune(model, splits.train, config, CPU)

@@ -65,6 +65,12 @@ class Row(NamedTuple):
     labels: Ids
     position_ids: Ids
 
+    def segments(self) -> list[tuple[Ids, Ids]]:
+        """The tokens and labels of each segment that predicts something."""
+        starts = np.flatnonzero(self.position_ids == 0)[1:]
+        parts = zip(np.split(self.input_ids, starts), np.split(self.labels, starts), strict=True)
+        return [(ids, labels) for ids, labels in parts if (labels[1:] != IGNORED).any()]
+
 
 class Traits(NamedTuple):
     """What rows are like. Samples that wrap others pass this on whole."""
@@ -83,14 +89,6 @@ class Samples(ABC):
     traits: Traits
     endless = False
     name = ""  # of the data, as the user gave it
-
-    @property
-    def packed(self) -> bool:
-        return self.traits.packed
-
-    @property
-    def prompted(self) -> bool:
-        return self.traits.prompted
 
     @abstractmethod
     def __len__(self) -> int: ...

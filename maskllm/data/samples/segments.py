@@ -48,7 +48,7 @@ class OneExamplePerRow(Derived):
         super().__init__([samples])
         self.traits = samples.traits._replace(joiner="one example a row", packed=False)
         self.fingerprint = digest(samples.fingerprint, "one example a row")
-        counts = [len(_scored_segments(samples.row(position))) for position in range(len(samples))]
+        counts = [len(samples.row(position).segments()) for position in range(len(samples))]
         self._firsts = np.r_[0, np.cumsum(counts)]
 
     def __len__(self) -> int:
@@ -56,17 +56,9 @@ class OneExamplePerRow(Derived):
 
     def row(self, position: int) -> Row:
         samples, index = self._locate(position)
-        packed = samples.row(index)
-        segment = _scored_segments(packed)[position - self._firsts[index]]
-        labels = np.full(self.seq_len, IGNORED)
-        labels[: segment.stop - segment.start] = packed.labels[segment]
-        return Row(np.resize(packed.input_ids[segment], self.seq_len), labels, np.arange(self.seq_len))
+        ids, labels = samples.row(index).segments()[position - self._firsts[index]]
+        labels = np.pad(labels, (0, self.seq_len - len(ids)), constant_values=IGNORED)
+        return Row(np.resize(ids, self.seq_len), labels, np.arange(self.seq_len))
 
     def _locate(self, position: int) -> tuple[Samples, int]:
         return self.parts[0], int(np.searchsorted(self._firsts, position, side="right")) - 1
-
-
-def _scored_segments(row: Row) -> list[slice]:
-    starts = np.flatnonzero(row.position_ids == 0).tolist()
-    segments = map(slice, starts, [*starts[1:], len(row.labels)])
-    return [segment for segment in segments if (row.labels[segment][1:] != IGNORED).any()]

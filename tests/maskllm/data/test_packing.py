@@ -49,10 +49,12 @@ def test_a_packed_batch_has_the_loss_of_its_examples_or_the_model_is_refused(
     assert model(batch.input_ids, labels=batch.labels).loss.item() != pytest.approx(alone, abs=1e-3)
     if family in ("bloom", "opt"):
         assert together != pytest.approx(alone, abs=1e-3)
-        assert not fit_samples(model, packed).packed
+        assert not fit_samples(model, packed).traits.packed
     else:
         assert together == pytest.approx(alone, abs=1e-5)
-        assert fit_samples(model, packed).packed and fit_samples(model.bfloat16(), packed).packed
+        assert (
+            fit_samples(model, packed).traits.packed and fit_samples(model.bfloat16(), packed).traits.packed
+        )
 
 
 def test_packed_chats_have_the_loss_of_their_answers(tmp_path):

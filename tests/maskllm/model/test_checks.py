@@ -38,11 +38,11 @@ def weakly_leaking(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_weak_leak_is_found_and_rounding_is_none(pairs, tokenizer, dtype):
     samples = open_samples(DataOptions(data=[pairs]), tokenizer, 64)
-    assert not fit_samples(weakly_leaking(dtype), samples).packed
+    assert not fit_samples(weakly_leaking(dtype), samples).traits.packed
     noisy = tiny_model(dtype=dtype)
     noisy.model.norm.register_forward_hook(lambda _, args, x: x * (1 + 0.01 * torch.randn_like(x)))
     fitted = fit_samples(noisy, samples)
-    assert fitted.packed and fitted.fingerprint == samples.fingerprint
+    assert fitted.traits.packed and fitted.fingerprint == samples.fingerprint
 
 
 @pytest.mark.parametrize("name", ["nemotron_h", "gpt_oss", "bloom"])
@@ -102,7 +102,9 @@ def test_the_longest_window_is_found_whatever_the_config_calls_it():
 def test_a_routers_loss_changes_nothing(pairs, tokenizer, objective):
     model = tiny_model("mixtral", output_router_logits=True)  # as a fine-tune's config often has it
     samples = fit_samples(model, open_samples(DataOptions(data=[pairs], objective=objective), tokenizer, 64))
-    assert samples.packed and perplexity(model, samples, 2) == perplexity(tiny_model("mixtral"), samples, 2)
+    assert samples.traits.packed and perplexity(model, samples, 2) == perplexity(
+        tiny_model("mixtral"), samples, 2
+    )
     assert model.config.output_router_logits
 
 
