@@ -43,6 +43,7 @@ from maskllm.pipeline.text import answering_options, given_text
 log = logging.getLogger(__name__)
 
 TASK_WINDOW = 1024  # short examples are packed, and attention costs more in a longer window
+CHECKED_TOKENS = 1 << 17  # before the run starts. Its first stage tokenises them again
 ROOM_FOR_A_REPLY = 512  # tokens, in the window of a run whose answers are yet to be written
 
 
@@ -81,8 +82,7 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     if named.share or answering:
         engine_for(named, gpu=False)
     if here and reads_text:
-        glance = named.recipe == "task"  # chats are slow to tokenise, and the first stage does it again
-        fit_splits(model, data.open_splits(given_text(named), tokenizer, seq_len, seq_len, glance))
+        fit_splits(model, data.open_splits(given_text(named), tokenizer, seq_len, seq_len, CHECKED_TOKENS))
     prior = None if named.prior in METHODS else load_mask(named.prior, model)
     sparsity_budget.spare_weights(model, layers := layers_to_prune(model, named, prior), named)
     require_packable_experts(model, layers.pruned, named)

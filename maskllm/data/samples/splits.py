@@ -38,13 +38,10 @@ def open_splits(
     tokenizer: PreTrainedTokenizerBase,
     seq_len: int,
     enough: int | None = None,
-    glance: bool = False,
+    at_least: int = _ENOUGH_AT_LEAST,
 ) -> Splits:
-    """A caller that needs only `enough` tokens is spared tokenising far more text than that.
-
-    A `glance` is for checks alone, and need not be a fair sample.
-    """
-    text_limit = None if enough is None else max(_ENOUGH_TIMES * enough, 0 if glance else _ENOUGH_AT_LEAST)
+    """A caller that needs only `enough` tokens is spared tokenising far more text than that."""
+    text_limit = None if enough is None else max(_ENOUGH_TIMES * enough, at_least)
     train, validation, test = split_sources(options, tokenizer, seq_len, text_limit)
     return Splits(
         _samples(train, options, tokenizer, seq_len, options.seed),
