@@ -23,8 +23,11 @@ class Shape:
     pruned: int  # weights
     rounded: int  # dense weights that the format rounds, so that learning holds them twice
     dense_in_blocks: int
+    in_experts: int
+    pruned_beside_experts: int
     outside_blocks: int
     active: int  # the blocks' weights that one token meets; a mixture of experts has more than these
+    routed: int  # experts that a token goes to
     blocks: int
     hidden: int
     vocabulary: int
@@ -59,8 +62,11 @@ class Shape:
             pruned=count,
             rounded=sum(x.weight.numel() for x in rounded if x.name not in names),
             dense_in_blocks=_weights_in(blocks) - count,
+            in_experts=sum(x.weight.numel() for x in every if x.weight.ndim == 3),
+            pruned_beside_experts=sum(x.weight.numel() for x in pruned if x.weight.ndim == 2),
             outside_blocks=outside,
             active=sum(map(size, every)),
+            routed=routed,
             blocks=len(blocks),
             hidden=getattr(config, "hidden_size", None) or every[0].inputs,
             vocabulary=config.vocab_size,
@@ -102,6 +108,9 @@ class Shape:
     ) -> float:
         """On each GPU that learns the whole model, without the optimizer's state."""
         values = (3 * self.pruned + self.rounded + self.dense_in_blocks) / split + self.outside_blocks
+        if self.in_experts:  # only they are divided
+            beside = self.pruned + self.dense_in_blocks - self.in_experts + 2 * self.pruned_beside_experts
+            values += (beside + self.rounded) * (1 - 1 / split)
         values += 2 * min(BUCKET, self.pruned) * (workers > split)  # of the gradients' exchange
         if recipe.hidden_weight:  # each block's output of the teacher, and then that loss's gradient
             values += tokens * self.blocks * self.hidden
@@ -119,6 +128,8 @@ class Shape:
     ) -> float:
         # A block keeps its projections' outputs and inputs. Tensor parallelism leaves four of them whole.
         kept = 4 * self.hidden + (self.block_values - self.hidden + self.widest) / split
+        if self.in_experts and split > 1:  # attention stays whole, and each token travels to its experts
+            kept += (4 + 3 * self.routed / split) * self.hidden
         if not compiled:
             kept += 5 * self.hidden + self.widest / split  # float32 norms, and the activation's own output
         stored = (self.blocks - recompute) * kept + (recompute + 4) * self.hidden

@@ -22,8 +22,7 @@ from maskllm.learning.costs import (
 )
 from maskllm.learning.parallel.splitting import can_split
 from maskllm.learning.recipes import Recipe, recipe_of
-from maskllm.learning.remedies import by_blocks, remedies
-from maskllm.model.attention_sizes import common_key_value_heads
+from maskllm.learning.remedies import by_blocks, layout_fault, remedies
 from maskllm.model.layers import Layer, Selection, select_layers
 from maskllm.model.loading import empty_model, require_dense
 from maskllm.model.patterns import Pattern, parse_pattern
@@ -148,7 +147,7 @@ def make_plan(
 
     Tensor parallelism grows beyond the one asked for only where nothing else fits, and up to `node_workers`.
     """
-    if fault := _layout_fault(model, options):
+    if fault := layout_fault(model, options):
         raise UserError(fault)
     costs, total = (
         BlockCosts.of(model, layers, choose(model, layers, options).dense),
@@ -157,9 +156,9 @@ def make_plan(
 
     def plans(trial: LearnOptions, window: int) -> Iterator[Plan]:
         for split in range(trial.tensor_parallel, 2 if trial.recipe == "blockwise" else trial.workers + 1):
-            asked = split == options.tensor_parallel
             on_one_node = (node_workers or trial.workers) % split == 0
-            if (asked or on_one_node) and not _layout_fault(model, replace(trial, tensor_parallel=split)):
+            tried = split == trial.tensor_parallel or (on_one_node and can_split(model))
+            if tried and not layout_fault(model, replace(trial, tensor_parallel=split)):
                 yield from _plans(costs, trial, window, split, gpu_bytes)
 
     def fitting(trial: LearnOptions, window: int) -> Plan | None:
@@ -195,6 +194,8 @@ def _plans(
     dtype = torch.bfloat16 if half else torch.float32
     steps = options.steps * (shape.blocks if recipe.by_blocks else 1)
     compiled = (gpu and steps >= COMPILE_STEPS) if options.compile is None else options.compile
+    by_experts = split > 1 and shape.in_experts > 0
+    compiled = compiled and not by_experts  # how many tokens reach a worker differs in each pass
     windows, most = options.batch_size // replicas, max((GPU_TOKENS if gpu else CPU_TOKENS) // seq_len, 1)
     sizes = [n for n in range(min(windows, most), 0, -1) if windows % n == 0]
     sizes = [options.micro_batch] if options.micro_batch else sizes
@@ -216,7 +217,8 @@ def _plans(
             seconds = costs.seconds(options, seq_len)
         else:
             memory = shape.memory(recipe, tokens, recompute, options.workers, split, compiled, dtype.itemsize)
-            memory += shape.pruned * state / options.workers + buffers
+            unsplit = shape.pruned_beside_experts * by_experts
+            memory += (shape.pruned + unsplit * (split - 1)) * state / options.workers + buffers
             seconds = steps * options.batch_size * seq_len * shape.flops_per_token(seq_len, recompute, recipe)
             seconds /= H100_FLOPS
             seconds += shape.sampling_seconds(recipe, steps, options.batch_size * seq_len, seq_len, replicas)
@@ -235,27 +237,3 @@ def _plans(
             h100_hours=seconds / 3600,
             states_room=room,
         )
-
-
-def _layout_fault(model: Any, options: LearnOptions) -> str | None:
-    workers, split, heads = options.workers, options.tensor_parallel, common_key_value_heads(model.config)
-    if workers % split:
-        return (
-            f"--workers counts all workers, and {workers} is no multiple of --tensor-parallel {split}. "
-            f"Use --workers {math.ceil(workers / split) * split}."
-        )
-    if split > 1 and not can_split(model):
-        return f"{type(model).__name__} cannot be split by tensor parallelism. Use --tensor-parallel 1."
-    if split > heads:
-        return (
-            f"--tensor-parallel {split} would leave a worker without any of the model's {heads} key/value "
-            f"heads. Use --tensor-parallel {max(n for n in range(1, heads + 1) if workers % n == 0)}."
-        )
-    replicas = workers // split
-    if options.batch_size % (multiple := replicas * (options.micro_batch or 1)):
-        each = f" in micro-batches of {options.micro_batch}" if options.micro_batch else ""
-        return (
-            f"A batch of {options.batch_size} windows cannot be divided among {replicas} data-parallel "
-            f"workers{each}. Use --batch-size {math.ceil(options.batch_size / multiple) * multiple}."
-        )
-    return None

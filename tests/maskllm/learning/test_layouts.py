@@ -26,6 +26,7 @@ TRAINED = {
     "fixed": {"recipe": "fixed", "update_weights": True, "start_scale": 1.5},
     # Its head is not tied, it has norms inside the attention, and the shards cut the groups of one scale.
     "int4": {"state": "lean-fp32", "update_weights": True, "model": "qwen3", "format": "packed-int4"},
+    "experts": {"state": "lean-fp32", "update_weights": True, "model": "mixtral"},
     "fp8": {"recipe": "fixed", "update_weights": True, "format": "packed-fp8-dynamic"},
 }
 PROMPTED = {name: JOBS["fp32"] | {"objective": name, "model": "sentinels"} for name in ("prefix", "span")}
@@ -61,6 +62,7 @@ def folder(tmp_path_factory):
     sizes = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 204}
     save_tiny_model(folder / "model", initializer_range=0.1, tie_word_embeddings=True, **sizes)
     save_tiny_model(folder / "qwen3", "qwen3", initializer_range=0.1, **sizes)
+    save_tiny_model(folder / "mixtral", "mixtral", initializer_range=0.1)
     save_tiny_model(folder / "sentinels", initializer_range=0.1, vocab_size=532, **sizes)
     # Cut by the 12 heads of some layers, two workers would each get half of a head in the others.
     heads = {"num_attention_heads": 12, "num_key_value_heads": 12, "num_global_key_value_heads": 3}

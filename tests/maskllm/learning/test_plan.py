@@ -147,7 +147,8 @@ def test_a_run_that_cannot_fit_is_told_what_would():
 @pytest.mark.parametrize(
     ("config", "gigabytes", "options", "remedy", "changes"),
     [
-        (QWEN3_30B, 80, {}, "more, or use --recipe blockwise", {"recipe": "blockwise"}),
+        (QWEN3_30B, 80, {}, "or use --recipe blockwise", {"recipe": "blockwise"}),
+        (QWEN3_30B, 80, {}, "8 GPUs with --tensor-parallel 8", {"workers": 8, "tensor_parallel": 8}),
         (
             LLAMA_3_8B,
             68,
@@ -167,7 +168,7 @@ def test_a_remedy_works(config, gigabytes, options, remedy, changes):
 def test_the_gpu_that_is_named_is_the_smallest_that_fits():
     options = LearnOptions(loss="next-token")
     with pytest.raises(UserError, match=r"fit, use GPUs of \d+ GiB or more\.$") as refusal:
-        check_run(QWEN3_30B, options, 2048, 80 * GIB)
+        check_run(QWEN3_30B, options, 2048, 24 * GIB)
     size = int(str(refusal.value).split()[-4])
     assert check_run(QWEN3_30B, options, 2048, size * GIB)
     with pytest.raises(UserError):
@@ -208,6 +209,7 @@ def test_the_recipes_for_one_gpu_fit_it(name, config, gigabytes, tmp_path):
         ("llama", {"workers": 3, "tensor_parallel": 2}, "Use --workers 4"),
         ("llama", {"workers": 3}, "Use --batch-size 6"),
         ("llama", {"micro_batch": 3}, "Use --batch-size 6"),
+        ("mixtral", {"workers": 6, "tensor_parallel": 3}, "4 experts. Use --tensor-parallel 2"),
         ("gpt2", {"workers": 2, "tensor_parallel": 2}, "Use --tensor-parallel 1"),
         ("llama", {"pattern": "unstructured"}, "needs an N:M"),
         ("llama", {"pattern": "4:8", "format": "packed-int4"}, "holds only 2:4"),
@@ -219,7 +221,7 @@ def test_an_impossible_layout_is_refused_with_one_that_works(family, options, me
         check_run(tiny_model(family).config, LearnOptions(**options), 64)
 
 
-@pytest.mark.parametrize("name", ["phi3", "olmo2", "glm4", "minicpm3", "doge", "granite_swa", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["phi3", "olmo2", "glm4", "minicpm3", "doge", "granite_swa", "granitemoe"])
 def test_a_model_that_deepspeed_would_fail_to_split_is_refused_from_its_config(name):
     with pytest.raises(UserError, match="cannot be split by tensor parallelism"):
         check_run(tiny_config(name), LearnOptions(workers=2, tensor_parallel=2), 64)
