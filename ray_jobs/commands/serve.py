@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 from maskllm.config import Config
 from maskllm.config.serve import API_KEY_VARIABLE
@@ -180,7 +180,7 @@ def _wait_until_ready(stop: threading.Event) -> bool:
     while not stop.wait(0.2):
         status, detail = _status()
         if status == "RUNNING":
-            _get_global_client().wait_for_proxies_serving()
+            cast(Any, _get_global_client()).wait_for_proxies_serving()
             return True
         if status == "DEPLOY_FAILED":
             raise UserError(_cause(detail))
