@@ -186,17 +186,15 @@ def main():
         model = args.model or save_shapes(folder, form, args.blocks)
         words, (ours, bare) = single_tokens(model), commands(model, form, args)
         ours = stack.enter_context(server(ours))
-        if form:
-            ours()  # it tunes the kernels with the GPU to itself, and vLLM then reads its choices
-        with server(bare) as bare:
-            print(f"Both on {form or model}:", flush=True)
-            cases = [(clients, tokens) for tokens in (args.tokens, SHORT_TOKENS) for clients in args.clients]
-            compare(pool, [bare(), ours()], words, cases, args)
+        cases = [(clients, tokens) for tokens in (args.tokens, SHORT_TOKENS) for clients in args.clients]
         if form:
             rival = save_shapes(folder, args.rival, args.blocks)
-            with server(commands(rival, args.rival, args)[1]) as bare:
-                print(f"\nOurs on {form}, and vLLM on {args.rival}:", flush=True)
-                compare(pool, [bare(), ours()], words, cases[:1], args)
+            with server(commands(rival, args.rival, args)[1]) as rival:
+                print(f"Ours on {form}, and vLLM on {args.rival}:", flush=True)
+                compare(pool, [rival(), ours()], words, cases[:1], args)
+        with server(bare) as bare:  # it reads the kernels that ours has tuned
+            print(f"Both on {form or model}:", flush=True)
+            compare(pool, [bare(), ours()], words, cases, args)
 
 
 if __name__ == "__main__":
