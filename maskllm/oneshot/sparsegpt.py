@@ -29,14 +29,18 @@ def factorize(hessian: Tensor, damping: float) -> Factor | None:
     # With H = R R^T and R upper triangular, U is the inverse of R; and R is the Cholesky factor of H with
     # both axes reversed. That is one factorization, where going by way of the inverse of H takes two.
     reversed_hessian = hessian.flip(0, 1).div_(hessian.diagonal().mean())
+    del hessian  # each of these matrices takes 3 GiB in a 70B model, so none outlives its use
     diagonal = reversed_hessian.diagonal().clone()
     for attempt in (damping, *(step for step in DAMPING_STEPS if step > damping)):
         reversed_hessian.diagonal().copy_(diagonal + attempt)
         lower, failed = torch.linalg.cholesky_ex(reversed_hessian)
         if not failed and lower.diagonal().min().square() >= SMALLEST_PIVOT:
+            del reversed_hessian
             root = lower.flip(0, 1)
+            del lower
             importance = root.diagonal().clone()
             spread = torch.linalg.solve_triangular(root, importance.diag(), upper=True, left=False)
+            del root
             return Factor(spread.contiguous().triu_(1), importance, attempt)
     return None
 
