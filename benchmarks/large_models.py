@@ -33,8 +33,8 @@ parser.add_argument("--cap", type=float, default=24, help="GiB that torch may ta
 parser.add_argument("--update-weights", action="store_true")
 parser.add_argument("--seq-len", type=int, default=2048)
 parser.add_argument("--batch-size", type=int, default=4)
-parser.add_argument("--steps", type=int, default=40, choices=range(30, 10_000, LOOK_EVERY), metavar="TENS")
-parser.add_argument("--block-windows", type=int, default=32)
+parser.add_argument("--steps", type=int, default=30, choices=range(30, 10_000, LOOK_EVERY), metavar="TENS")
+parser.add_argument("--block-windows", type=int, default=16)
 parser.add_argument("--eval-windows", type=int, default=8)
 
 
