@@ -22,7 +22,7 @@ from maskllm.model.precision import fast_dtype
 
 # Prompt and reply tokens in one batch. They set the size of the attention cache.
 BATCH_TOKENS = {"cpu": 8192, "cuda": 32_768}
-COPIED_A_SECOND = 10e9  # bytes, from the page cache to a GPU
+COPIED_A_SECOND = 16e9  # bytes, from the page cache to an H200
 
 
 class InMemory:

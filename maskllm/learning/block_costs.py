@@ -11,6 +11,7 @@ from maskllm.model.layers import Layer, prunable_layers
 STATES_IN_FLIGHT = 6  # micro-batches of hidden states, on their way to and from the GPU
 CALIBRATION_TOKENS = 8192  # in one pass of SparseGPT
 STEP_BYTES = 24  # that a step reads and writes for each pruned weight, besides the matrix products
+VISIT_SECONDS = 5.7e-9  # a weight, to bring its block to the GPU and its mask back. Measured at 8B and 70B
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,9 @@ class BlockCosts:
     whole: Shape
     block: Shape  # the one with the most weights
     hessians: int  # values, for all the inputs of that block
-    largest: int  # values of its largest matrix, or expert
-    inputs: int  # the most that one of them has
+    largest: int  # values of its largest weight
+    matrix: int  # the same, with each expert by itself
+    inputs: int  # the most that a matrix has
 
     @classmethod
     def of(cls, model: Any, pruned: Sequence[Layer], rounded: Sequence[Layer] = ()) -> "BlockCosts":
@@ -32,7 +34,8 @@ class BlockCosts:
             whole=Shape.of(model, every, pruned, rounded),
             block=Shape.of(model, every, pruned, rounded, index),
             hessians=sum(experts * inputs**2 for (_, inputs), experts in read.items()),
-            largest=max(layer.weight.shape[-2:].numel() for layer in own),
+            largest=max(layer.weight.numel() for layer in own),
+            matrix=max(layer.weight.shape[-2:].numel() for layer in own),
             inputs=max(layer.inputs for layer in own),
         )
 
@@ -50,9 +53,8 @@ class BlockCosts:
         block = self.block
         held = (block.pruned + block.dense_in_blocks) * itemsize + 4 * self.hessians
         held += options.calibration_samples * seq_len * block.hidden * itemsize
-        solving = block.pruned * (itemsize + 1) + 4 * max(
-            3 * self.inputs**2, self.inputs**2 + 3 * self.largest
-        )
+        held += 2 * block.pruned * (itemsize + 1)  # its weights and masks, and those of the block before
+        solving = 4 * max(3 * self.inputs**2, self.inputs**2 + 3 * self.matrix, self.largest)
         reading = block.activation_bytes(max(CALIBRATION_TOKENS, seq_len), 0, 1, False, itemsize) / 2
         return held + max(solving, reading)
 
@@ -66,7 +68,8 @@ class BlockCosts:
         whole, learned = self.whole, options.steps * options.batch_size
         passes = 3 * learned + 2 * _pool(options) + 4 * options.eval_windows
         flops = passes * whole.forward_flops(seq_len) + learned * 2 * whole.hidden**2 * whole.blocks
-        return seq_len * flops / H100_FLOPS + options.steps * whole.pruned * STEP_BYTES / H100_BYTES
+        each_weight = options.steps * STEP_BYTES / H100_BYTES + options.workers * VISIT_SECONDS
+        return seq_len * flops / H100_FLOPS + whole.pruned * each_weight
 
 
 def _pool(options: LearnOptions) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from maskllm.data import Batch
 from maskllm.model.attributes import holding
-from maskllm.model.host import read_ahead
+from maskllm.model.host import copy_on, read_ahead
 from maskllm.model.layers import decoder_blocks
 from maskllm.model.precision import converted
 from maskllm.model.replay import Replay, Workspace
@@ -135,7 +136,7 @@ def _copied(module: nn.Module, device: torch.device, but: Sequence[nn.Module] = 
         for part in filter(lambda x: x._buffers, module.modules()):
             stack.callback(vars(part).update, dict(vars(part)))
             part._buffers = dict(part._buffers)
-        stack.enter_context(converted(module, lambda data: data.to(device, copy=True), but))
+        stack.enter_context(converted(module, partial(copy_on, device), but))
         yield
 
 

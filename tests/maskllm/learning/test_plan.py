@@ -22,6 +22,14 @@ LLAMA_3_8B = transformers.LlamaConfig(intermediate_size=14336, num_key_value_hea
 LLAMA_3_1B = transformers.LlamaConfig(
     hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_key_value_heads=8, vocab_size=128256
 )
+LLAMA_3_70B = transformers.LlamaConfig(
+    hidden_size=8192,
+    intermediate_size=28672,
+    num_hidden_layers=80,
+    num_attention_heads=64,
+    num_key_value_heads=8,
+    vocab_size=128256,
+)
 QWEN3_30B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
 
 
@@ -53,6 +61,17 @@ def test_the_plan_gives_the_peak_that_was_measured_on_an_h100(config, momentum, 
 )
 def test_the_plan_is_near_the_tensors_and_buffers_that_were_measured_with_nccl(config, options, measured):
     assert measured < plan(config, 80, workers=2, **options).memory / GIB < 1.05 * measured
+
+
+@pytest.mark.parametrize(
+    ("config", "gibs", "seconds"), [(LLAMA_3_70B, 23.41, 7.80), (QWEN3_30B, 9.94, None)], ids=["70b", "moe"]
+)
+def test_the_plan_by_blocks_is_near_what_was_measured_on_an_h200(config, gibs, seconds):
+    options = LearnOptions(recipe="blockwise", steps=30, block_windows=16, eval_windows=8)
+    chosen = check_run(config, options, 2048, 27 * GIB)
+    assert chosen.memory / GIB == pytest.approx(gibs, rel=0.1)
+    if seconds:
+        assert chosen.h100_hours * 3600 / config.num_hidden_layers == pytest.approx(seconds, rel=0.1)
 
 
 def test_recomputation_and_tensor_parallelism_go_only_as_far_as_memory_demands():

@@ -73,3 +73,11 @@ def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, monkeyp
     (tmp_path / "memory.max").write_text(limit)
     (tmp_path / "memory.stat").write_text("anon 200\nfile 750\nshmem 100\n")
     assert host.free_bytes() == free if free else host.free_bytes() > 1 << 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_tensor_that_is_sent_in_pieces_arrives_whole(mode):
+    tensor = torch.randn(5001, 2003)
+    with mode(), torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.equal(host.copy_on(torch.device("cuda", 0), tensor).cpu(), tensor)
