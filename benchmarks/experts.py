@@ -7,6 +7,7 @@ python benchmarks/experts.py [--models qwen3-30b mixtral] [--tokens 1 16 512] [-
 """
 
 import argparse
+import gc
 import os
 import statistics
 from contextlib import nullcontext
@@ -187,6 +188,7 @@ def main():
         for model in arguments.models:
             for format in arguments.formats:
                 time_model(model, format, arguments.tokens, arguments.skew)
+                gc.collect()  # vLLM's layers lie in cycles
                 torch.cuda.empty_cache()
 
 

@@ -18,8 +18,8 @@ _EXPERT_BLOCKS = {
     16: [(1, 1, 1, True), (2, 1, 1, True), (2, 1, 1, False), (4, 1, 1, False)],
     32: [(2, 1, 1, True), (2, 1, 1, False), (4, 1, 1, False)],
     64: [(2, 1, 1, True), (2, 2, 1, False), (4, 1, 1, False)],
-    128: [(2, 2, 1, False), (4, 1, 1, False), (2, 2, 2, False), (4, 1, 2, False)],
-    192: [(2, 2, 1, False), (3, 1, 1, False), (2, 2, 2, False), (3, 1, 2, False)],
+    128: [(2, 1, 1, False), (2, 2, 1, False), (4, 1, 1, False), (2, 2, 2, False), (4, 1, 2, False)],
+    192: [(2, 1, 1, False), (2, 2, 1, False), (3, 1, 1, False), (2, 2, 2, False), (3, 1, 2, False)],
 }
 
 
@@ -78,6 +78,7 @@ def _ampere(rows: int) -> list[Ampere]:
 def _hopper(gpu: Gpu, rows: int, tiles: int, encoding: Encoding) -> list[Hopper]:
     found = []
     widths = [tokens for tokens in _TOKENS if (rows if rows <= 32 else min(rows, 96) // 2) <= tokens <= rows]
+    widths += [80, 160] * (rows % 160 == 0)
     clusters = [(1, 1, 1), (2, 1, 1), (3, 1, 1), (4, 1, 1)] + [(1, 2, 1), (1, 1, 2)] * (rows >= 256)
     # A block that takes half of the shared memory leaves room for the next kernel to start in.
     budgets = [gpu.shared_bytes] + [gpu.shared_bytes // 2 - 512] * (rows <= 64)
@@ -100,7 +101,8 @@ def _fitted(v: Hopper, tiles: int, budget: int) -> Hopper | None:
     if v.encoding.widened and v.groups > 2 and v.tokens == _MOST_TOKENS[v.groups, v.bands]:
         return None  # the weights need registers too
     # Each stage costs a wait, so small blocks take several tiles at once, and int4's small tiles more.
-    shallower = (bands > 1) + (bands * v.tokens > 256) + (v.encoding.bits > 4 or v.tokens > 32)
+    small = v.encoding.bits == 4 and v.tokens <= (64 if v.encoding.grouped else 32)
+    shallower = (bands > 1) + (bands * v.tokens > 256) + (not small)
     for depth in (8, 4, 2, 1)[shallower:]:
         v = replace(v, depth=depth)
         if tiles % depth == 0 and tiles // depth >= v.split and v.shared_bytes <= budget:

@@ -21,7 +21,7 @@ from maskllm.kernels.sparse_linear.routing import MOST_PAIRS, route
 from maskllm.kernels.sparse_linear.tiles import Encoding
 from maskllm.kernels.sparse_linear.variants import Operands, Variant, build, launch, load, new_result
 
-ROW_COUNTS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096)
+ROW_COUNTS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1536, 2048, 4096)
 
 
 class _TunedShape(NamedTuple):

@@ -73,9 +73,12 @@ def tiled(stack, fp8_x):
 
 
 def assert_near(found, expected, format):
-    """Row by row. One bit's difference before the FP8 rounding of the hidden layer can be 6 % after it."""
-    tolerance = 0.04 if format.rounds_activations else 2 * torch.finfo(found.dtype).eps
-    assert ((found.float() - expected).norm(dim=1) <= tolerance * expected.float().norm(dim=1)).all()
+    """In FP8, a last bit of the hidden layer can tip its rounding by a step of 1/8, in a few rows."""
+    errors, sizes = (found.float() - expected).norm(dim=1), expected.float().norm(dim=1)
+    assert (
+        errors <= (1 / 8 if format.rounds_activations else 2 * torch.finfo(found.dtype).eps) * sizes
+    ).all()
+    assert errors.norm() <= 0.015 * sizes.norm()
 
 
 def check_variant(variant, format, dtype, tokens, count, hidden, width):
