@@ -34,12 +34,15 @@ def broken_off(unended: list[int], answer: list[int]) -> list[int]:
     return unended[: max(set(range(len(unended))) - set(places)) + 1]
 
 
+def struck_in(reply: Sequence[int]) -> list[int]:
+    """The repeats of a reply that breaks off at one. One that ends by itself may repeat freely."""
+    return places if (places := repeats(reply))[-1:] == [len(reply) - 1] else []
+
+
 def find_loop_tokens(labels: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """The repeats of each reply that breaks off at one. One that ends by itself may repeat freely."""
     loop_tokens = np.zeros(labels.shape, bool)
     for row, marks in zip(labels, loop_tokens, strict=True):
         edges = np.flatnonzero(np.diff(np.r_[False, row != IGNORED, False]))
         for start, stop in edges.reshape(-1, 2):
-            if (places := repeats(row[start:stop].tolist()))[-1:] == [stop - start - 1]:
-                marks[start:stop][places] = True
+            marks[start:stop][struck_in(row[start:stop].tolist())] = True
     return loop_tokens

@@ -12,6 +12,7 @@ from maskllm.model.head import Head
 
 GPU_LOGITS, CPU_LOGITS = 1 << 26, 1 << 23  # in a chunk
 STRIKE = 20  # off the teacher's logit of a token that loops, which leaves it next to no probability
+LOOP_WEIGHT = 8  # of such a token, since they are few
 
 
 def _loss(
@@ -29,6 +30,7 @@ def _loss(
         return (F.cross_entropy(head(hidden), targets, reduction="none") * shares).sum()
     logits = teacher_head(teacher)
     if loop_tokens is not None:  # inside a loop the teacher would go on with it too
+        shares = shares * (1 + (LOOP_WEIGHT - 1) * loop_tokens)
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
         logits = logits - STRIKE * (is_target & loop_tokens[:, None])
     wanted, found = ((each / temperature).log_softmax(-1) for each in (logits, head(hidden)))

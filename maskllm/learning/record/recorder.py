@@ -16,6 +16,7 @@ from maskllm.data import Splits
 from maskllm.errors import UserError
 from maskllm.io.storage import Location
 from maskllm.learning.identity import Identity
+from maskllm.learning.loops import struck_in
 from maskllm.learning.optim.initial_logits import StartingPoint
 from maskllm.learning.prior import Prior
 from maskllm.learning.record.answers import WrittenTask, is_clearly_better, validated
@@ -37,6 +38,7 @@ class Progress:
     seconds: float = 0
     best_step: int = 0  # 0: nothing has beaten the prior
     best_loss: float = math.inf  # as `Validation.rank`
+    prior_loss: float = math.inf
     history: list[Event] = field(default_factory=list)
     best_scores: list[float] = field(default_factory=list)  # on the task, for each validation answer
     top_scores: list[float] = field(default_factory=list)  # those of the mask with the highest mean so far
@@ -53,7 +55,12 @@ class Progress:
         self.top_scores = max(scores, self.top_scores, key=sum)
         rivals = scores, self.best_scores, self.top_scores
         beaten, best_beaten = (any(is_clearly_better(x, own) for x in rivals) for own in rivals[:2])
-        if is_best := not beaten and (best_beaten or rank < self.best_loss):
+        self.prior_loss = self.prior_loss if self.step else rank
+        # Unlearning loops leads away from the teacher on purpose, so the later mask need only beat the prior.
+        unlearning = any(struck_in([token for token in chat if token >= 0]) for chat in self.replies)
+        if is_best := not beaten and (
+            best_beaten or rank < (self.prior_loss if unlearning else self.best_loss)
+        ):
             self.best_step, self.best_loss, self.best_scores = self.step, rank, scores
         return is_best
 

@@ -22,6 +22,7 @@ from maskllm.learning.identity import changes, identity_of
 from maskllm.learning.loops import broken_off, find_loop_tokens
 from maskllm.learning.own_replies import OwnReplies
 from maskllm.learning.parallel.ranks import Group
+from maskllm.learning.record.recorder import Progress
 from maskllm.learning.trainer import Trainer
 from maskllm.model.head import Head
 from support.learning import english_splits, start_trainer, write_pairs
@@ -81,7 +82,8 @@ def test_the_loss_is_the_divergence_from_a_teacher_without_the_struck_tokens(mon
         wanted = model.lm_head(teacher[row, place]).softmax(-1)
         wanted[labels[row, place + 1]] *= ~loop_tokens[row, place + 1]
         predicted = model.lm_head(hidden[row, place]).log_softmax(-1)
-        expected += torch.nn.functional.kl_div(predicted, wanted / wanted.sum(), reduction="sum")
+        divergence = torch.nn.functional.kl_div(predicted, wanted / wanted.sum(), reduction="sum")
+        expected += divergence * (loss.LOOP_WEIGHT if loop_tokens[row, place + 1] else 1)
     torch.testing.assert_close(found, expected.detach(), rtol=1e-4, atol=0)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected, hidden)[0], rtol=1e-3, atol=1e-5)
 
@@ -139,6 +141,15 @@ def test_the_strike_makes_a_model_less_likely_to_go_on_with_a_loop(tmp_path, mon
     with_strike = goes_on()
     monkeypatch.setattr(loss, "STRIKE", 0)
     assert with_strike < 0.9 * goes_on()
+
+
+@pytest.mark.parametrize(("reply", "best"), [([7] * 27, 2), ([*[7] * 27, END], 1)])
+def test_while_loops_are_struck_the_later_mask_wins_if_it_beats_the_prior(reply, best):
+    progress = Progress()
+    for progress.step, divergence in enumerate([0.9, 0.4, 0.5, 1.0]):
+        progress.replies = [[~5, *reply]] * (progress.step > 1)
+        progress.offer(divergence, [], "")
+    assert progress.best_step == best
 
 
 def test_a_task_that_began_without_the_phase_goes_on_without_it():
