@@ -43,6 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (row < 0) continue;
     if (FP8_X && threadIdx.x == 0) scales[row] = scale;
     UNROLL for (int p = 0; p < PIECES; p++)
-      if (const int at = p * THREADS + threadIdx.x; 8 * at < inputs) ((Piece*)(to + (u64)row * to_bytes))[at] = ready[p];
+      if (const int at = p * THREADS + threadIdx.x; 8 * at < inputs)
+        ((Piece*)(to + (u64)row * to_bytes))[at] = ready[p];
   }
 }

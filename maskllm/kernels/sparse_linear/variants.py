@@ -150,7 +150,7 @@ class Hopper:
         small = self.shared_bytes <= 113 << 10 and self.groups <= 2 and self.bands * self.tokens <= 96
         return _source(
             self,
-            ["hopper.cuh", "hopper.cu"],
+            ["hopper.cuh", "hopper_load.cuh", "hopper_store.cuh", "hopper.cu"],
             dtype,
             threads=self.threads,
             blocks=2 if small else 1,
