@@ -65,15 +65,14 @@ class InMemory:
         torch.cuda.empty_cache()
 
     def _batch_size(self, prompt: int, reply: int) -> int:
-        """From the GPU's size and not from what is free, so that a resumed run makes the same batches."""
-        model, device = self._model, self._model.device
-        if device.type != "cuda" or not (self._alone or goes_by_blocks(model)):
-            return max(1, BATCH_TOKENS.get(device.type, BATCH_TOKENS["cuda"]) // (prompt + reply))
-        if goes_by_blocks(model):
-            return _rows_by_blocks(
-                model, (gpu_capacity if self._alone else spare_bytes)(device), prompt, reply
-            )
-        return _rows(model, 0.6 * (gpu_capacity(device) - size_of(model)), prompt + reply, prompt + reply)
+        """If alone, from the GPU's size and not from what is free, so that a resumed run batches alike."""
+        model, device, tokens = self._model, self._model.device, prompt + reply
+        if device.type == "cuda" and goes_by_blocks(model):
+            room = gpu_capacity(device) if self._alone else spare_bytes(device)
+            return _rows_by_blocks(model, room, prompt, reply)
+        if device.type == "cuda" and self._alone:
+            return _rows(model, 0.6 * (gpu_capacity(device) - size_of(model)), tokens, tokens)
+        return max(1, BATCH_TOKENS.get(device.type, BATCH_TOKENS["cuda"]) // tokens)
 
 
 class ByBlocks(InMemory):
