@@ -28,13 +28,14 @@ def _loss(
     shares = (targets != IGNORED) * weight
     if teacher is None:
         return (F.cross_entropy(head(hidden), targets, reduction="none") * shares).sum()
-    logits = teacher_head(teacher)
+    logits, softening = teacher_head(teacher), torch.full_like(shares, temperature)
     if loop_tokens is not None:  # inside a loop the teacher would go on with it too
         shares = shares * (1 + (LOOP_WEIGHT - 1) * loop_tokens)
+        softening = softening.masked_fill(loop_tokens, 1)  # or the token would seem unlikely already
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
         logits = logits - STRIKE * (is_target & loop_tokens[:, None])
-    wanted, found = ((each / temperature).log_softmax(-1) for each in (logits, head(hidden)))
-    return torch.sum((wanted.exp() * (wanted - found)).sum(-1) * shares) * temperature
+    wanted, found = ((each / softening[:, None]).log_softmax(-1) for each in (logits, head(hidden)))
+    return torch.sum((wanted.exp() * (wanted - found)).sum(-1) * shares * softening)
 
 
 class Loss:

@@ -73,17 +73,17 @@ def test_the_loss_is_the_divergence_from_a_teacher_without_the_struck_tokens(mon
     labels[0, :3] = IGNORED
     hidden, teacher = torch.randn(2, 9, 64, requires_grad=True), 20 * torch.randn(2, 9, 64)
     teacher[:, :-1] += 200 * model.lm_head.weight[labels[:, 1:].clamp(min=0)]  # so that it favours them
-    found, gradient = loss.Loss(head, head, Group(), False)(
+    found, gradient = loss.Loss(head, head, Group(), False, 2)(
         hidden, teacher, labels, torch.ones(()), loop_tokens
     )
 
     expected = 0
     for row, place in (labels[:, 1:] != IGNORED).nonzero():
-        wanted = model.lm_head(teacher[row, place]).softmax(-1)
+        temperature, weight = (1, loss.LOOP_WEIGHT) if loop_tokens[row, place + 1] else (2, 2)
+        wanted = (model.lm_head(teacher[row, place]) / temperature).softmax(-1)
         wanted[labels[row, place + 1]] *= ~loop_tokens[row, place + 1]
-        predicted = model.lm_head(hidden[row, place]).log_softmax(-1)
-        divergence = torch.nn.functional.kl_div(predicted, wanted / wanted.sum(), reduction="sum")
-        expected += divergence * (loss.LOOP_WEIGHT if loop_tokens[row, place + 1] else 1)
+        predicted = (model.lm_head(hidden[row, place]) / temperature).log_softmax(-1)
+        expected += weight * torch.nn.functional.kl_div(predicted, wanted / wanted.sum(), reduction="sum")
     torch.testing.assert_close(found, expected.detach(), rtol=1e-4, atol=0)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected, hidden)[0], rtol=1e-3, atol=1e-5)
 
