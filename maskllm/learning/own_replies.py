@@ -13,6 +13,7 @@ from maskllm.data.samples.base import Row, Shuffled
 from maskllm.data.samples.packing import Packed
 from maskllm.data.samples.segments import OneExamplePerRow
 from maskllm.data.tokens.corpus import Corpus
+from maskllm.errors import UserError
 from maskllm.learning.loops import broken_off, find_loop_tokens
 from maskllm.learning.recipes import (
     FEWEST_REFRESHES,
@@ -36,6 +37,8 @@ class OwnReplies:
         worth_it = math.ceil(TOKENS_AT_ONCE / self._rows / splits.train.seq_len)
         self._period = min(worth_it, math.ceil(length / FEWEST_REFRESHES))
         self._samples = self._packed()
+        if length:
+            _require_replies(trainer)
 
     def mixed_into(self, batch: Batch, step: int) -> Batch:
         """The batch that this step learns. Every worker calls this."""
@@ -83,6 +86,16 @@ class OwnReplies:
         return Shuffled(
             rows if self._train.traits.packed else OneExamplePerRow(rows), self._trainer.options.seed
         )
+
+
+def _require_replies(trainer: Trainer) -> None:
+    """Now, and not when most of the run is over."""
+    try:
+        trainer.sampler([Question([3, 4], 2)] * trainer.ranks.data.size, ())
+    except (ValueError, TypeError, IndexError, AttributeError) as error:
+        raise UserError(
+            f"This model cannot write replies while it learns ({error}). Use --own-replies 0."
+        ) from error
 
 
 def _chats_in(row: Row) -> Iterator[tuple[list[int], list[int]]]:

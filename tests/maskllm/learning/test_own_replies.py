@@ -25,6 +25,7 @@ from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.record.recorder import Progress
 from maskllm.learning.trainer import Trainer
 from maskllm.model.head import Head
+from support.architectures import tiny_architecture
 from support.learning import english_splits, start_trainer, write_pairs
 from support.models import english, tiny_model, tiny_tokenizer
 
@@ -119,6 +120,13 @@ def test_the_last_steps_hold_the_hard_masks_replies_to_the_displaced_prompts(tmp
 def test_running_text_has_no_prompts_to_answer():
     trainer = start_trainer(tiny_model(), splits := english_splits(), steps=4, own_replies=1)
     assert OwnReplies(trainer, splits, []).mixed_into(batch := splits.train.batch(0, 4), 0) is batch
+
+
+def test_a_model_that_cannot_write_is_refused_before_the_first_step():
+    model = tiny_architecture("jamba")  # with no attention at all, which transformers' cache cannot take
+    trainer = start_trainer(model, splits := english_splits(), steps=4, own_replies=0.5)
+    with pytest.raises(maskllm.UserError, match="Use --own-replies 0"):
+        OwnReplies(trainer, splits, [])
 
 
 def test_the_strike_makes_a_model_less_likely_to_go_on_with_a_loop(tmp_path, monkeypatch):
