@@ -49,7 +49,8 @@ INT4_KERNELS = ("humming", "machete", "marlin")
 FORMS = ("dense-bf16", "dense-fp8", *(f"dense-int4-{x}" for x in INT4_KERNELS), *PACKED_FORMATS)
 FORMS += ("packed-int4-fp8-head",)
 ENGINE_OPTIONS = {
-    "dense-fp8": {"quantization": "fp8_per_channel"},  # rounded at load; activations have a scale a token
+    # Rounded at load, and activations have a scale a token. Triton's experts are faster than the default's.
+    "dense-fp8": {"quantization": "fp8_per_channel", "moe_backend": "triton"},
     **{f"dense-int4-{kernel}": {"linear_backend": kernel} for kernel in INT4_KERNELS},
 }
 

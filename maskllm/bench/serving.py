@@ -137,6 +137,8 @@ def _dense_side(options: Config, on_gpu: bool) -> tuple[str, dict[str, Any]]:
         )
     shapes, fp8_head = _shapes(options), read_entry(dict(config.quantization_config)).head
     changes: dict[str, Any] = {"quantization": _ROUNDING if on_gpu else None}
+    if on_gpu and torch.cuda.get_device_capability() == (9, 0):
+        changes["moe_backend"] = "triton"  # faster there than vLLM's own choice, by benchmarks/experts.py
     if options.reference:
         reference = replace(options, model=options.reference)
         loading.require_dense(loading.load_config(reference))

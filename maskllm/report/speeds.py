@@ -18,24 +18,26 @@ GPU = "H200"
 BATCHES = (1, 64)  # requests at once. The last stands for a busy server
 LEAST_GAIN = 1.1  # a smaller one is within the estimate's error
 
-# Fitted to benchmarks/sparse_linear.py and benchmarks/vllm_speed.py.
-BYTES_A_SECOND = 4.1e12
-# For each format: the bits read for a weight, and operations a second under lasting load. Those of dense int4
-# are what its kernel's time amounts to.
+# Fitted to Llama-3-8B in benchmarks/vllm_speed.py and sparse_linear.py, and to benchmarks/experts.py.
+BYTES_A_SECOND, CACHE_BYTES_A_SECOND = 4.1e12, 2.6e12
+# For each format: the bits read for a weight, and operations a second under lasting load. The int4 kernels
+# do not reach the memory's speed, so their bits are what their time amounts to.
 KERNELS = {
-    "dense": (16, 600e12),
-    "fp8": (8, 1000e12),
-    "int4": (8, 600e12),
+    "dense": (16, 570e12),
+    "fp8": (8, 1070e12),
+    "int4": (8, 670e12),
     "packed": (9, 900e12),
     "packed-fp8": (5, 830e12),
-    "packed-fp8-dynamic": (5, 1400e12),
-    "packed-int4": (3.25, 880e12),
+    "packed-fp8-dynamic": (5, 1500e12),
+    "packed-int4": (4.3, 970e12),
 }
 ATTENTION_OPERATIONS = 600e12
-PRODUCT_SECONDS, BLOCK_SECONDS = 5e-6, 22e-6  # whatever their size
-OUTPUT_BYTES = 4  # moved for each output of a product, by the norms and activations that follow
+PRODUCT_SECONDS, BLOCK_SECONDS = 5e-6, 20e-6  # whatever their size
+OUTPUT_BYTES = 6  # moved for each output of a product, by the norms and activations that follow
+EXPERT_CALLS = 4  # the router, its choice, and two products
+DENSE_EXPERTS = 1.2  # the time of vLLM's grouped kernels, over that of plain ones
 # The engine's Python runs beside the GPU: for a step, for each request in it, and for each block of a step
-# that holds a prompt, which no single CUDA graph covers.
+# that holds a prompt, which no single CUDA graph covers. These three are rough.
 HOST_STEP_SECONDS, HOST_REQUEST_SECONDS, HOST_BLOCK_SECONDS = 1e-3, 30e-6, 150e-6
 
 
@@ -67,7 +69,10 @@ class Product(NamedTuple):
         bits, operations = KERNELS[self.format]
         read = self.weights * (1 - (1 - self.share) ** tokens) * bits / 8 / BYTES_A_SECOND
         # Reading and multiplying overlap, but not wholly.
-        return PRODUCT_SECONDS + math.hypot(read, 2 * self.weights * self.share * tokens / operations)
+        work = math.hypot(read, 2 * self.weights * self.share * tokens / operations)
+        if self.share == 1:
+            return PRODUCT_SECONDS + work
+        return EXPERT_CALLS * PRODUCT_SECONDS + work * (1 if self.format in PACKED_FORMATS else DENSE_EXPERTS)
 
 
 class Estimate:
@@ -117,14 +122,14 @@ class Estimate:
         """The GPU's time for a step in which `prompts` of the `batch` requests are new."""
         prompt, reply = self.load
         read, decoded = prompts * prompt, batch - prompts
-        moved = 2 * self.cached * self._seen(prompt + reply / 2) * decoded
-        moved += OUTPUT_BYTES * self.outputs * (read + decoded)
+        cached = 2 * self.cached * self._seen(prompt + reply / 2) * decoded
         attended = 2 * self.cached * self.queries_a_key * self._seen(prompt / 2) * read
         return (
             sum(count * product.seconds(read + decoded) for product, count in products.items())
             + self.head.seconds(batch)
             + self.blocks * BLOCK_SECONDS
-            + moved / BYTES_A_SECOND
+            + OUTPUT_BYTES * self.outputs * (read + decoded) / BYTES_A_SECOND
+            + cached / CACHE_BYTES_A_SECOND
             + attended / ATTENTION_OPERATIONS
         )
 

@@ -1,9 +1,11 @@
 import pytest
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from maskllm.config.export import FormatOptions
 from maskllm.model.layers import prunable_layers
+from maskllm.model.loading import empty_model
 from maskllm.report.speeds import Estimate, Load, Product
 from support.architectures import tiny_architecture
 
@@ -22,10 +24,30 @@ def test_the_products_are_those_that_torch_counts(name, calls):
     assert products.total() == calls * estimate.blocks
 
 
+@pytest.mark.parametrize(
+    ("format", "timed"),
+    [
+        ("fp8", (300, 13_900, 57_763)),
+        ("int4", (313, 13_094, 39_513)),
+        ("packed-fp8-dynamic", (395, 15_886, 76_439)),
+        ("packed-int4", (388, 16_075, 52_274)),
+    ],
+)
+def test_it_gives_back_the_tokens_a_second_that_it_was_fitted_to(format, timed):
+    """Llama-3-8B on an H200: decoding at batch 1 and 64, and one long prompt."""
+    model = empty_model(
+        transformers.LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
+    )
+    decoding, reading = (Estimate(model, load, FormatOptions()) for load in (Load(256, 48), Load(4096, 1)))
+    products = decoding.products(format, prunable_layers(model))
+    found = [batch / decoding.step_seconds(products, batch) for batch in (1, 64)]
+    assert [*found, 4096 / reading.step_seconds(products, 1, 1)] == pytest.approx(timed, rel=0.06)
+
+
 def test_more_tokens_read_more_experts_until_all_are_read():
     experts, whole = Product("fp8", 10**9, 1 / 16), Product("fp8", 10**9)
-    assert experts.seconds(1) < experts.seconds(8) < whole.seconds(1) / 2 < experts.seconds(128)
-    assert experts.seconds(128) < whole.seconds(128)
+    assert experts.seconds(1) < experts.seconds(4) < whole.seconds(1) / 2 < experts.seconds(128)
+    assert experts.seconds(256) < 1.05 * experts.seconds(128)
 
 
 def test_a_sliding_window_bounds_what_attention_reads():
