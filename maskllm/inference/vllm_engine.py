@@ -91,7 +91,13 @@ def _start(options: EngineOptions, context: int, requests: int, fp8: bool, chang
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         arguments |= batch_settings(options, context, requests, min(free, gpu_capacity(device)), total)
-    return vllm.LLM(**arguments | changes, disable_log_stats=True)
+    engine = vllm.LLM  # which imports most of vLLM
+    gc.freeze()  # it collects garbage several times as it starts, and a pass over the libraries is slow
+    try:
+        return engine(**arguments | changes, disable_log_stats=True)
+    except BaseException:
+        gc.unfreeze()  # as its shutdown does
+        raise
 
 
 def batch_settings(
