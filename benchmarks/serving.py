@@ -1,6 +1,6 @@
 """`maskllm serve` beside `vllm serve` with the same engine settings, through HTTP.
 
-Both servers stay up and take turns, so that a machine whose speed drifts slows both alike. With no --model,
+The servers stay up and take turns, so that a machine whose speed drifts slows both alike. With no --model,
 the model has Llama-3-8B's shapes and random weights, in --form, and our server then also meets `vllm serve`
 on --rival. Each client streams one reply after another. Several processes share the clients, and the last
 column is the busiest one's use of a core: near 1, they are the limit, and need more --processes.
@@ -35,7 +35,7 @@ os.environ |= {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # else both servers wait for one nvcc
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # else the servers wait for one nvcc
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
@@ -72,7 +72,7 @@ def commands(model, form, args):
 
     config, context = AutoConfig.from_pretrained(model), args.prompt_tokens + args.tokens + 16
     cache = args.running * context * cached_values(config) * config.dtype.itemsize
-    engine = {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": 0.05}  # the two share the GPU
+    engine = {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": 0.05}  # the servers share the GPU
     engine |= {"load_format": "dummy", **ENGINE_OPTIONS.get(form, {})} if form else {}
     ours = [sys.executable, "-m", "ray_jobs", "serve", "--model", model, "--max-context", context]
     ours += ["--max-running", args.running, "--max-queue", max(args.clients)]
@@ -165,7 +165,7 @@ def compare(pool, urls, words, cases, args):
 
 
 def main():
-    from vllm_speed import FORMS  # here, so that the clients' processes import no torch
+    from vllm_speed import FORMS, tune  # here, so that the clients' processes import no torch
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a folder or hub name, packed or not")
@@ -185,16 +185,19 @@ def main():
         form = None if args.model else args.form
         model = args.model or save_shapes(folder, form, args.blocks)
         words, (ours, bare) = single_tokens(model), commands(model, form, args)
-        ours = stack.enter_context(server(ours))
-        cases = [(clients, tokens) for tokens in (args.tokens, SHORT_TOKENS) for clients in args.clients]
         if form:
-            rival = save_shapes(folder, args.rival, args.blocks)
-            with server(commands(rival, args.rival, args)[1]) as rival:
-                print(f"Ours on {form}, and vLLM on {args.rival}:", flush=True)
-                compare(pool, [rival(), ours()], words, cases[:1], args)
-        with server(bare) as bare:  # it reads the kernels that ours has tuned
-            print(f"Both on {form or model}:", flush=True)
-            compare(pool, [bare(), ours()], words, cases, args)
+            with ProcessPoolExecutor(1, spawn) as tuner:  # so that both servers run the same kernels
+                tuner.submit(tune, [form]).result()
+            _, rival = commands(save_shapes(folder, args.rival, args.blocks), args.rival, args)
+            rival = stack.enter_context(server(rival))
+        ours, bare = (stack.enter_context(server(command)) for command in (ours, bare))
+        cases = [(clients, tokens) for clients in args.clients for tokens in (args.tokens, SHORT_TOKENS)]
+        urls = [bare(), ours()]
+        if form:
+            print(f"Ours on {form}, and vLLM on {args.rival}:", flush=True)
+            compare(pool, [rival(), ours()], words, cases[:1], args)
+        print(f"Both on {form or model}:", flush=True)
+        compare(pool, urls, words, cases, args)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,16 @@
 Ray has no settings for most of this, so its configuration is edited here. Ray's version is pinned.
 """
 
+import asyncio
 import dataclasses
 import os
 import socket
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray._private import utils
 from ray.serve._private import controller, haproxy
 
 from serve.errors import MEGATRON_PATH, RETRY_SECONDS, no_replica
@@ -17,20 +20,25 @@ from serve.proxy import HOST_VARIABLE
 
 _DOWN, _MEGATRON_DOWN = (bytes(no_replica().response(path).body).decode() for path in ("", MEGATRON_PATH))
 _ANSWER = f"content-type application/json lf-string %[var(txn.down)] hdr Retry-After {RETRY_SECONDS}"
-_FRONTEND = f"""bind {{{{ config.http_options.host }}}}:{{{{ config.frontend_port }}}}
-    option forwardfor except 127.0.0.1
-    http-request set-var-fmt(txn.down) '{_DOWN}'
+_ERRORS = f"""http-request set-var-fmt(txn.down) '{_DOWN}'
     http-request set-var-fmt(txn.down) '{_MEGATRON_DOWN}' if {{ path {MEGATRON_PATH} }}
     http-error status 502 {_ANSWER}
     http-error status 503 {_ANSWER}
     http-after-response set-status 503 if {{ status 502 }}"""
+# A replica needs its connections reused: a new one for each request doubles its work. But when a reused one
+# breaks, HAProxy hangs up with no reply. So a first stage, which reuses none, turns that into an error.
+_FIRST_STAGE = """listen first_stage
+    bind {{ config.http_options.host }}:{{ config.frontend_port }}
+    option forwardfor except 127.0.0.1
+    option http-server-close
+    server second_stage unix@{{ config.server_state_base }}/http
+"""
 # The start of a line in Ray's template, and what takes the line's place.
 _EDITS = {
-    # A replica learns who asks, and its absence or death is told in the API's JSON.
-    "bind {{ config.frontend_host }}": _FRONTEND,
+    "bind {{ config.frontend_host }}": "bind unix@{{ config.server_state_base }}/http\n" + _ERRORS,
+    "frontend http_frontend": f"{_FIRST_STAGE}{_ERRORS}\nfrontend http_frontend",
     "errorfile ": "",
     "http-request return status 404 ": f"http-request return status 503 {_ANSWER}",
-    "http-reuse always": "option http-server-close",  # if a reused connection breaks, HAProxy only hangs up
     "http-request return status {{ route_info.status }}": "",  # a replica answers /-/routes, given the key
     "hard-stop-after ": "",  # it would cut every long stream two minutes after any replica came or went
     "maxconn ": "fd-hard-limit 131072",  # at Ray's 4,096 connections, clients would hang and get no 429
@@ -72,6 +80,9 @@ class HAProxyManager(_RayManager):  # type: ignore[misc]
             HAProxyApi=_private_api,
             start_metrics_wsgi_server=lambda *_, **__: None,  # it listens on all interfaces
         )
+        if utils.detect_fate_sharing_support():  # else HAProxy could outlive a killed Ray, and keep the port
+            dying = partial(asyncio.create_subprocess_exec, preexec_fn=utils.set_kill_on_parent_death_linux)
+            vars(asyncio)["create_subprocess_exec"] = dying
         super().__init__(*args, **named)
 
 

@@ -1,6 +1,7 @@
 """The engine as vLLM's handler of one request sees it: its work is counted, and held to our limits."""
 
 import math
+import time
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from typing import Any
@@ -12,6 +13,9 @@ from serve.generation import Call
 from serve.routes.common import Json
 
 _LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# An event for every token fills the replica's core, and new requests then wait. So after an event, a stream
+# joins its tokens into one for this long for each sequence in the engine. Its first and last never wait.
+_PAUSE_SECONDS = 2e-4
 
 
 class MeteredClient:
@@ -56,7 +60,8 @@ class MeteredClient:
         self, outputs: AsyncGenerator[Any], unread: int, streamed: bool
     ) -> AsyncGenerator[Any]:
         latest: dict[int, Any] = {}  # by choice
-        counted, scores = 0, None
+        counted, due, scores = 0, 0.0, None
+        held: Any = None
         async with aclosing(outputs):
             async for output in outputs:
                 latest |= {choice.index: choice for choice in output.outputs}
@@ -66,7 +71,13 @@ class MeteredClient:
                 if streamed:
                     # Each choice echoes the prompt, whose scores vLLM drops when it merges choices' outputs.
                     output.prompt_logprobs = scores = self._checked(output).prompt_logprobs or scores
-                    yield output
+                    if held:
+                        held.add(output, aggregate=True)
+                    held = held or output
+                    if output.finished or time.monotonic() >= due:
+                        due = time.monotonic() + _PAUSE_SECONDS * self._llm.get_num_unfinished_requests()
+                        ready, held = held, None
+                        yield ready
                 elif output.finished:
                     output.outputs = [latest[index] for index in sorted(latest)]
                     yield self._checked(output)
