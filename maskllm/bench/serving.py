@@ -1,5 +1,6 @@
 """Times a packed export in vLLM on the user's own requests, and then the dense model in FP8."""
 
+import json
 import logging
 import os
 import random
@@ -20,7 +21,7 @@ from maskllm.config.plan import REPLY_TOKENS
 from maskllm.errors import UserError
 from maskllm.inference.engine_sizes import EngineSizes
 from maskllm.inference.prompts import load_prompts, with_ids
-from maskllm.inference.replies import Reply
+from maskllm.inference.replies import Prompt
 from maskllm.inference.vllm_engine import OnVllm
 from maskllm.io.progress import progress_bar
 from maskllm.model import loading
@@ -102,11 +103,8 @@ def compare_served(options: Config) -> dict[str, Any]:
 
 def read_requests(options: Config) -> tuple[list[TimedRequest], list[str]]:
     """The first prompts in a random order, each with the length of its reply; and notes on those."""
-    prompts, tokenizer = (
-        with_ids(load_prompts(options, MOST_PROMPTS), options),
-        loading.load_tokenizer(options),
-    )
-    answers = [Reply([], prompt.answer or "", True, prompt.calls).shown for prompt in prompts]
+    prompts = with_ids(load_prompts(options, MOST_PROMPTS), options)
+    tokenizer, answers = loading.load_tokenizer(options), map(_logged_reply, prompts)
     # One more token ends the turn.
     lengths = [len(tokenizer.tokenize(answer, verbose=False)) + 1 if answer else 0 for answer in answers]
     known, notes = [length for length in lengths if length], []
@@ -123,6 +121,17 @@ def read_requests(options: Config) -> tuple[list[TimedRequest], list[str]]:
     ]
     random.Random(0).shuffle(requests)
     return requests, notes
+
+
+def _logged_reply(prompt: Prompt) -> str:
+    """With its reasoning and its calls, which take time to write too."""
+    record = prompt.record
+    if not (record and record.messages):
+        return record.text * record.is_example if record else ""
+    turn = record.messages[-1] if record.messages[-1]["role"] == "assistant" else {}
+    calls = [json.dumps(call.get("function", call)) for call in turn.get("tool_calls") or ()]
+    texts = [turn.get("reasoning_content") or turn.get("reasoning"), turn.get("content")]
+    return "".join(filter(None, [*texts, *calls]))
 
 
 def _dense_side(options: Config, on_gpu: bool) -> tuple[str, dict[str, Any]]:

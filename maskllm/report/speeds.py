@@ -16,7 +16,7 @@ from maskllm.packed.spec import fused_set
 
 GPU = "H200"
 BATCHES = (1, 64)  # requests at once. The last stands for a busy server
-LEAST_GAIN = 1.1  # a smaller one is within the estimate's error
+LEAST_GAIN = 1.1  # in speed or size, for which a sparse model is worth more than a quantised one
 
 # Fitted to Llama-3-8B in benchmarks/vllm_speed.py and sparse_linear.py, and to benchmarks/experts.py.
 BYTES_A_SECOND, CACHE_BYTES_A_SECOND = 4.1e12, 2.6e12

@@ -82,8 +82,11 @@ def main(given: Config) -> Result:
     notes = [
         "The time is for learning alone, at a large model's efficiency and with no waiting between GPUs.",
         f"The speed is an estimate for {speeds.basis(load)}, {speeds.BATCHES[-1]} requests at once. "
-        "--prompt-tokens and --reply-tokens give your own lengths.",
+        "It is fitted to timings of Llama-3-8B. --prompt-tokens and --reply-tokens give your own lengths, "
+        "and `maskllm bench --prompts` times an export.",
     ]
+    if any(weight.ndim == 3 for name, weight in model.named_parameters() if "experts" in name):
+        notes.append("It takes routing to be even. If a few experts get most tokens, the gain is smaller.")
     if data["speedup"] < speeds.LEAST_GAIN:
         notes.append(
             "For speed alone, serve dense FP8. Sparsity gains little on a small model, with few layers "

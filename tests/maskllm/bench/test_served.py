@@ -52,6 +52,26 @@ def test_replies_are_as_long_as_the_logged_answers_and_fit_the_model(prompts, tm
     assert [len(x.prompt) + x.reply_tokens for x in requests] == [256, 256] and "2 prompts have no" in note
 
 
+@pytest.mark.parametrize(
+    "turn", [{"content": "<think>{}</think>yes"}, {"content": "yes", "reasoning_content": "{}"}]
+)
+def test_reasoning_counts_towards_the_length_of_a_reply(turn, tmp_path):
+    model, thought, tokenizer = save(tmp_path / "model"), "the cat sat on the mat " * 4, stored_tokenizer()
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}{% endfor %}"
+    tokenizer.save_pretrained(model)
+    answer = {"role": "assistant"} | {key: text.format(thought) for key, text in turn.items()}
+    (file := tmp_path / "log.jsonl").write_text(
+        json.dumps({"messages": [{"role": "user", "content": "Why?"}, answer]})
+    )
+    (request,), _ = read_requests(Config(model=model, prompts=(str(file),)))
+    assert request.reply_tokens > len(tokenizer.tokenize(thought))
+
+
+def test_a_file_with_no_prompts_is_refused(tmp_path):
+    (file := tmp_path / "log.jsonl").write_text("\n")
+    assert run_cli("bench", "--model", save(tmp_path / "model"), "--prompts", file)[0] == 2
+
+
 # On a clock that ticks once a step, the rate is the tokens of a step. A dense step ticks twice.
 BY_STEPS = """
 import sys, types
