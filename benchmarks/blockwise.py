@@ -1,0 +1,74 @@
+"""Learning by blocks beside learning the whole model: perplexity, seconds and memory.
+
+python benchmarks/blockwise.py --model DIR --train c4-train.jsonl.gz --validation c4-validation.jsonl.gz \\
+    --wikitext wiki.test.raw --set update_weights=true \\
+    --runs "recipe=blockwise steps=1000" "recipe=graded steps=1000" \\
+           "recipe=blockwise steps=500 then recipe=graded steps=500"
+
+What follows `then` starts from the result before it. Seconds leave out the prior and the compiler, which
+runs in a trial beforehand. By blocks, a token is counted once for its steps in all the blocks.
+"""
+
+import sys
+from dataclasses import replace
+
+import torch
+from learning_runs import Runs, changes, new_parser
+from shapes import DEVICE, HARDWARE
+
+from maskllm.evaluation import perplexity, wikitext2
+from maskllm.io.tables import table
+from maskllm.learning import Prior
+
+HEADER = ["Run", "Tokens", "Seconds", "µs a token", "GiB", "Validation", "WikiText-2", "Over dense"]
+
+
+def scores(runs, wikitext, sparse=None):
+    model = runs.model(sparse)
+    validation = perplexity(model, runs.splits.validation, runs.config.eval_windows).perplexity
+    return validation, wikitext2(model, runs.tokenizer, wikitext, runs.seq_len).perplexity
+
+
+def compile_for(runs, settings):
+    """Whole-model learning compiles before its clock starts, and blocks do so in their first steps."""
+    if DEVICE.type == "cuda" and replace(runs.config, **settings).recipe == "blockwise":
+        runs.learn(**settings | {"steps": 2, "compile": True})
+
+
+def learn_in_turn(runs, words):
+    """The last result, and the tokens, seconds and peak GiB of all."""
+    learned, tokens, seconds, peak = None, 0, 0.0, 0
+    for settings in map(changes, words.split(" then ")):
+        compile_for(runs, settings)
+        if DEVICE.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        learned = runs.learn(learned and Prior(learned.mask, learned.weights), **settings)
+        tokens, seconds = tokens + learned.tokens, seconds + learned.seconds
+        peak = max(peak, torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else 0)
+    return learned, (tokens, seconds, 1e6 * seconds / tokens, peak / 2**30)
+
+
+def main():
+    parser = new_parser(__doc__)
+    parser.add_argument("--train", required=True)
+    parser.add_argument("--validation", required=True)
+    parser.add_argument("--wikitext", required=True, help="a raw file of WikiText-2")
+    parser.add_argument("--runs", nargs="+", required=True, metavar="'KEY=VALUE ...'")
+    args = parser.parse_args()
+    runs, rows = Runs(args, data=args.train, validation_data=args.validation, test_data=args.validation), []
+
+    def add(name, sparse=None, costs=(None,) * 4):
+        validation, wiki = scores(runs, args.wikitext, sparse)
+        rows.append((name, *costs, validation, wiki, wiki / rows[0][6] if rows else 1.0))
+        print(rows[-1], file=sys.stderr, flush=True)
+
+    add("dense")
+    add("SparseGPT with its update", runs.prior("sparsegpt")[0])
+    for words in args.runs:
+        add(words, *learn_in_turn(runs, words))
+    print(f"{args.model}, {args.set}, windows of {runs.seq_len}, {HARDWARE}")
+    print(table(HEADER, rows))
+
+
+if __name__ == "__main__":
+    main()
