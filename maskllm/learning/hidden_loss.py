@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 
-def _error(found: Tensor, wanted: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+def relative_error(found: Tensor, wanted: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     """The loss and its gradient. Each token is measured by its own size, or a few huge ones would be all."""
     target = wanted.reshape(*shares.shape, -1).float()
     error = found.reshape_as(target).float() - target
@@ -21,7 +21,7 @@ class HiddenLoss:
 
     def __init__(self, blocks: Sequence[nn.Module], weight: float, compiled: bool) -> None:
         self._blocks, self._weight = blocks, weight / len(blocks)
-        self._error = torch.compile(_error, dynamic=False) if compiled else _error
+        self._error = torch.compile(relative_error, dynamic=False) if compiled else relative_error
 
     @contextmanager
     def added_to(self, total: Tensor, shares: Tensor) -> Iterator[None]:

@@ -18,7 +18,7 @@ from support.ray import ROOT
 pytestmark = pytest.mark.slow
 
 SETTINGS = {"recipe": "blockwise", "seq_len": 32, "steps": 30, "calibration_samples": 8, "eval_windows": 8}
-SETTINGS |= {"device": "cpu", "update_weights": True}
+SETTINGS |= {"device": "cpu", "update_weights": True, "prior": "magnitude"}
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +40,7 @@ def check_export(out, family, steps=SETTINGS["steps"]):
         report["best_step"] == 2 * steps and report["perplexity"]["learned"] < report["perplexity"]["prior"]
     )
     assert any("choices of experts differ" in note for note in report["notes"])
+    assert "Choices of experts that differ" in (out / "report.html").read_text()
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert [(line["block"], line["step"]) for line in lines if "error" in line] == [
         (0, steps),

@@ -30,13 +30,6 @@ class Ending:
             0
         ]
 
-    @torch.enable_grad()
-    def gradient(self, batch: Batch, states: Tensor) -> Tensor:
-        """Of the next-token loss, by `states`."""
-        normed = self._normed(batch, states := states.detach().requires_grad_())
-        by_normed = self._loss(normed, None, batch.labels.to(self._device), self._weight)[1]
-        return torch.autograd.grad(normed, states, by_normed)[0]
-
     def _normed(self, batch: Batch, states: Tensor) -> Any:
         with self._replay.skipping_blocks(lambda _: states):
             return self._decoder(**batch.to(self._device).inputs()).last_hidden_state

@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from maskllm.data import IGNORED, Batch
 from maskllm.learning.blockwise.ending import ending_of
-from maskllm.learning.blockwise.error import block_error
 from maskllm.learning.blockwise.text import BlockText, Storage
+from maskllm.learning.hidden_loss import relative_error
 from maskllm.learning.parallel.ranks import Group
 from maskllm.learning.trainer import Validation
 
@@ -19,15 +18,15 @@ class HeldOutText(BlockText):
     def __init__(self, model: Any, batches: list[Batch], storage: Storage, workers: Group) -> None:
         super().__init__(model, batches, storage)
         self.prior, self._model, self._workers = self.dense.fork(storage.new()), model, workers
+        with ending_of(model, self.dense):  # a head that it cannot follow is refused before the long work
+            pass
 
     @torch.no_grad()
-    def error(self, block: int, metric: Tensor) -> float:
+    def error(self, block: int) -> float:
         """With what the block holds now. The dense states are past it, and the sparse ones before it."""
-        total = metric.new_zeros((), dtype=torch.float32)
+        total = torch.zeros((), device=self.dense.workspace.device)
         for batch, (states, wanted) in enumerate(zip(self.sparse.hidden, self.dense.hidden, strict=True)):
-            total += block_error(
-                self.sparse.run(block, batch, states)[0], wanted, self.counted[batch], metric
-            )[0]
+            total += relative_error(self.sparse.run(block, batch, states)[0], wanted, self.counted[batch])[0]
         return self.share(float(total), sum(int(counted.sum()) for counted in self.counted))
 
     @torch.no_grad()

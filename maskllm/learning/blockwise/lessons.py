@@ -12,10 +12,10 @@ from torch.utils import _pytree as pytree
 
 from maskllm.config.learn import LearnOptions
 from maskllm.learning import speedups
-from maskllm.learning.blockwise.error import block_error
 from maskllm.learning.blockwise.experts import rehearsals
 from maskllm.learning.blockwise.sparse_block import SparseBlock, Version
 from maskllm.learning.blockwise.text import BlockText, training_order
+from maskllm.learning.hidden_loss import relative_error
 from maskllm.learning.optim.initial_logits import StartingPoint
 from maskllm.learning.optim.mask_optimizer import MaskOptimizer
 from maskllm.learning.plan import Plan
@@ -29,10 +29,8 @@ GAIN = 100  # the loss at the start. Errors differ a thousandfold between blocks
 class Lessons:
     """Make it while the block is dense. The dense states of `text` are past the block, the sparse before."""
 
-    def __init__(
-        self, block: SparseBlock, text: BlockText, metric: Tensor, options: LearnOptions, plan: Plan
-    ) -> None:
-        self.block, self.text, self.metric, self.options, self.plan = block, text, metric, options, plan
+    def __init__(self, block: SparseBlock, text: BlockText, options: LearnOptions, plan: Plan) -> None:
+        self.block, self.text, self.options, self.plan = block, text, options, plan
         self.workers, recipe = block.flat.ranks.data, plan.recipe
         batches = math.ceil(WINDOWS / options.batch_size) * plan.micro_batches
         squares = input_squares(text.sparse, block.index, block.layers, batches)
@@ -40,9 +38,9 @@ class Lessons:
         self.rehearsals = rehearsals(block, text.sparse, batches)
         rate = recipe.weight_learning_rate if block.trained else 0
         self.optimizer = MaskOptimizer(block.flat, recipe, rate, options.seed, plan.rounds)
-        self._error = torch.compile(block_error, dynamic=False) if plan.compiled else block_error
+        self._error = torch.compile(relative_error, dynamic=False) if plan.compiled else relative_error
         # On the device: reading one would wait for the GPU.
-        self._loss_sum, self._share = metric.new_zeros(2, dtype=torch.float32).unbind()
+        self._loss_sum, self._share = torch.zeros(2, device=block.flat.frozen.device).unbind()
 
     def steps(self, count: int, start: Version, error: float, firm: bool, learned: bool) -> Iterator[None]:
         """Learn from `start`, whose validation gave this `error`, and yield after each step."""
@@ -95,7 +93,7 @@ class Lessons:
     def _backward(self, lesson: Any) -> None:
         states, wanted, counted, args, kwargs = lesson
         found = outputs_of(self.block.forward(states, *args, **kwargs))[0]
-        loss, gradient = self._error(found.detach(), wanted, counted * self._share, self.metric)
+        loss, gradient = self._error(found.detach(), wanted, counted * self._share)
         self._loss_sum += loss
         found.backward(gradient)
 

@@ -15,8 +15,6 @@ from maskllm.learning.plan import Plan
 from maskllm.model.activations import Activations, HostActivations
 from maskllm.model.replay import Replay, Workspace, first_batches
 
-METRIC_TOKENS = 16_384  # that show which errors of a block matter
-
 
 def counted_tokens(batch: Batch) -> Tensor:
     """Prompts count as much as answers. What follows a window's last scored token is padding."""
@@ -59,12 +57,6 @@ def training_batches(samples: Samples, options: LearnOptions, plan: Plan, worker
 
 def validation_batches(samples: Samples, options: LearnOptions, plan: Plan, workers: Group) -> list[Batch]:
     return first_batches(samples, options.eval_windows, plan.micro_batch)[workers.rank :: workers.size]
-
-
-def metric_batches(samples: Samples, options: LearnOptions, plan: Plan) -> list[Batch]:
-    """The same on every worker."""
-    count = min(math.ceil(METRIC_TOKENS / samples.seq_len), pool_steps(options, samples) * options.batch_size)
-    return first_batches(samples, count, plan.micro_batch)
 
 
 def training_order(kept: int, each: int, steps: int, seed: int) -> Iterator[int]:

@@ -12,22 +12,15 @@ from torch import nn
 
 from maskllm.config.learn import LearnOptions
 from maskllm.config.prune import METHODS
-from maskllm.data import Batch, Splits
+from maskllm.data import Splits
 from maskllm.evaluation.rounding import export_rounding, rounded
 from maskllm.learning.blockwise.chain import require_chain
-from maskllm.learning.blockwise.error import error_metrics
 from maskllm.learning.blockwise.experts import choices_made, rerouted
 from maskllm.learning.blockwise.held_out import HeldOutText
 from maskllm.learning.blockwise.journal import BlockEvent, Journal
 from maskllm.learning.blockwise.lessons import Lessons
 from maskllm.learning.blockwise.sparse_block import SparseBlock, Version
-from maskllm.learning.blockwise.text import (
-    BlockText,
-    Storage,
-    metric_batches,
-    training_batches,
-    validation_batches,
-)
+from maskllm.learning.blockwise.text import BlockText, Storage, training_batches, validation_batches
 from maskllm.learning.parallel.ranks import Group, Ranks
 from maskllm.learning.plan import Plan, learned_pattern
 from maskllm.learning.prior import Prior
@@ -66,9 +59,8 @@ class BlockWalk:
         require_chain(model.eval().requires_grad_(False), layers, splits.train.batch(0, 1))
         train = training_batches(splits.train, options, plan, workers)
         held_out = validation_batches(splits.validation, options, plan, workers)
-        sample, blocks = metric_batches(splits.train, options, plan), len(decoder_blocks(model))
-        self.metrics = error_metrics(model, sample, self._storage(blocks * sample), layers[0].block)
-        storage = self._storage(2 * train + 3 * held_out)
+        tokens = sum(batch.labels.numel() for batch in 2 * train + 3 * held_out)
+        storage = Storage(model, self.workspace, plan, tokens)
         self.text = BlockText(model, train, storage)
         self.held_out = HeldOutText(model, held_out, storage, workers)
         self.learned = self._empty_result()
@@ -153,11 +145,10 @@ class BlockWalk:
     def _teach(self, block: SparseBlock, start: Version, done: int) -> tuple[Version, BlockEvent | None]:
         """The better of `start` and what is learned from it. There is no event if it was asked to stop."""
         options, journal = self.options, self.journal
-        metric = self.metrics[block.index].to(self.workspace.device)
         with block.dense():
-            lessons = Lessons(block, self.text, metric, options, self.plan)
+            lessons = Lessons(block, self.text, options, self.plan)
         block.hold(start)
-        before = self.held_out.error(block.index, metric)
+        before = self.held_out.error(block.index)
         journal.begin(lessons, start, done, len(self.pruned_blocks))
         firm = bool(self.prior.weights or (done and block.trained))
         is_learned = bool(done) or self.prior.mask.method not in METHODS
@@ -165,7 +156,7 @@ class BlockWalk:
             if journal.after_step():
                 return start, None
         block.hold(learned := lessons.result(self.workspace.stored))
-        after = self.held_out.error(block.index, metric)
+        after = self.held_out.error(block.index)
         rare = sum(len(each.rare) for each in lessons.rehearsals) if experts_in(block.module) else None
         event = journal.event(start_error=before, error=min(before, after), rare_experts=rare)
         return learned if after < before else start, event
@@ -197,10 +188,6 @@ class BlockWalk:
     def _empty_result(self) -> Prior:
         name = self.options.model or self.model.name_or_path
         return Prior(Mask(learned_pattern(self.options), "learned", name))
-
-    def _storage(self, batches: Sequence[Batch]) -> Storage:
-        tokens = sum(batch.labels.numel() for batch in batches)
-        return Storage(self.model, self.workspace, self.plan, tokens)
 
 
 def _notes(history: Sequence[BlockEvent]) -> list[str]:

@@ -1,9 +1,13 @@
 """The blockwise recipe, against whole forward and backward passes of stock models."""
 
 import copy
+import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 
 from maskllm.config.learn import LearnOptions
 from maskllm.data import IGNORED, Batch, Splits, token_samples
@@ -11,17 +15,15 @@ from maskllm.errors import UserError
 from maskllm.evaluation.rounding import export_rounding, rounded
 from maskllm.io.storage import Location
 from maskllm.learning import Interrupted, apply_with_weights, learn, make_prior
-from maskllm.learning.blockwise import error, experts
+from maskllm.learning.blockwise import experts
 from maskllm.learning.blockwise.text import Storage, counted_tokens, training_order
-from maskllm.learning.plan import learnable, make_plan
 from maskllm.model import host
 from maskllm.model.activations import HostActivations
 from maskllm.model.layers import decoder_blocks
-from maskllm.model.replay import Workspace
 from maskllm.model.weight_format import weight_format
 from maskllm.packed.choice import choose
 from support.architectures import tiny_architecture
-from support.learning import english_splits, magnitude_prior, trained_model
+from support.learning import english_splits, fixture_run, magnitude_prior, trained_model
 from support.mixtures import KNOWN, trained_mixture
 from support.models import tiny_model, tiny_tokenizer
 
@@ -35,6 +37,7 @@ def splits_of(ids):
 SPLITS = splits_of(english_splits().train.batch(0, 32).input_ids.flatten())
 KNOWN_SPLITS = splits_of(torch.tensor(tiny_tokenizer()(KNOWN).input_ids))
 VALIDATION, KNOWN_IDS = (splits.validation.batch(0, 8).input_ids for splits in (SPLITS, KNOWN_SPLITS))
+STORED = {"recipe": "blockwise", "steps": 16, "update_weights": True, "device": "cpu"}
 
 
 def by_blocks(model, prior=None, keywords=(), splits=SPLITS, **settings):
@@ -141,6 +144,17 @@ def test_a_stopped_run_resumes_at_its_block_and_ends_the_same(tmp_path):
         by_blocks(model, keywords=keywords, seed=1, **settings)
 
 
+def test_a_stored_block_is_not_learned_again(tmp_path):
+    stored, options = Path(__file__).parents[2] / "fixtures/checkpoints-v4-blocks", LearnOptions(**STORED)
+    result = fixture_run(shutil.copytree(stored, tmp_path / "checkpoints"), options)
+    with safe_open(next(stored.glob("*/*/rank-*")), "pt") as file:
+        progress = json.loads(file.metadata()["header"])["progress"]
+        trained = file.get_tensor("weights")
+    assert result.seconds == progress["seconds"] and result.history[1].error == progress["event"]["error"]
+    kept = torch.cat([weight[result.mask[name]] for name, weight in result.weights.items()])
+    assert torch.isin(kept, trained).all() and (kept * 128 % 1).any()  # the model's own are whole 128ths
+
+
 def test_more_steps_go_on_from_each_learned_block(tmp_path):
     model, keywords = trained_model(400), {"checkpoints": Location(tmp_path)}
     prior = magnitude_prior(model)
@@ -184,23 +198,20 @@ def test_gpu_memory_does_not_grow_with_depth():
         by_blocks(model, magnitude_prior(model), device="cuda", steps=2, update_weights=True)
         return torch.cuda.max_memory_allocated()
 
-    # A block's weights take 30 MiB, and the states that the pass back starts from take 0.5.
-    assert -peak(2) + peak(6) < 15 << 20
+    shallow = peak(2)
+    assert peak(6) - shallow < 15 << 20  # a block's weights take 30 MiB
 
 
-def test_the_metric_is_the_second_moment_of_the_whole_models_gradient():
-    model, batch, outputs = trained_model(400), SPLITS.train.batch(0, 4), []
-    options = LearnOptions(recipe="blockwise")
-    plan = make_plan(model, learnable(model, options).pruned, options, 32, None)
-    storage = Storage(model, Workspace.of(torch.float32, torch.device("cpu")), plan, 1)
-    metrics = error.error_metrics(model, [SPLITS.train.batch(i, 2) for i in (0, 2)], storage, 0)
-    for block in decoder_blocks(model.requires_grad_()):
-        block.register_forward_hook(lambda _, __, output: outputs.append(output))
-    gradients = torch.autograd.grad(model(batch.input_ids, labels=batch.labels).loss, outputs)
-    for index, (output, gradient) in enumerate(zip(outputs, gradients, strict=True)):
-        moment = torch.einsum("bti,btj,bt->ij", gradient, gradient, output.detach().square().sum(-1))
-        expected = (moment * 64 / moment.trace() + error.DAMPING * torch.eye(64)) / (1 + error.DAMPING)
-        torch.testing.assert_close(metrics[index], expected, atol=1e-4, rtol=1e-3)
+def test_the_error_is_that_of_the_whole_models_hidden_states():
+    model, outputs = trained_model(400), []
+    result = by_blocks(model, magnitude_prior(model))
+    for each in (sparse(model, result), model):
+        for block in decoder_blocks(each):
+            block.register_forward_hook(lambda _, __, output: outputs.append(output))
+        each(VALIDATION)
+    for event, found, wanted in zip(result.history[1:], outputs[:2], outputs[2:], strict=True):
+        expected = ((found - wanted).square().sum(-1) / wanted.square().sum(-1)).mean()
+        assert event.error == pytest.approx(float(expected), rel=1e-4)
 
 
 def test_prompts_count_and_padding_does_not():
