@@ -59,6 +59,20 @@ def test_one_worker(alone, family):
     check_export(alone[family], family)
 
 
+def test_a_task_is_packed_and_its_finished_run_is_extended(alone, tmp_path):
+    words = KNOWN.split()
+    pairs = (
+        {"prompt": " ".join(words[i : i + 3]), "completion": " ".join(words[i + 3 : i + 5])}
+        for i in range(250)
+    )
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    settings = {"data": tmp_path / "pairs.jsonl", "format": "packed-fp8", "seq_len": 64, "test_examples": 4}
+    settings |= {"config": alone["mixtral"] / "config.yaml", "out": tmp_path / "run"}
+    short, long = (maskllm.run(**settings, steps=steps) for steps in (5, 15))
+    assert (short.best_step, long.best_step) == (10, 30) and (tmp_path / "run/packed/config.json").exists()
+    assert long.history[1]["start_error"] == pytest.approx(short.history[1]["error"])
+
+
 def test_two_workers_that_are_killed_go_on_at_their_block_and_agree_with_one(alone, tmp_path):
     jobs = [word for family in MIXTURES for word in (alone[family] / "config.yaml", tmp_path / family)]
     with runs.started([sys.executable, "-m", block_workers.__name__, *jobs], cwd=ROOT / "tests") as run:

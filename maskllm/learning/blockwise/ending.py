@@ -26,9 +26,8 @@ class Ending:
     def loss(self, batch: Batch, states: Tensor, dense: Tensor | None = None) -> Tensor:
         """Summed over tokens: the next-token loss, or the divergence from what `dense` predicts."""
         teacher = None if dense is None else self._normed(batch, dense)
-        return self._loss(self._normed(batch, states), teacher, batch.labels.to(self._device), self._weight)[
-            0
-        ]
+        labels = batch.labels.to(self._device)
+        return self._loss(self._normed(batch, states), teacher, labels, self._weight)[0]
 
     def _normed(self, batch: Batch, states: Tensor) -> Any:
         with self._replay.skipping_blocks(lambda _: states):
