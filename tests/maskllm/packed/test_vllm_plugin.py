@@ -19,7 +19,7 @@ from maskllm.exports import export_model
 from maskllm.model.weight_format import FP8, round_activations, weight_format
 from support.models import tiny_model
 from support.packed import as_vllm_rounds, plain_twin, tiny_mixture
-from support.serving import VLLM_ENVIRONMENT, loaded, prompt_logprobs, with_shadows
+from support.serving import LOOPBACK, VLLM_ENVIRONMENT, loaded, prompt_logprobs, with_shadows
 from support.sparse import random_mask
 
 FORMATS = INT4, FP8_DYNAMIC = "packed-int4", "packed-fp8-dynamic"
@@ -120,3 +120,31 @@ def test_stock_vllm_fuses_and_shards_exports_with_an_adapter_or_as_a_draft(folde
         for rank in ranks:
             torch.testing.assert_close(torch.tensor(rank["output"]), expected, rtol=0, atol=1e-4)
             assert (rank["experts"], rank["padded"]) == (4 // len(ranks) if whole_experts else 4, False)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+def test_on_a_gpu_dense_layers_run_on_vllms_kernels_beside_packed_experts_in_graphs(tmp_path, tokenizer):
+    twins, prompts = {}, [IDS[:5], IDS[5:10], IDS[10:15]]
+    for format, dense in (FP8_DYNAMIC, "fp8"), (INT4, "int4"):
+        model = tiny_mixture("granitemoe", torch.bfloat16, hidden_size=256, initializer_range=0.07)
+        mask = random_mask(model, ["layers.1"])
+        twins[tmp_path / dense] = plain_twin(model, mask, format, ["layers.1."], dense).float()
+        export_model(model, tokenizer, mask, tmp_path / dense, format, dense_layers=dense)
+    command = [sys.executable, "-P", Path(__file__).with_name("graphed_vllm.py"), json.dumps(prompts), *twins]
+    done = subprocess.run(
+        command,
+        env=os.environ | LOOPBACK | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "runs unpacked" not in done.stdout
+    for folder, twin in twins.items():
+        replies, methods = json.loads(folder.with_suffix(".json").read_text())
+        ids, found = torch.tensor(replies).unbind(-1)
+        logits = twin(torch.cat([torch.tensor(prompts), ids.long()], 1)).logits[:, 4:-1]
+        expected = logits.log_softmax(-1).gather(2, ids.long()[..., None])[..., 0]
+        # On the plain path FP8 activations cost 0.08 and int4 0.01. One matrix out of order costs 0.3.
+        assert (found - expected).abs().median() < (0.16 if folder.name == "fp8" else 0.05), folder.name
+        assert "PackedExpertsMethod" in methods and sum("CompressedTensors" in x for x in methods) == 2
