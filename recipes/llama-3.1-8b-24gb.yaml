@@ -1,5 +1,5 @@
 # Llama-3.1 8B on one GPU of 24 GB, a block at a time, on 2 million tokens of C4.
-# NOT RUN at full size: the memory was measured on a few blocks of its shapes, and the quality on smaller models.
+# NOT RUN at full size: the memory was measured on a few blocks of its shapes, and the quality not at all.
 # `maskllm plan --config llama-3.1-8b-24gb --gpu-memory 24` gives the memory, the disk and the hours.
 model: meta-llama/Llama-3.1-8B # gated: accept its licence, and set HF_TOKEN
 data: allenai/c4:en

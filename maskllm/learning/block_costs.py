@@ -42,9 +42,10 @@ class BlockCosts:
     def learning_bytes(self, tokens: int, state: float, compiled: bool, itemsize: int) -> float:
         """For micro-batches of `tokens`, and so many bytes of `state` for each pruned weight."""
         block = self.block
-        values = 3 * block.pruned + block.rounded + block.dense_in_blocks + block.hidden**2
+        values = 3 * block.pruned + block.rounded + block.dense_in_blocks
         learning = values * itemsize + block.pruned * state
         learning += block.activation_bytes(tokens, 0, 1, compiled, itemsize)
+        learning += 4 * self.largest * bool(block.in_experts)  # fitted to Qwen3-30B-A3B's shapes
         ending = block.outside_blocks * itemsize + block.logit_bytes(tokens, compiled=False)
         return max(learning, ending) + STATES_IN_FLIGHT * tokens * block.hidden * itemsize
 
@@ -67,7 +68,7 @@ class BlockCosts:
         """Summed over H100s. Each window of the pool also passes each block once dense, and once sparse."""
         whole, learned = self.whole, options.steps * options.batch_size
         passes = 3 * learned + 2 * _pool(options) + 4 * options.eval_windows
-        flops = passes * whole.forward_flops(seq_len) + learned * 2 * whole.hidden**2 * whole.blocks
+        flops = passes * whole.forward_flops(seq_len)
         each_weight = options.steps * STEP_BYTES / H100_BYTES + options.workers * VISIT_SECONDS
         return seq_len * flops / H100_FLOPS + whole.pruned * each_weight
 
