@@ -1,7 +1,7 @@
 """Continuing a batch of texts token by token, with a stock model that is being trained."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -16,8 +16,6 @@ from maskllm.learning.speedups import MASKLESS, as_cuda_graph
 from maskllm.model.attributes import holding
 from maskllm.model.head import Head
 from maskllm.model.layers import text_decoder
-
-Noise = Callable[[Tensor, Tensor], Tensor]  # adds to the logits, given how many tokens have been written
 
 _CACHING = "maskllm_caching"
 _LOOK_EVERY = 8  # tokens; seeing whether all rows have ended waits for the GPU
@@ -102,7 +100,7 @@ def _stream() -> torch.cuda.Stream:
 
 
 def with_our_cache(
-    decoder: Any, head: Head, ids: Tensor, count: int, stops: Tensor, noise: Noise, prefill: int, graph: bool
+    decoder: Any, head: Head, ids: Tensor, count: int, stops: Tensor, prefill: int, graph: bool
 ) -> Tensor:
     """Up to `count` more tokens for each row of `ids`, which is padded on the left with -1.
 
@@ -119,7 +117,7 @@ def with_our_cache(
         return attention.hidden(text[:, places], (places - padding).clamp(min=0), places, seen)
 
     def write(at: Batch) -> None:
-        logits = noise(head(hidden(at.input_ids)[:, 0]), at.input_ids - (width - 1))
+        logits = head(hidden(at.input_ids)[:, 0])
         text.index_copy_(1, at.input_ids + 1, logits.argmax(-1, keepdim=True))
 
     with _caching(decoder, len(slots)) as attention:
@@ -135,20 +133,15 @@ def with_our_cache(
     return new
 
 
-def with_its_own_cache(model: Any, ids: Tensor, count: int, stops: Tensor, noise: Noise) -> Any:
+def with_its_own_cache(model: Any, ids: Tensor, count: int, stops: Tensor) -> Any:
     """As `with_our_cache`, for any model, and far slower on a GPU."""
     ends, decoder = stops.tolist(), text_decoder(model)
     settings = transformers.GenerationConfig(eos_token_id=ends or None, pad_token_id=[*ends, 0][0])
     stock = decoder.config._attn_implementation.replace(MASKLESS, "sdpa")  # padding needs a mask
-
-    def noisy(text: Tensor, logits: Tensor) -> Tensor:
-        return noise(logits, text.new_tensor([text.shape[1] - ids.shape[1]]))
-
     with holding(model, "generation_config", settings), _attending(decoder, stock):
         return model.generate(
             ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
             max_new_tokens=count,
-            logits_processor=transformers.LogitsProcessorList([noisy]),
             use_cache=True,
         )[:, ids.shape[1] :]

@@ -12,7 +12,7 @@ from maskllm.model.head import Head
 
 GPU_LOGITS, CPU_LOGITS = 1 << 26, 1 << 23  # in a chunk
 STRIKE = 20  # off the teacher's logit of a token that loops, which leaves it next to no probability
-LOOP_WEIGHT = 8  # of such a token, since they are few
+LOOP_WEIGHT = 32  # of such a token, since they are few
 
 
 def _loss(

@@ -17,7 +17,6 @@ from maskllm.errors import UserError
 from maskllm.learning.loops import broken_off, find_loop_tokens
 from maskllm.learning.recipes import (
     FEWEST_REFRESHES,
-    GREEDY_EVERY,
     LONGEST_REPLY,
     OWN_WINDOWS,
     TOKENS_AT_ONCE,
@@ -65,11 +64,7 @@ class OwnReplies:
         if not (chats := [chat for place in places for chat in _chats_in(train.row(place))]):
             return []
         limit = min(LONGEST_REPLY, 2 * max(len(answer) for _, answer in chats))
-        seeds = (f"{trainer.options.seed} {step} {n}" if n % GREEDY_EVERY else "" for n in range(len(chats)))
-        requests = [
-            Question(prompt, min(limit, train.seq_len - len(prompt)), seed)
-            for (prompt, _), seed in zip(chats, seeds, strict=True)
-        ]
+        requests = [Question(prompt, min(limit, train.seq_len - len(prompt))) for prompt, _ in chats]
         stops = self._stops or [statistics.mode(answer[-1] for _, answer in chats)]
         trainer.harden(trainer.optimizer.choices())
         return [

@@ -17,7 +17,6 @@ FULL_MOMENTUM = 0.9  # the paper's, which its state brings to a recipe that has 
 
 # Of the last phase, on the sparse model's own replies.
 OWN_WINDOWS = 0.5  # of a batch
-GREEDY_EVERY = 2  # replies. Only those run into loops; the others are sampled
 LONGEST_REPLY = 512  # tokens; most loops have begun by then
 TOKENS_AT_ONCE = 1 << 17  # of the windows that are answered together: fewer would leave a GPU idle
 FEWEST_REFRESHES = 4

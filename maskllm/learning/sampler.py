@@ -1,15 +1,11 @@
-"""Replies of the model that a worker holds. Noise comes from counters, so every layout writes the same."""
+"""Greedy replies of the model that a worker holds, in large batches."""
 
-import hashlib
 import sys
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from maskllm.learning import decoding
@@ -23,17 +19,11 @@ from maskllm.model.loading import max_positions
 MOST_ROWS, MOST_PREFILL = 1024, 16_384  # replies in a batch, and tokens in one pass over their prompts
 MOST_GPU_BYTES, CPU_BYTES = 16 << 30, 1 << 29  # for a batch's cache and logits
 STAGES = 32, 128  # the fewest and the most tokens after which the unfinished replies form new batches
-_DRAWS = 1 << 20  # places in the table of noise at which a token's share may start
 
 
 class Question(NamedTuple):
     prompt: Sequence[int]
     limit: int  # of new tokens
-    seed: str = ""  # decides the noise of sampling at temperature 1; without one the reply is greedy
-
-
-def _words(seed: str, count: int) -> NDArray[np.int64]:
-    return np.frombuffer(hashlib.shake_128(seed.encode()).digest(4 * count), "<u4").astype(np.int64)
 
 
 class ReplySampler:
@@ -74,29 +64,13 @@ class ReplySampler:
             rows = [torch.tensor(texts[n]) for n in batch]
             ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
             count = min(stage, max(ends[n] - len(texts[n]) for n in batch), self._positions - ids.shape[1])
-            done = [(requests[n].seed, len(texts[n]) - len(requests[n].prompt)) for n in batch]
-            written = decode(ids.to(self._device), count, stop_ids, self._noise(done, count))
+            written = decode(ids.to(self._device), count, stop_ids)
             for n, new in zip(batch, written.tolist(), strict=True):
                 stop = next((place for place, token in enumerate(new, 1) if token in stops), count)
                 texts[n] += new[: min(stop, ends[n] - len(texts[n]))]
                 if texts[n][-1] not in stops and len(texts[n]) < ends[n]:
                     waiting.append(n)
         return [text[len(each.prompt) :] for text, each in zip(texts, requests, strict=True)]
-
-    def _noise(self, rows: Sequence[tuple[str, int]], count: int) -> decoding.Noise:
-        """For rows with these seeds and so many tokens written. The largest noisy logit is a sample."""
-        if not any(seed for seed, _ in rows):
-            return lambda logits, _: logits
-        starts = torch.tensor(np.stack([_words(seed, done + count)[done:] % _DRAWS for seed, done in rows]))
-        sampled = torch.tensor([[float(bool(seed))] for seed, _ in rows], device=self._device)
-        starts, table = starts.to(self._device), self._gumbel
-        return lambda logits, step: logits.addcmul(table[starts[:, step][:, 0]], sampled)
-
-    @cached_property
-    def _gumbel(self) -> Tensor:
-        """[draws, vocabulary], as overlapping windows of one row: reading noise is cheaper than making it."""
-        uniform = (torch.tensor(_words("gumbel", _DRAWS + self._head.vocabulary)).double() + 0.5) / 2**32
-        return (-(-uniform.log()).log()).float().to(self._device).unfold(0, self._head.vocabulary, 1)
 
     def _bytes(self) -> int:
         if self._device.type != "cuda":

@@ -17,7 +17,7 @@ from maskllm.config.data import DataOptions
 from maskllm.config.learn import LearnOptions
 from maskllm.data import IGNORED, open_splits
 from maskllm.data.samples.segments import OneExamplePerRow
-from maskllm.learning import as_begun, loss, own_replies
+from maskllm.learning import as_begun, loss
 from maskllm.learning.identity import changes, identity_of
 from maskllm.learning.loops import broken_off, find_loop_tokens
 from maskllm.learning.own_replies import OwnReplies
@@ -107,11 +107,11 @@ def test_the_last_steps_hold_the_hard_masks_replies_to_the_displaced_prompts(tmp
     for weight, values in trainer.flat.gather(trainer.flat.masked):
         sparse.get_parameter(weight.layer.name).copy_(weight.shaped(values, weight.shape))
         assert ((values != 0).sum(1) == 2).all()
-    for n, chat in enumerate(written):
+    for chat in written:
         prompt, reply = [~token for token in chat if token < 0], [token for token in chat if token >= 0]
         greedy = sparse.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=len(reply))
         assert holds(batch.input_ids[:2], prompt)
-        assert (greedy[0].tolist() == prompt + reply) == (n % own_replies.GREEDY_EVERY == 0)
+        assert greedy[0].tolist() == prompt + reply
         chats += [reply] * holds(mixed.input_ids[:2], prompt + reply)
     scored = mixed.labels[:2][mixed.labels[:2] != IGNORED].tolist()
     assert len(chats) >= 2 and sorted(scored) == sorted(itertools.chain(*chats))

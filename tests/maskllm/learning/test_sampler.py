@@ -65,24 +65,11 @@ def test_a_reply_ends_at_the_models_last_position():
     assert found == [*(greedy(model, prompt, min(6, 24 - len(prompt)), []) for prompt in PROMPTS), []]
 
 
-def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_batch_or_cache(monkeypatch):
-    model = tiny_model(initializer_range=0.1)
-    requests = [Question(prompt, 12, seed) for prompt in PROMPTS for seed in ("", "a", "b")]
-    found = sampler_of(model)(requests, STOPS)
-    assert found[::3] == [greedy(model, prompt, 12) for prompt in PROMPTS]
-    assert len(set(map(tuple, found))) == len(found)
-    monkeypatch.setattr(sampler, "MOST_ROWS", 5)
-    monkeypatch.setattr(sampler, "STAGES", (7, 7))
-    monkeypatch.setattr(decoding, "takes_our_cache", lambda *_: False)
-    assert sampler_of(model)(requests[::-1], STOPS) == found[::-1]
-
-
-def test_tokens_are_drawn_with_the_models_probabilities():
-    model = tiny_model(initializer_range=0.3)
-    found = sampler_of(model)([Question([5], 1, str(n)) for n in range(4000)], [])
-    expected = 4000 * model(torch.tensor([[5]])).logits[0, 0].softmax(-1)
-    counts = torch.tensor(found).flatten().bincount(minlength=len(expected))
-    assert expected.max() > 100 and ((counts - expected).abs() < 5 * (expected + 1).sqrt()).all()
+def test_a_reply_does_not_depend_on_its_batch(monkeypatch):
+    monkeypatch.setattr(sampler, "MOST_ROWS", 3)
+    model, prompts = tiny_model(initializer_range=0.2), [*PROMPTS, *PROMPTS[::-1]]
+    found = sampler_of(model)([Question(prompt, 12) for prompt in prompts], STOPS)
+    assert found == [greedy(model, prompt, 12) for prompt in prompts]
 
 
 def test_a_trainer_answers_as_its_hard_mask_or_as_its_teacher():
