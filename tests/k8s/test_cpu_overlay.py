@@ -6,14 +6,15 @@ import sys
 from contextlib import suppress
 
 import httpx
+import psutil
 import pytest
 import yaml
 from safetensors.torch import load_file
 
 from maskllm.report import RunReport
 from support.kubernetes import cluster_specs, ray_pods, render
-from support.ray import ROOT, free_port, loopback_cluster, started_by
-from support.serving import wait_slowly
+from support.ray import ROOT, free_port, loopback_cluster, started_by, wait_until
+from support.serving import ended, wait_slowly
 
 KEY = "the-secret-key"
 
@@ -63,7 +64,8 @@ def test_the_job_makes_a_model_and_the_service_answers_with_it(tiny_llama, tmp_p
                 return state["status"] == "RUNNING" and httpx.get(f"{url}/health").is_success
 
         wait_slowly(ready, "the service")
-        assert started_by(cluster.nodes[1].pid, "haproxy.cfg")
+        fronts = started_by(cluster.nodes[1].pid, "haproxy.cfg")
+        assert fronts
         assert httpx.get(f"{url}/-/healthz").is_success  # the operator's probe
         assert httpx.get(f"{url}/-/routes").status_code == 401
         request = {"model": "maskllm", "prompt": "A class is", "max_tokens": 4, "temperature": 0}
@@ -72,3 +74,11 @@ def test_the_job_makes_a_model_and_the_service_answers_with_it(tiny_llama, tmp_p
         answer = httpx.post(f"{url}/v1/completions", json=request, headers=key, timeout=300)
         assert answer.status_code == 200, answer.text
         assert answer.json()["usage"]["completion_tokens"] > 0
+
+        # When a whole node is killed, nothing is left to stop HAProxy, which would keep the port.
+        others = [process for process in started_by(cluster.nodes[1].pid, "") if process not in fronts]
+        for end in (psutil.Process.suspend, psutil.Process.kill):
+            for process in others:
+                with suppress(psutil.NoSuchProcess):
+                    end(process)
+        wait_until(lambda: ended(fronts), "HAProxy to end", seconds=30)

@@ -29,6 +29,13 @@ def links(process):
     return []
 
 
+def direct_links(server):
+    """HAProxy's ends of its connections to the replica."""
+    (replica,), fronts = server.processes("ray::ServeReplica"), server.processes("haproxy.cfg")
+    ends = {link.laddr for front in fronts for link in links(front) if link.raddr}
+    return {link.raddr for link in links(replica) if link.status == psutil.CONN_ESTABLISHED} & ends
+
+
 def test_past_the_queue_comes_429_and_hanging_up_frees_the_engine(server):
     before = server.metric("generated_tokens_total")
     with ExitStack() as clients:
@@ -40,9 +47,7 @@ def test_past_the_queue_comes_429_and_hanging_up_frees_the_engine(server):
         wait_until(lambda: server.metric("engine_sequences") == 12, "a full server")
         wait_until(lambda: server.metric("requests_running") == 8, "a full batch")
         assert server.metric("requests_waiting") == 4
-        (replica,), fronts = server.processes("ray::ServeReplica"), server.processes("haproxy.cfg")
-        ends = {link.raddr for front in fronts for link in links(front)}
-        assert sum(link.laddr in ends for link in links(replica) if link.raddr) >= 12, "a proxy is between"
+        assert len(direct_links(server)) >= 12, "a proxy is between"
         refused = server.http.post(COMPLETIONS, json={"prompt": "a"})
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "2")
         assert "--max-queue" in refused.json()["error"]["message"]
@@ -64,6 +69,7 @@ def test_two_hundred_clients_are_each_answered_or_refused(server):
             else reply.headers["Retry-After"]
         )
     assert idle(server)
+    assert len(direct_links(server)) > 2, "connections are not kept for reuse"
 
 
 def test_it_listens_on_loopback_and_logs_no_key_or_prompt(server):
