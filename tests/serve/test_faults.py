@@ -37,6 +37,8 @@ def direct_links(server):
 
 
 def test_past_the_queue_comes_429_and_hanging_up_frees_the_engine(server):
+    # Until HAProxy has heard of a new replica, Ray's proxy carries its requests.
+    wait_until(lambda: server.healthy() and direct_links(server), "HAProxy to reach the replica", seconds=60)
     before = server.metric("generated_tokens_total")
     with ExitStack() as clients:
         for stream in [True, False] * 6:  # --max-running and --max-queue together
