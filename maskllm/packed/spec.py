@@ -27,7 +27,7 @@ EXPERT_WEIGHTS = {"gate_up_proj": "gate_up_", "down_proj": "down_"}
 def fused_set(name: str) -> tuple[str, ...]:
     """The weights that engines join with this one, where a model has them; or else its own name alone."""
     parent, _, leaf = name.removesuffix(".weight").rpartition(".")
-    if not name.endswith(".weight"):
+    if leaf in EXPERT_WEIGHTS and not name.endswith(".weight"):
         return tuple(f"{parent}.{member}" for member in EXPERT_WEIGHTS)
     members = next((members for members in FUSED_SETS.values() if leaf in members), None)
     return tuple(f"{parent}.{member}.weight" for member in members) if members else (name,)

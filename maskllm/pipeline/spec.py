@@ -73,10 +73,11 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     selection = settings_fingerprint(named)
     loaded, hf_config = Loaded(named), loading.load_config(named)
     loading.require_dense(hf_config)
+    empty = loading.empty_model(hf_config, named.trust_remote_code)  # refuses what is no causal model
     tokenizer, here = loaded.tokenizer, executor.holds_model
     named, seq_len = _fitted_to_the_text(named, hf_config, tokenizer, begun, answering)
     learning.check_run(hf_config, named, seq_len)
-    model = loaded.model if here else loading.empty_model(hf_config, named.trust_remote_code)
+    model = loaded.model if here else empty
     if named.objective == "span":
         span_layout(named, tokenizer, seq_len)
     if named.share or answering:

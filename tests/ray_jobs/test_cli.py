@@ -70,7 +70,8 @@ import importlib, pkgutil, sys
 sys.modules.update(dict.fromkeys(["ray", "deepspeed", "vllm", "fastapi", "datasets", "ray_jobs", "serve"]))
 import maskllm
 for module in pkgutil.walk_packages(maskllm.__path__, "maskllm."):
-    if module.name != "maskllm.packed.vllm_plugin":  # only vLLM imports it
+    # Only vLLM imports these.
+    if not module.name.startswith(("maskllm.packed.vllm_plugin", "maskllm.inference.vllm_cpu_worker")):
         importlib.import_module(module.name)
 """
     pytest.importorskip("triton")

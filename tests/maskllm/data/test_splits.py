@@ -126,10 +126,10 @@ def test_held_out_data_of_its_own(sets, tokenizer):
     assert (firsts(found.validation), firsts(found.test)) == ([*range(300, 305)], [*range(305, 310)])
 
 
-def test_a_caller_that_needs_little_does_not_tokenise_everything(text_file, tokenizer, monkeypatch):
-    monkeypatch.setattr(splits, "_ENOUGH_AT_LEAST", 0)
+def test_a_caller_that_needs_little_does_not_tokenise_everything(text_file, tokenizer):
     for limit in (None, 10**9):
-        assert len(open_splits(options(text_file, max_tokens=limit), tokenizer, 10, enough=100).train) == 144
+        found = open_splits(options(text_file, max_tokens=limit), tokenizer, 10, enough=100, at_least=0)
+        assert len(found.train) == 144
 
 
 @pytest.mark.parametrize("split", ["0,1,1", "1,2,3,4", "a,b", "90,-5,15", "1,nan", "1,inf"])
