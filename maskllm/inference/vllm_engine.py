@@ -21,6 +21,7 @@ from maskllm.model import loading
 from maskllm.model.placement import gpu_capacity
 from maskllm.model.precision import is_slow
 
+WORTH_COMPILING = 16_384  # requests; a small model answers as many in about the time that compiling takes
 # Left alone, vLLM records many small batches as CUDA graphs, and none above 512.
 _GRAPH_SIZES = [1, 4, 16, 32, *range(64, MOST_AT_ONCE + 1, 64)]
 _ENVIRONMENT = {
@@ -38,7 +39,7 @@ class OnVllm:
     def __init__(
         self, options: EngineOptions, context: int, requests: int, fp8: bool = False, **changes: Any
     ) -> None:
-        """A call brings up to so many `requests`. `changes` are arguments of vLLM's own."""
+        """About so many `requests` will come in all. `changes` are arguments of vLLM's own."""
         self._tokenizer, self._settings = loading.load_tokenizer(options), end_settings(options)
         self._before = set(os.environ), torch.get_num_threads()
         os.environ.update(_ENVIRONMENT | dict(os.environ))
@@ -120,8 +121,9 @@ def batch_settings(
     if model.is_hybrid or model.is_attention_free:
         # A whole-model graph needs a recurrent state for each sequence, which may not fit.
         return settings | {"compilation_config": graphs | {"cudagraph_mode": "PIECEWISE"}}
-    # Compiling and warming up kernels take a minute, which large batches hardly repay. Latent attention
-    # needs the warm-up, which sizes its workspace.
+    if requests >= WORTH_COMPILING:
+        return settings | {"compilation_config": graphs}
+    # Compiling and warming up take up to a minute. Latent attention needs the warm-up, for its workspace.
     return settings | {
         "compilation_config": graphs | {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         "kernel_config": {"enable_jit_warmup": model.use_mla, "enable_flashinfer_autotune": False},
