@@ -8,10 +8,13 @@ import wrapt
 from maskllm.errors import UserError
 
 if TYPE_CHECKING:
-    from maskllm.api import *  # noqa: F403
+    from maskllm.api import evaluate, export, keep_sparse, learn, load_mask, prune, run
+    from maskllm.evaluation.score import Score
+    from maskllm.masks import Mask
+    from maskllm.report.run import RunReport
 
 __version__ = "0.1.0"
-__all__ = [  # noqa: F405
+__all__ = [
     "Mask",
     "RunReport",
     "Score",

@@ -22,7 +22,8 @@ from maskllm.data import open_splits
 from maskllm.errors import UserError
 from maskllm.evaluation import Score, score_task
 from maskllm.exports import export_loaded
-from maskllm.finetuning import keep_sparse, plain_model
+from maskllm.finetuning.zeros import keep_sparse as keep_sparse
+from maskllm.finetuning.zeros import plain_model
 from maskllm.io import lease
 from maskllm.io.storage import Location
 from maskllm.masks import Mask
@@ -32,19 +33,6 @@ from maskllm.pipeline import sequence
 from maskllm.pipeline.executor import InProcess
 from maskllm.pipeline.pruning import prune_model
 from maskllm.report import RunReport
-
-__all__ = [
-    "Mask",
-    "RunReport",
-    "Score",
-    "evaluate",
-    "export",
-    "keep_sparse",
-    "learn",
-    "load_mask",
-    "prune",
-    "run",
-]
 
 # Options that mean nothing where the model is given, not named, and there is one process.
 _IN_MEMORY = ("model", "trust_remote_code", "workers", "tensor_parallel", "mask")

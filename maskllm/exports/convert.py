@@ -12,7 +12,7 @@ from maskllm.errors import UserError
 from maskllm.exports.destination import earlier_export, require_apart
 from maskllm.exports.error_feedback import WINDOWS, Calibration
 from maskllm.exports.write import card_for, export_model
-from maskllm.finetuning import after_training
+from maskllm.finetuning.zeros import after_training
 from maskllm.io.replacing import replacing
 from maskllm.io.storage import Location
 from maskllm.masks import MASK_FILE, Mask, load_mask, mask_of_model

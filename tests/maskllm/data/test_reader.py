@@ -20,8 +20,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskllm.data import absolute, check_sources, read_documents, read_prompts
+from maskllm.data import check_sources, read_documents, read_prompts
 from maskllm.data.text import fields, json_records, plain_text, streams
+from maskllm.data.text.sources import absolute
 from maskllm.errors import UserError
 from support.data import jsonl, options
 
