@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from maskllm.data import Batch
+from maskllm.model.attributes import holding
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +30,7 @@ def wrap_blocks(
         forward: Any = torch.compile(block.forward, dynamic=False) if compiled else block.forward
         if index < recompute:
             forward = functools.partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
-        if "forward" in vars(block):  # another library's wrapper
-            undo.callback(setattr, block, "forward", block.forward)
-        undo.callback(delattr, block, "forward")
-        block.forward = forward
+        undo.enter_context(holding(block, "forward", forward))
     if compiled:
         # With a gradient for its input too, the first block needs no compilation of its own.
         hook = decoder.get_input_embeddings().register_forward_hook(

@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 def gather(run: Run, to_generate: Sequence[int], executor: Executor) -> Stores:
     config, own = run.config, None
     if config.data or config.validation_data:
-        words = (_answer(run, executor),) if config.answers_prompts else config.data
+        words = config.data
+        if config.answers_prompts:
+            words = (_written(run, answering_options(config), "answers", None, executor),)
         options = config.section(DataOptions, data=words)
         own = executor.tokenise(Preparation(options, str(run.folder.tokens), run.loaded.tokenizer))
     if own and config.data and not run.folder.prior.exists():
@@ -31,10 +33,6 @@ def gather(run: Run, to_generate: Sequence[int], executor: Executor) -> Stores:
     selected = _select(run, own, executor) if own and config.like else ""
     generated = tuple(_generate(run, index, tokens, executor) for index, tokens in enumerate(to_generate))
     return Stores(own, generated, selected)
-
-
-def _answer(run: Run, executor: Executor) -> str:
-    return _written(run, answering_options(run.config), "answers", None, executor)
 
 
 def _generate(run: Run, index: int, tokens: int, executor: Executor) -> str:
