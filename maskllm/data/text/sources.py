@@ -15,7 +15,7 @@ from maskllm.data.text.hub import HubShard, hub_shards
 from maskllm.data.text.own_folders import require_whole_copies
 from maskllm.data.text.text_file import File, format_of
 from maskllm.errors import UserError
-from maskllm.io.storage import Location, is_url
+from maskllm.io.storage import Location
 
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
 
@@ -61,21 +61,6 @@ def token_limits(sources: Sequence[Source], max_tokens: int | None) -> list[int 
     """Each source's part of --max-tokens: by weight, or else in equal parts."""
     weights = [source.weight or 1.0 for source in sources]
     return [None if max_tokens is None else max(1, round(max_tokens * w / sum(weights))) for w in weights]
-
-
-def absolute(words: Sequence[str]) -> tuple[str, ...]:
-    """The same data, for a process that has another working folder."""
-    words = _words(words)
-    weights = range(0, len(words), 2) if _is_blend(words) else ()
-
-    def fixed(word: str) -> str:
-        if is_url(word) or os.path.isabs(word) or word.startswith("~"):
-            return word
-        if os.path.exists(word) or find_tokens(word) or os.path.isdir(word.partition(":")[0]):
-            return os.path.abspath(word)
-        return os.path.join(glob.escape(os.getcwd()), word) if glob.has_magic(word) else word
-
-    return tuple(word if index in weights else fixed(word) for index, word in enumerate(words))
 
 
 def _words(words: Sequence[str]) -> Sequence[str]:

@@ -1,5 +1,6 @@
 import bz2
 import csv
+import glob
 import gzip
 import io
 import json
@@ -22,7 +23,6 @@ from hypothesis import strategies as st
 
 from maskllm.data import check_sources, read_documents, read_prompts
 from maskllm.data.text import fields, json_records, plain_text, streams
-from maskllm.data.text.sources import absolute
 from maskllm.errors import UserError
 from support.data import jsonl, options
 
@@ -246,7 +246,8 @@ def test_the_folders_above_the_data_do_not_make_it_look_held_out(tmp_path, monke
     jsonl(home / "data/test.jsonl", ["test"])
     monkeypatch.setenv("HOME", str(home if pattern == "~/data" else shutil.copytree(home, tmp_path / "dev")))
     monkeypatch.chdir(home)
-    assert texts(*absolute([pattern])) == ["learn"]
+    whole = pattern if pattern.startswith("~") else f"{glob.escape(str(home))}/{pattern}"
+    assert texts(pattern) == texts(whole) == ["learn"]
 
 
 def test_copies_in_a_folder_are_read_only_if_they_are_named(tmp_path):
@@ -323,13 +324,6 @@ def test_a_folder_is_read_in_order_without_its_stray_files(tmp_path, caplog):
     assert "README.md" in caplog.text and "/run/." in caplog.text
     assert texts(tmp_path / "*") == texts(tmp_path / "part*.jsonl") == ["part2.jsonl", "part10.jsonl"]
     assert texts(tmp_path / "part10.jsonl", tmp_path / "part*") == ["part10.jsonl", "part2.jsonl"]
-
-
-def test_paths_are_made_absolute_inside_a_blend(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    jsonl(tmp_path / "a b.jsonl", ["a"])
-    words = absolute(["1 'a b.jsonl' 2 *.txt 3 allenai/c4"])
-    assert words == ("1", f"{tmp_path}/a b.jsonl", "2", f"{tmp_path}/*.txt", "3", "allenai/c4")
 
 
 def test_fields_can_be_named(tmp_path):
