@@ -11,7 +11,7 @@ from maskllm.data import open_splits
 from maskllm.errors import UserError
 from maskllm.exports.destination import earlier_export, require_apart
 from maskllm.exports.error_feedback import WINDOWS, Calibration
-from maskllm.exports.write import card_for, export_model
+from maskllm.exports.write import export_model
 from maskllm.finetuning.zeros import after_training
 from maskllm.io.replacing import replacing
 from maskllm.io.storage import Location
@@ -52,9 +52,8 @@ def export(options: ExportOptions) -> Exported:
         text = _calibration(model, tokenizer, options)
         if report := _run_report(options):
             report = _as_it_applies(report, model, mask, options, bool(text))
-        card = card_for(mask, options, report, source=model.name_or_path)
-        head, dense = options.fp8_head, options.dense_layers
-        notices = export_model(model, tokenizer, mask, folder, options.format, card, dense, head, text)
+        dense, head = options.dense_layers, options.fp8_head
+        notices = export_model(model, tokenizer, mask, folder, options.format, dense, head, text, report)
     pattern = str(mask.pattern or "unstructured")
     return Exported(options.out, options.format, pattern, len(mask.names), out.size(), notices)
 

@@ -23,7 +23,6 @@ from maskllm.masks.formats.npz import NPZ_FILE, write_npz
 from maskllm.model.host import make_writable
 from maskllm.model.origin import shareable_name
 from maskllm.model.stored_weights import require_finite
-from maskllm.model.weight_format import weight_format
 from maskllm.report import RunReport, model_card
 
 log = logging.getLogger(__name__)
@@ -35,15 +34,17 @@ def export_model(
     mask: Mask,
     out: Path,
     format: str = "hf",
-    card: str | None = None,
     dense_layers: str | None = None,
     fp8_head: bool = False,
     calibration: Calibration | None = None,
+    report: RunReport | None = None,
+    data: Sequence[str] = (),
     shard_size: str = "5GB",
 ) -> list[str]:
     """Write the folder `out`, which the caller holds, and return what the user should know about it.
 
     `model` is changed in place: it is masked, and packed if the format is, so that no second copy is made.
+    `report` and `data` are for the model card.
     """
     earlier_export(Location(out))
     options = FormatOptions(format=format, dense_layers=dense_layers, fp8_head=fp8_head)
@@ -59,7 +60,7 @@ def export_model(
                 write_npz(mask, folder / NPZ_FILE)
             else:
                 notices += save_model(model, tokenizer, folder, shard_size)
-            card = card or card_for(mask, options, source=str(model.name_or_path))
+            card = model_card(mask, options, report, data, str(model.name_or_path))
             (folder / "README.md").write_text(card, "utf-8", errors="replace")
             pattern = None if mask.pattern is None else str(mask.pattern)
             changed = mask.weights_changed or options.rounds
@@ -73,27 +74,6 @@ def export_model(
     for notice in notices:
         log.warning(notice)  # which a Python program shows too
     return notices
-
-
-def card_for(
-    mask: Mask,
-    stored_as: FormatOptions | str,
-    report: RunReport | None = None,
-    data: Sequence[str] = (),
-    source: str = "",
-) -> str:
-    options = FormatOptions(format=stored_as) if isinstance(stored_as, str) else stored_as
-    format, rounded = options.format, weight_format(options.format).rounds
-    return model_card(
-        model=mask.model,
-        method=f"{mask.method}, rounded to {format.removeprefix('packed-')}" if rounded else mask.method,
-        pattern=None if mask.pattern is None else str(mask.pattern),
-        weights_changed=mask.weights_changed or options.rounds,
-        format=format,
-        data=report.data if report else data,
-        report=report,
-        source=source,
-    )
 
 
 def verify_weights(model: torch.nn.Module, mask: Mask) -> None:

@@ -11,7 +11,7 @@ from maskllm.config.prune import METHODS
 from maskllm.data import check_sources, open_splits
 from maskllm.errors import UserError
 from maskllm.exports.destination import earlier_export, require_apart
-from maskllm.exports.write import card_for, export_model
+from maskllm.exports.write import export_model
 from maskllm.io.replacing import replacing
 from maskllm.io.storage import Location
 from maskllm.masks import MASK_FILE, load_mask
@@ -49,8 +49,7 @@ def prune_to_folder(config: Config) -> tuple[dict[str, Any], int]:
         pruned = prune_model(model, tokenizer, config)
         mask = replace(pruned.mask, model=config.model)
         mask.save(folder / MASK_FILE)
-        card = card_for(mask, "hf", data=config.data if needs_text else (), source=str(model.name_or_path))
-        export_model(model, tokenizer, mask, folder / "model", card=card)
+        export_model(model, tokenizer, mask, folder / "model", data=config.data if needs_text else ())
 
     layers = prunable_layers(model)
     weights = sum(layer.weight.numel() for layer in layers)

@@ -15,7 +15,6 @@ from maskllm.evaluation.for_run import RunComparison
 from maskllm.evaluation.learned import record_learned
 from maskllm.exports import export_model
 from maskllm.exports.pack import choices_to_score
-from maskllm.exports.write import card_for
 from maskllm.learning import Prior, apply_with_weights, make_prior
 from maskllm.learning.prior import layers_to_prune, one_shot_prior, usable_loss
 from maskllm.learning.recipes import recipe_of
@@ -110,7 +109,7 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
     with folder.mask.writing_file() as path:
         mask.save(path)
     with folder.model.writing_folder() as path:
-        export_model(model, run.loaded.tokenizer, mask, path, card=card_for(mask, "hf", report))
+        export_model(model, run.loaded.tokenizer, mask, path, report=report)
     report = replace(report, model_bytes=folder.model.size())
     save_report(report, folder.root)
     return report

@@ -10,11 +10,14 @@ from typing import Any
 import yaml
 from huggingface_hub import hf_hub_download
 
+from maskllm.config.export import FormatOptions
 from maskllm.config.prune import METHODS
 from maskllm.errors import UserError
 from maskllm.io.export_manifest import MANIFEST
 from maskllm.io.storage import Location
+from maskllm.masks import Mask
 from maskllm.model.origin import is_hub_name, shareable_name
+from maskllm.model.weight_format import weight_format
 from maskllm.report.run import RunReport
 
 logger = logging.getLogger(__name__)
@@ -52,9 +55,9 @@ maskllm serve --model PATH  # or `vllm serve PATH`
 import maskllm  # registers the packed format with transformers
 """
 FROM_PRETRAINED = """\
-from transformers import {loader}, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-model = {loader}.from_pretrained(PATH)
+model = AutoModelForCausalLM.from_pretrained(PATH)
 tokenizer = AutoTokenizer.from_pretrained(PATH)
 ```
 
@@ -69,25 +72,18 @@ maskllm export --model BASE_MODEL --mask mask.npz --out pruned --format hf
 
 
 def model_card(
-    *,
-    model: str,
-    method: str,
-    pattern: str | None,
-    weights_changed: bool = False,
-    format: str = "hf",
-    data: Sequence[str] = (),
-    report: RunReport | None = None,
-    loader: str = "AutoModelForCausalLM",
-    source: str = "",
+    mask: Mask, options: FormatOptions, report: RunReport | None, data: Sequence[str] = (), source: str = ""
 ) -> str:
-    """Markdown for an export of the base `model`. A `pattern` of None is unstructured sparsity.
+    """Markdown for an export with this mask, in the format of `options`.
 
     `report` is the run that made the mask, where there is one: it supplies the data and the figures.
-    `source` is where the weights were loaded from, if `model` no longer says.
+    `source` is where the weights were loaded from, if the mask no longer says.
     """
-    model = report.model if report else model  # a run's own export is not the base model
+    model = report.model if report else mask.model  # a run's own export is not the base model
+    format, rounded = options.format, weight_format(options.format).rounds
+    method = f"{mask.method}, rounded to {format.removeprefix('packed-')}" if rounded else mask.method
     licence = (_base_licence(source) if source else {}) or _base_licence(model)
-    sparsity = pattern or "unstructured"
+    sparsity = mask.pattern or "unstructured"
     metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["maskllm", "sparse"], **licence}
     if is_hub_name(shareable_name(model)):
         metadata["base_model"] = shareable_name(model)
@@ -101,10 +97,10 @@ def model_card(
         "Licence of the base model, whose terms apply to this one": terms,
         "Sparsity": f"{sparsity}, in the linear layers of the decoder blocks",
         "Method": _code(method),
-        "Kept weights": "updated" if weights_changed else "equal to the base model's",
+        "Kept weights": "updated" if mask.weights_changed or options.rounds else "equal to the base model's",
         "Data": ", ".join(sources) or unnamed,
     }
-    loading = (LOAD_PLAIN if format == "hf" else LOAD_PACKED) + FROM_PRETRAINED.format(loader=loader)
+    loading = (LOAD_PLAIN if format == "hf" else LOAD_PACKED) + FROM_PRETRAINED
     own = ("hf", "packed") if format in ("hf", "npz") else (format,)  # formats that compute the same
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",

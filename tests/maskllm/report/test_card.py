@@ -5,8 +5,11 @@ import pytest
 from huggingface_hub import ModelCard
 
 from maskllm.config.common import ModelOptions
+from maskllm.config.export import FormatOptions
 from maskllm.exports import export_model
+from maskllm.masks import Mask
 from maskllm.model.loading import load_model
+from maskllm.model.patterns import Pattern
 from maskllm.report import RunReport, model_card, save_report
 from maskllm.report.decision import TAUGHT
 from support.cli import run_json
@@ -28,7 +31,7 @@ def test_the_card_carries_the_licence_the_data_and_the_figures(report, tmp_path,
         f"{start}---\nlicense: llama2\n---\n# Base\n", "utf-8", newline=newline
     )
     report = replace(report, model=str(tmp_path))
-    card = ModelCard(model_card(model="run/model", method="learned", pattern="2:4", report=report))
+    card = ModelCard(model_card(Mask(Pattern(2, 4), "learned", "run/model"), FormatOptions(), report))
     assert (card.data.license, card.data.base_model) == ("llama2", None)
     for fact in ("Data: private data", "| 20.00 |", "| 40.00 |", "from_pretrained"):
         assert fact in card.text
@@ -38,7 +41,7 @@ def test_the_card_carries_the_licence_the_data_and_the_figures(report, tmp_path,
 def test_the_card_says_what_it_does_not_know(tmp_path, readme):
     if readme:
         (tmp_path / "README.md").write_text(readme)
-    card = model_card(model=str(tmp_path), method="a`b\n# c", pattern=None, format="packed")
+    card = model_card(Mask(None, "a`b\n# c", str(tmp_path)), FormatOptions(format="packed"), None)
     assert ModelCard(card).data.license is None
     for fact in ("not found", "Not measured", "unstructured", "import maskllm", "`` a`b # c ``"):
         assert fact in card
@@ -51,7 +54,7 @@ def test_the_card_names_no_local_path_and_says_how_to_install(version, format, t
     data = ["0.5", f"{secret}/a.jsonl", "secret.jsonl", "secret/b", "s3://secret/c", "allenai/c4:en"]
     report = RunReport.load(FIXTURES / f"report-v{version}")
     report = replace(report, model=f"{secret}/base", prior=f"{secret}/secret-run", data=data)
-    card = model_card(model=report.model, method="learned", pattern="2:4", format=format, report=report)
+    card = model_card(Mask(Pattern(2, 4), "learned", report.model), FormatOptions(format=format), report)
     assert "secret" not in card
     for fact in ("`base`", "Data: private data, `allenai/c4:en`\n", "pip install"):
         assert fact in card
