@@ -19,6 +19,7 @@ from maskllm.config.tasks import by_task
 from maskllm.errors import UserError
 from maskllm.io.files import is_disk_full
 from maskllm.io.progress import never_silent
+from maskllm.io.storage import Location
 from maskllm.io.terminal import printable
 from ray_jobs.commands import COMMANDS, Result
 from ray_jobs.shadows import inherited_shadow
@@ -110,6 +111,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         name, config, as_json = parse(arguments)
         if file := inherited_shadow():
             raise UserError(f"{file} would be run in place of maskllm's own package. Rename it, or move it.")
+        if config.out and "/runtime_resources/working_dir_files/" in str(Location(config.out)):
+            raise UserError(
+                f"--out {config.out} is inside the job's copy of its working folder, which Ray deletes. "
+                "Give an absolute path on shared storage, or an s3:// or gs:// URL."
+            )
         with contextlib.ExitStack() as streams:
             if name in ("run", "learn", "generate", "index", "select"):
                 streams.enter_context(never_silent())

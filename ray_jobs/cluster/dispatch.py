@@ -8,29 +8,17 @@ from functools import partial
 from typing import TypeVar
 
 from maskllm.config import Config
-from maskllm.errors import UserError
 from maskllm.io.storage import Location
 from maskllm.model.layer_names import expand_lists
 from ray_jobs.cluster import connection
 
 T = TypeVar("T")
 
-_JOB_FOLDER = "/runtime_resources/working_dir_files/"
-
-
-def require_lasting(out: str) -> None:
-    if out and _JOB_FOLDER in str(Location(out)):
-        raise UserError(
-            f"--out {out} is inside the job's copy of its working folder, which Ray deletes. "
-            "Give an absolute path on shared storage, or an s3:// or gs:// URL."
-        )
-
 
 def dispatch(work: Callable[[Config], T], config: Config) -> T:
     """A cluster's head has no GPU and little memory, so there the work goes to a worker."""
     if not connection.is_given(config):
         return work(config)
-    require_lasting(config.out)
     config = replace(
         config,
         out=config.out and str(Location(config.out)),

@@ -6,7 +6,6 @@ from contextlib import closing
 
 from maskllm.config import Config
 from maskllm.io.storage import Location
-from ray_jobs.cluster.dispatch import require_lasting
 from ray_jobs.commands import Result
 from ray_jobs.executor import OnRay
 
@@ -14,7 +13,6 @@ log = logging.getLogger(__name__)
 
 
 def main(config: Config) -> Result:
-    require_lasting(config.out)
     log.info("Loading the libraries, and checking the text and the embedder.")
     from maskllm.pipeline.indexing import index_corpus
     from maskllm.pipeline.spec import with_absolute_paths

@@ -12,7 +12,6 @@ from maskllm.io.storage import Location
 from maskllm.io.tables import table
 from maskllm.report import RunReport
 from maskllm.report.decision import CHECK_COLUMNS
-from ray_jobs.cluster.dispatch import require_lasting
 from ray_jobs.commands import Result
 from ray_jobs.executor import OnRay
 
@@ -23,7 +22,6 @@ _WEIGHTS_CHANGED = "The kept weights were changed too, so the mask file alone do
 
 
 def main(config: Config, name: str = "run") -> Result:
-    require_lasting(config.out)
     log.info("Loading the libraries, and checking the model and the text.")
     with closing(OnRay(config)) as executor:
         # The checks wait seconds for their imports, and so do the workers: both can wait together.

@@ -8,7 +8,6 @@ from maskllm.config import Config
 from maskllm.data.text.own_folders import SELECTION
 from maskllm.io import lease
 from maskllm.io.storage import Location
-from ray_jobs.cluster.dispatch import require_lasting
 from ray_jobs.commands import Result
 from ray_jobs.executor import OnRay
 
@@ -16,7 +15,6 @@ log = logging.getLogger(__name__)
 
 
 def main(config: Config) -> Result:
-    require_lasting(config.out)
     log.info("Loading the libraries, and checking the index and the sample.")
     from maskllm.pipeline.selecting import TABLE, TEXT, select_text
     from maskllm.pipeline.spec import with_absolute_paths
