@@ -72,11 +72,8 @@ class OnRay:
         if not self._request().gpu:
             return None
         from maskllm.pipeline import training
-        from ray_jobs.cluster import tasks
 
-        if self.holds_model:
-            return training.gpu_bytes(config)
-        return tasks.run(training.gpu_bytes, config, gpu=True, wait=config.wait_for_resources)
+        return self.compute(partial(training.gpu_bytes, config), gpu=True)
 
     def start(self, config: Settled, needs: Needs) -> None:
         request, self._needs, wait = self._request(), needs, config.wait_for_resources
@@ -125,13 +122,13 @@ class OnRay:
             start = partial(embedding.worker, self.device(self._options))
             embedding.run(lambda _, blocks: self._in_pool(start, blocks, len(blocks)))
 
-    def compute(self, work: Callable[[], T]) -> T:
+    def compute(self, work: Callable[[], T], gpu: bool = False) -> T:
         if self.holds_model:
             return work()
         self._request()
         from ray_jobs.cluster import tasks
 
-        return tasks.run(work, gpu=False, wait=self._options.wait_for_resources)
+        return tasks.run(work, gpu=gpu, wait=self._options.wait_for_resources)
 
     def tokenise(self, preparation: Preparation, workers: int = PrepareOptions.workers) -> Prepared:
         if preparation.is_small:
@@ -175,17 +172,13 @@ class OnRay:
         """Each needs a core, and no GPU gets a second one while `most` leaves another without any."""
         self._dismiss_workers()
         from maskllm.inference.engines import engines_per_gpu
-        from ray_jobs.cluster import resources, tasks
+        from ray_jobs.cluster import resources
 
         gpus = max(1, min(self._options.workers, resources.total("GPU")))
         wanted = int(min(most, resources.total("CPU")) // gpus)
         if wanted < 2:
             return 1
-        if self.holds_model:
-            return min(wanted, engines_per_gpu(options))
-        return min(
-            wanted, tasks.run(engines_per_gpu, options, gpu=True, wait=self._options.wait_for_resources)
-        )
+        return min(wanted, self.compute(partial(engines_per_gpu, options), gpu=True))
 
     def _in_pool(
         self,
