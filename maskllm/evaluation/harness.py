@@ -1,11 +1,11 @@
 """Tasks of lm-evaluation-harness, which that library runs on a model that is already in memory."""
 
-import difflib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from maskllm.config.file import suggestion
 from maskllm.errors import UserError
 from maskllm.evaluation.figures import Figures
 from maskllm.evaluation.uncertainty import Z
@@ -27,9 +27,7 @@ class Harness:
         named = [name for name in names if not Path(name).is_file()]
         self.manager: Any = TaskManager(include_defaults=bool(named))  # indexing its tasks takes seconds
         for name in set(named) - set(self.manager.all_tasks):
-            near = "".join(
-                f" Did you mean {n}?" for n in difflib.get_close_matches(name, self.manager.all_tasks, 1)
-            )
+            near = suggestion(name, self.manager.all_tasks)
             raise UserError(f"--harness {name} is no task of the harness and no YAML file.{near}")
         try:
             loaded = self.manager.load(list(names))

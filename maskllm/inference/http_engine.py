@@ -25,8 +25,8 @@ def is_server(name: str) -> bool:
 class OverHttp:
     name = "http"
 
-    def __init__(self, url: str, model: str = "", key_variable: str = API_KEY_VARIABLE) -> None:
-        """A server with several models is told which by `model`, or as URL#MODEL. It is sent only one key."""
+    def __init__(self, url: str, key_variable: str = API_KEY_VARIABLE) -> None:
+        """A server with several models is told which as URL#MODEL. It is sent only one key."""
         import openai
 
         url, _, named = url.partition("#")
@@ -36,7 +36,7 @@ class OverHttp:
             key_variable = "OPENAI_API_KEY"
         self._client: Any = openai.OpenAI(base_url=url, api_key=os.environ.get(key_variable) or "none")
         self._errors = (openai.OpenAIError, AttributeError, IndexError, *PARSE_ERRORS)
-        self.model, self._chats = model or named, True
+        self.model, self._chats = named, True
         try:
             served = [] if self.model else list(self._client.models.list())
         except self._errors as error:
