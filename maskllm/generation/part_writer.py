@@ -28,7 +28,9 @@ class PartWriter:
         self.job = job
         self.tokenizer: Any = loading.load_tokenizer(job.options)
         self._encoder = Encoder(self.tokenizer)
-        self.engine = open_engine(job.options, job.context, job.documents)
+        # Two parts of full documents would do, but documents end early.
+        requests = len(job.prompts) if job.once else 4 * job.documents
+        self.engine = open_engine(job.options, job.context, requests)
 
     def __call__(self, part: int) -> WrittenPart:
         job, seeds = self.job, random.Random(f"{self.job.options.seed} {part}")

@@ -49,7 +49,7 @@ def _against_vllm(options: EngineOptions) -> str:
 
 
 def open_engine(options: EngineOptions, context: int, requests: int, fp8: bool = False) -> TextEngine:
-    """`context` is the most tokens of a prompt and its reply. A call brings up to so many `requests`.
+    """`context` is the most tokens of a prompt and its reply. About so many `requests` will come in all.
 
     With `fp8`, which needs vLLM, weights are rounded by row and activations by token.
     """

@@ -89,6 +89,8 @@ def on_a_gpu(model):
     settings = batch_settings(GenerationOptions(model=model), 100, 20, 500 * GIB, 800 * GIB)
     CompilationConfig(**settings["compilation_config"]), KernelConfig(**settings.get("kernel_config", {}))
     assert settings["kv_cache_memory_bytes"] < GIB and settings["max_num_seqs"] == 20
+    long = batch_settings(GenerationOptions(model=model), 100, 100_000, 500 * GIB, 800 * GIB)
+    assert "mode" not in long["compilation_config"]  # so it is compiled
     return settings
 
 
