@@ -128,7 +128,9 @@ def _fitted_to_the_text(
     config = learning.for_a_task(config) if all(needed) else config
     if config.seq_len:
         return config, window
-    least = min(window, TASK_WINDOW) if config.recipe == "task" else window
+    # `auto` may turn to blockwise after this, and that run must find the same window when it goes on.
+    is_task = config.recipe == "task" or (config.recipe == "blockwise" and all(needed))
+    least = min(window, TASK_WINDOW) if is_task else window
     return config, min(max(least, *needed), loading.max_positions(hf_config) or sys.maxsize)
 
 

@@ -8,11 +8,12 @@ import pytest
 
 import maskllm
 from maskllm.evaluation.paired import paired_check
+from maskllm.learning.remedies import by_blocks
 from maskllm.learning.trainer import Trainer
-from maskllm.pipeline import rounds, scoring
+from maskllm.pipeline import rounds, scoring, spec
 from maskllm.report.decision import Decision
 from support.learning import magnitude_mask
-from support.models import english, tiny_model
+from support.models import english, save_tiny_model, tiny_model
 
 
 @pytest.fixture
@@ -49,6 +50,17 @@ def test_rounds_double_until_validation_passes_and_the_test_split_is_judged_once
     *validations, (_, tested) = judged
     assert [steps for steps, _ in validations] == [2, 4, 8]
     assert all(prompts and not prompts & tested for _, prompts in validations)
+
+
+def test_a_task_that_auto_learns_by_blocks_keeps_its_window_in_a_further_round(options, monkeypatch):
+    monkeypatch.setattr(spec, "fitting_recipe", lambda _, named, *__: by_blocks(named))
+    monkeypatch.setattr(spec, "TASK_WINDOW", 256)
+    monkeypatch.setattr(rounds, "is_good_enough", lambda inputs, _: inputs.run.config.steps == 4)
+    options["model"] = save_tiny_model(options["out"].parent / "long", max_position_embeddings=512)
+    del options["seq_len"]
+    report = maskllm.run(**options, max_hours=1)
+    assert (report.recipe, report.steps, report.seq_len) == ("blockwise", 4, 256)
+    assert maskllm.run(**options, max_hours=1) == report
 
 
 def test_a_run_whose_hours_are_spent_decides_and_says_what_would_help(options):
