@@ -30,7 +30,7 @@ from maskllm.evaluation.for_eval import REPLY_TOKENS
 from maskllm.inference.vllm_engine import _ENVIRONMENT, batch_settings
 from maskllm.inference.vllm_settings import vllm_arguments
 from maskllm.io.tables import table
-from maskllm.report import RunReport
+from maskllm.report.run import RunReport
 
 # It imports only what vLLM needs. The engines run in this process, as ours do, which starts them sooner.
 BARE = """

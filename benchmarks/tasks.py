@@ -48,8 +48,8 @@ from maskllm.io.storage import Location
 from maskllm.io.tables import table
 from maskllm.model.layers import prunable_layers
 from maskllm.model.weight_format import FP8_DYNAMIC
-from maskllm.report import RunReport
 from maskllm.report.decision import TAUGHT
+from maskllm.report.run import RunReport
 
 VALIDATION_SHARE, TEST_PROMPTS, MARGIN = 0.05, 500, 1
 COLUMNS = [

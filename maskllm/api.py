@@ -32,7 +32,7 @@ from maskllm.model.checks import fit_splits
 from maskllm.pipeline import sequence
 from maskllm.pipeline.executor import InProcess
 from maskllm.pipeline.pruning import prune_model
-from maskllm.report import RunReport
+from maskllm.report.run import RunReport
 
 # Options that mean nothing where the model is given, not named, and there is one process.
 _IN_MEMORY = ("model", "trust_remote_code", "workers", "tensor_parallel", "mask")

@@ -146,7 +146,7 @@ def _describe_run(folder: Location, options: InspectOptions) -> Description:
             facts |= {"finished": True, "checksums": checked.facts["checksums"]}
     verify_export(folder / "packed")
     if (folder / "report.json").exists():
-        from maskllm.report import RunReport
+        from maskllm.report.run import RunReport
 
         report = RunReport.load((folder / "report.json").fetch().parent)
         facts |= {key: getattr(report, key) for key in ("recipe", "steps", "tokens", "perplexity")}

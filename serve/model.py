@@ -15,7 +15,7 @@ from maskllm.evaluation import encode
 from maskllm.inference.engines import engine_for
 from maskllm.inference.reading import ReplyReader
 from maskllm.inference.turns import end_settings
-from maskllm.kernels import kernel_name
+from maskllm.kernels.sparse_linear import kernel_name
 from maskllm.model import loading
 from maskllm.model.attention_sizes import common_heads
 from maskllm.model.weight_format import weight_format

@@ -17,7 +17,7 @@ import httpx
 import pytest
 
 import maskllm
-from maskllm.report import RunReport
+from maskllm.report.run import RunReport
 from support.data import jsonl
 from support.manual import shell_lines
 from support.models import english

@@ -21,7 +21,7 @@ from maskllm.model.checks import fit_splits
 from maskllm.model.host import make_writable
 from maskllm.model.loading import load_tokenizer, pick_device, window_length
 from maskllm.packed.choice import choose
-from maskllm.report import RunReport
+from maskllm.report.run import RunReport
 
 log = logging.getLogger(__name__)
 

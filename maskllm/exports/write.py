@@ -23,7 +23,8 @@ from maskllm.masks.formats.npz import NPZ_FILE, write_npz
 from maskllm.model.host import make_writable
 from maskllm.model.origin import shareable_name
 from maskllm.model.stored_weights import require_finite
-from maskllm.report import RunReport, model_card
+from maskllm.report.card import model_card
+from maskllm.report.run import RunReport
 
 log = logging.getLogger(__name__)
 

@@ -27,7 +27,8 @@ from maskllm.pipeline.folder import Baseline, Training
 from maskllm.pipeline.inputs import Run, RunInputs
 from maskllm.pipeline.results import Results
 from maskllm.pipeline.served_speeds import with_speeds
-from maskllm.report import RunReport, save_report
+from maskllm.report.page import save_report
+from maskllm.report.run import RunReport
 
 log = logging.getLogger(__name__)
 

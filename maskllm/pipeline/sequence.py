@@ -20,7 +20,7 @@ from maskllm.pipeline.inputs import Run, RunInputs
 from maskllm.pipeline.metrics import MetricsWriter, open_metrics
 from maskllm.pipeline.payback import needs_of
 from maskllm.pipeline.text import notes_on, tokens_to_generate
-from maskllm.report import RunReport
+from maskllm.report.run import RunReport
 
 log = logging.getLogger(__name__)
 

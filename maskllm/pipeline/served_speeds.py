@@ -6,7 +6,8 @@ from typing import Any
 
 from maskllm.evaluation.for_run import RunComparison
 from maskllm.model.layers import Layer
-from maskllm.report import RunReport, speeds
+from maskllm.report import speeds
+from maskllm.report.run import RunReport
 
 
 def with_speeds(

@@ -10,8 +10,8 @@ from maskllm.config import Config
 from maskllm.config.export import PACKED_FORMATS
 from maskllm.io.storage import Location
 from maskllm.io.tables import table
-from maskllm.report import RunReport
 from maskllm.report.decision import CHECK_COLUMNS
+from maskllm.report.run import RunReport
 from ray_jobs.commands import Result
 from ray_jobs.executor import OnRay
 

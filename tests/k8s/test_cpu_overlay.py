@@ -11,7 +11,7 @@ import pytest
 import yaml
 from safetensors.torch import load_file
 
-from maskllm.report import RunReport
+from maskllm.report.run import RunReport
 from support.kubernetes import cluster_specs, ray_pods, render
 from support.ray import ROOT, free_port, loopback_cluster, started_by, wait_until
 from support.serving import ended, wait_slowly

@@ -10,7 +10,7 @@ from maskllm.bench.serving import read_requests
 from maskllm.config import Config
 from maskllm.config.export import FormatOptions
 from maskllm.exports.pack import pack_model
-from maskllm.report import RunReport
+from maskllm.report.run import RunReport
 from support.cli import run_cli
 from support.models import stored_tokenizer, tiny_model
 from support.runs import started

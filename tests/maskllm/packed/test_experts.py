@@ -20,7 +20,8 @@ from maskllm.model import host
 from maskllm.model.layers import prunable_layers
 from maskllm.packed import unpack_model
 from maskllm.packed.layer import PackedLayer
-from maskllm.report import RunReport, save_report
+from maskllm.report.page import save_report
+from maskllm.report.run import RunReport
 from support.cli import run_json
 from support.models import save_tiny_model, tiny_model, tiny_tokenizer
 from support.packed import plain_twin, tiny_mixture

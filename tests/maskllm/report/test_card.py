@@ -10,8 +10,10 @@ from maskllm.exports import export_model
 from maskllm.masks import Mask
 from maskllm.model.loading import load_model
 from maskllm.model.patterns import Pattern
-from maskllm.report import RunReport, model_card, save_report
+from maskllm.report.card import model_card
 from maskllm.report.decision import TAUGHT
+from maskllm.report.page import save_report
+from maskllm.report.run import RunReport
 from support.cli import run_json
 from support.masks import make_mask
 from support.models import save_tiny_model, tiny_model

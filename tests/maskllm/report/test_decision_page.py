@@ -10,7 +10,8 @@ from maskllm.evaluation.deciding import decide
 from maskllm.evaluation.pairs import Pair
 from maskllm.evaluation.replies import side_by_side
 from maskllm.inference.replies import Prompt, Reply
-from maskllm.report import RunReport, save_report
+from maskllm.report.page import save_report
+from maskllm.report.run import RunReport
 from support.browser import open_page
 from support.models import english
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from maskllm.errors import UserError
-from maskllm.report import RunReport, charts, save_report
-from maskllm.report.page import add_speedups
+from maskllm.report import charts
+from maskllm.report.page import add_speedups, save_report
+from maskllm.report.run import RunReport
 from support.browser import open_page
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "report-v2"

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from maskllm.report import RunReport
 from maskllm.report.decision import Decision
+from maskllm.report.run import RunReport
 from maskllm.report.verdict import ServingChoice, verdict_on
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"

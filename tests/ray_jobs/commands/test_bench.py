@@ -7,7 +7,7 @@ import torch
 
 from maskllm.exports.pack import pack_model
 from maskllm.packed import SparseLinear
-from maskllm.report import RunReport
+from maskllm.report.run import RunReport
 from support.cli import run_cli
 from support.models import tiny_model
 from support.sparse import random_mask
