@@ -5,15 +5,18 @@ import shlex
 import sys
 from contextlib import closing
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from maskllm.config import Config
 from maskllm.config.export import PACKED_FORMATS
 from maskllm.io.storage import Location
 from maskllm.io.tables import table
 from maskllm.report.decision import CHECK_COLUMNS
-from maskllm.report.run import RunReport
 from ray_jobs.commands import Result
 from ray_jobs.executor import OnRay
+
+if TYPE_CHECKING:  # it imports transformers, which must wait until the workers are starting
+    from maskllm.report.run import RunReport
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +42,7 @@ def main(config: Config, name: str = "run") -> Result:
     return summary(report, config.out, packed=config.format in PACKED_FORMATS)
 
 
-def summary(report: RunReport, out: str, packed: bool = False) -> Result:
+def summary(report: "RunReport", out: str, packed: bool = False) -> Result:
     out = out.rstrip("/")
     paths = {name: f"{out}/{file}" for name, file in _FILES.items()}
     paths |= {"packed": f"{out}/packed"} if packed else {}

@@ -76,3 +76,8 @@ for module in pkgutil.walk_packages(maskllm.__path__, "maskllm."):
 """
     pytest.importorskip("triton")
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_run_can_start_its_workers_before_it_imports_the_libraries():
+    code = "import sys, ray_jobs.commands.run; assert not {'torch', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
