@@ -9,6 +9,7 @@ from typing import Self
 import torch
 
 from maskllm.errors import UserError
+from maskllm.io.storage import Location
 from maskllm.masks.layer_mask import LayerMask, group_counts, probe_of
 from maskllm.masks.mask_file import write_mask_file
 from maskllm.model.layers import Layer, bare_name, prunable_layers
@@ -112,14 +113,14 @@ class Mask:
             digest.update(bits.data)
         return digest.hexdigest()[:16]
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | Path | Location) -> None:
         """Write `mask.safetensors`, atomically."""
         facts = {
             "method": self.method,
             "model": shareable_name(self.model),
             "weights_changed": self.weights_changed,
         }
-        write_mask_file(Path(path), self.entries, self.pattern, facts)
+        write_mask_file(Location(path), self.entries, self.pattern, facts)
 
     def _layers_by_shape(self, model: torch.nn.Module) -> list[Layer]:
         layers = {layer.name: layer for layer in prunable_layers(model)}

@@ -12,7 +12,8 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from maskllm.errors import UserError
-from maskllm.io.files import atomic_file, check_version
+from maskllm.io.files import check_version
+from maskllm.io.storage import Location
 from maskllm.masks.layer_mask import PROBE_SIZE, LayerMask
 from maskllm.model.patterns import Pattern
 
@@ -34,13 +35,15 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"The mask {path} is damaged ({reason}). Copy it again, or make it again.") from error
 
 
-def write_mask_file(path: Path, entries: dict[str, LayerMask], pattern: Pattern | None, facts: Any) -> None:
+def write_mask_file(
+    file: Location, entries: dict[str, LayerMask], pattern: Pattern | None, facts: Any
+) -> None:
     tensors: dict[str, Any] = {name: entry.bits for name, entry in entries.items()}
     tensors |= {f"{name}.probe": e.probe for name, e in entries.items() if e.probe is not None}
     layers = [{"name": k, "shape": list(e.shape), "transposed": e.transposed} for k, e in entries.items()]
     header = {"version": VERSION, "pattern": pattern and str(pattern), **facts, "layers": layers}
     metadata = {HEADER_KEY: json.dumps(header | {"sha256": _checksum(header, tensors)})}
-    with atomic_file(path) as temporary:
+    with file.writing_file() as temporary:
         save_file(tensors, temporary, metadata)
 
 

@@ -104,8 +104,7 @@ class RunFolder(Results):
     def save_prior(self, prior: Prior) -> None:
         self.prior_weights.delete()
         save_compact(prior.weights, self.prior_weights)
-        with self.prior.writing_file() as path:
-            prior.mask.save(path)
+        prior.mask.save(self.prior)
 
     def load_prior(self) -> Prior:
         mask = load_mask(str(self.prior))

@@ -1,12 +1,8 @@
 """A run's results. They are made in a folder of their own, and move into place only when they are whole."""
 
 import json
-from collections.abc import Mapping
 from itertools import count
 from typing import Any
-
-from safetensors.torch import save_file
-from torch import Tensor
 
 from maskllm.evaluation import learned
 from maskllm.evaluation.for_run import HELD_OUT, TO_LABEL
@@ -60,12 +56,6 @@ class Results:
         """A new folder for finished work that gives way. Only the user deletes those."""
         places = (f"earlier/{name}" + f"-{number}" * (number > 1) for number in count(1))
         return next(place for place in places if not (self.root / place).exists())
-
-
-def save_weights(weights: Mapping[str, Tensor], file: Location) -> None:
-    if weights:
-        with file.writing_file() as path:
-            save_file({name: weight.cpu().contiguous() for name, weight in weights.items()}, path)
 
 
 def _records(file: Location) -> list[Any]:

@@ -107,8 +107,7 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
         dense_layers=selection.dense,
     )
     report = with_speeds(report, comparison, model, mask.layers(model))
-    with folder.mask.writing_file() as path:
-        mask.save(path)
+    mask.save(folder.mask)
     with folder.model.writing_folder() as path:
         export_model(model, run.loaded.tokenizer, mask, path, report=report)
     report = replace(report, model_bytes=folder.model.size())

@@ -12,11 +12,11 @@ from maskllm.config.common import ModelOptions
 from maskllm.config.settled import Settled
 from maskllm.errors import UserError
 from maskllm.inference.engines import require_room
+from maskllm.learning.record.checkpoints import save_tensors
 from maskllm.model import loading
 from maskllm.model.placement import gpu_capacity
 from maskllm.pipeline.folder import Training
 from maskllm.pipeline.inputs import RunInputs
-from maskllm.pipeline.results import save_weights
 from maskllm.pipeline.validating import written_task
 
 
@@ -63,9 +63,9 @@ def learn(inputs: RunInputs, **how: Any) -> Training | None:
     )
     if learned is None:
         return None
-    with folder.staged.mask.writing_file() as path:
-        learned.mask.save(path)
-    save_weights(learned.weights, folder.staged.weights)
+    learned.mask.save(folder.staged.mask)
+    if learned.weights:
+        save_tensors({k: x.cpu().contiguous() for k, x in learned.weights.items()}, folder.staged.weights)
     on_gpu = config.device == "cuda"
     return Training(
         history=[asdict(event) for event in learned.history],

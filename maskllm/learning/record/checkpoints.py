@@ -103,7 +103,7 @@ class Checkpoints:
         name = f"rank-{self.workers.rank:05}-of-{self.workers.size:05}.safetensors"
         tensors = compacted(tensors)
         metadata = METADATA | {"version": str(VERSION), "header": header, "crc32": _checksum(header, tensors)}
-        _save(tensors, self.folder / f"step-{step:08}" / name, metadata)
+        save_tensors(tensors, self.folder / f"step-{step:08}" / name, metadata)
         with suppress(OSError):  # workers that finish together race to delete the same files
             for old in [folder for folder in _steps(self.folder) if _files(folder)][self.keep :]:
                 old.delete()
@@ -111,8 +111,7 @@ class Checkpoints:
     def _write_best(self, folder: Location, build: Callable[[], Prior]) -> None:
         best = build()
         save_compact(best.weights, folder / WEIGHTS_FILE)
-        with (folder / MASK_FILE).writing_file() as path:  # last, since readers look for it
-            best.mask.save(path)
+        best.mask.save(folder / MASK_FILE)  # last, since readers look for it
         for old in _bests(self.folder):
             if old != folder:
                 old.delete()
@@ -166,10 +165,12 @@ def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
 
 def save_compact(weights: Mapping[str, Tensor], target: Location) -> None:
     if weights:
-        _save(compacted(dict(weights)), target, METADATA)
+        save_tensors(compacted(dict(weights)), target, METADATA)
 
 
-def _save(tensors: dict[str, Tensor], target: Location, metadata: dict[str, str] | None = None) -> None:
+def save_tensors(
+    tensors: dict[str, Tensor], target: Location, metadata: dict[str, str] | None = None
+) -> None:
     try:
         with target.writing_file() as path:
             save_file(tensors, path, metadata)
