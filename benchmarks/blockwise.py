@@ -16,7 +16,8 @@ import torch
 from learning_runs import Runs, changes, new_parser
 from shapes import DEVICE, HARDWARE
 
-from maskllm.evaluation import perplexity, wikitext2
+from maskllm import evaluate
+from maskllm.evaluation import perplexity
 from maskllm.io.tables import table
 from maskllm.learning import Prior
 
@@ -26,7 +27,9 @@ HEADER = ["Run", "Tokens", "Seconds", "µs a token", "GiB", "Validation", "WikiT
 def scores(runs, wikitext, sparse=None):
     model = runs.model(sparse)
     validation = perplexity(model, runs.splits.validation, runs.config.eval_windows).perplexity
-    return validation, wikitext2(model, runs.tokenizer, wikitext, runs.seq_len).perplexity
+    return validation, evaluate(
+        model, runs.tokenizer, wikitext, task="wikitext2", seq_len=runs.seq_len
+    ).perplexity
 
 
 def compile_for(runs, settings):

@@ -9,11 +9,10 @@ import time
 
 import torch
 
-from maskllm import oneshot
+from maskllm import evaluate, oneshot
 from maskllm.config import Config
 from maskllm.config.prune import PruneOptions
 from maskllm.data import open_splits
-from maskllm.evaluation import wikitext2
 from maskllm.io.tables import table
 from maskllm.model import loading
 
@@ -36,7 +35,9 @@ rows = []
 
 
 def score(name, model, seconds=None):
-    perplexity = wikitext2(copy.deepcopy(model).to(device), tokenizer, args.wikitext, args.seq_len).perplexity
+    perplexity = evaluate(
+        copy.deepcopy(model).to(device), tokenizer, args.wikitext, task="wikitext2", seq_len=args.seq_len
+    ).perplexity
     rows.append((name, perplexity, perplexity / rows[0][1] if rows else 1.0, seconds))
     print(f"{name}: {perplexity:.2f}", flush=True)
 

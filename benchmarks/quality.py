@@ -21,9 +21,10 @@ from pathlib import Path
 from learning_runs import Runs, changes, new_parser, python_source
 from shapes import HARDWARE
 
+from maskllm import evaluate
 from maskllm.config.evaluate import EvalOptions
 from maskllm.config.prune import METHODS
-from maskllm.evaluation import perplexity, score_task, wikitext2
+from maskllm.evaluation import perplexity, score_task
 from maskllm.io.storage import Location
 from maskllm.io.tables import table
 from maskllm.learning.recipes import RECIPES
@@ -64,7 +65,9 @@ def score(name, sparse=None, tokens=None, seconds=None, settings=None):
     format = settings.pop("format", runs.config.format) if settings else "hf"
     model, wiki, lambada, generation, loss_to_format = runs.model(sparse, format), None, None, None, None
     if args.wikitext:
-        wiki = wikitext2(model, runs.tokenizer, args.wikitext, runs.seq_len).perplexity
+        wiki = evaluate(
+            model, runs.tokenizer, args.wikitext, task="wikitext2", seq_len=runs.seq_len
+        ).perplexity
     if args.lambada:
         found = score_task(model, runs.tokenizer, EvalOptions(task="lambada", data=(args.lambada,)))
         lambada = f"{found.accuracy:.1%}"

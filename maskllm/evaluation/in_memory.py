@@ -1,6 +1,5 @@
 """Scoring a model that the caller has in memory."""
 
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -19,11 +18,6 @@ def perplexity(model: Any, samples: Samples, windows: int | None = None) -> Scor
     """Score the first `windows` of `samples`, or all of them, on the model's device."""
     with fast_dtype(model):
         return samples_task({}, samples, windows).score(model)
-
-
-def wikitext2(model: Any, tokenizer: PreTrainedTokenizerBase, path: str | Path, seq_len: int) -> Score:
-    """WikiText-2 by the pruning papers' protocol, on the model's device."""
-    return score_task(model, tokenizer, EvalOptions(task="wikitext2", data=(str(path),), seq_len=seq_len))
 
 
 def score_task(

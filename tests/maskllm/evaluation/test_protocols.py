@@ -7,9 +7,9 @@ import pytest
 import tokenizers.processors
 import torch
 
-from maskllm import UserError
+from maskllm import UserError, evaluate
 from maskllm.data import token_samples
-from maskllm.evaluation import encode, perplexity, tasks, wikitext, wikitext2
+from maskllm.evaluation import encode, perplexity, tasks, wikitext
 from maskllm.model.precision import is_slow
 from support.cli import run_cli, run_json
 from support.models import VOCABULARY, english, save_tiny_model, tiny_model, tiny_tokenizer
@@ -66,7 +66,9 @@ def test_wikitext2_is_the_papers_protocol_and_says_so(model, folder, tokenizer, 
     assert (stated | {"data": [str(wiki)], "joiner": "two newlines between rows"}).items() <= found.items()
     text = run_cli(*command, wiki)[1]
     assert all(word in text for word in ("split:", "two newlines", f"stride {window}", "in 3 windows"))
-    assert wikitext2(model, tokenizer, wiki, window).perplexity == pytest.approx(found["perplexity"])
+    assert evaluate(model, tokenizer, wiki, task="wikitext2", seq_len=window).perplexity == pytest.approx(
+        found["perplexity"]
+    )
 
     rows = write_lines(wiki.with_name("hub.jsonl"), [{"text": x if x.strip() else ""} for x in LINES])
     windows = wiki.with_name("windows.txt")
