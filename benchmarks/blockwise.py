@@ -17,7 +17,7 @@ from learning_runs import Runs, changes, new_parser
 from shapes import DEVICE, HARDWARE
 
 from maskllm import evaluate
-from maskllm.evaluation import perplexity
+from maskllm.evaluation.in_memory import perplexity
 from maskllm.io.tables import table
 from maskllm.learning import Prior
 

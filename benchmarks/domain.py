@@ -18,7 +18,7 @@ from shapes import HARDWARE
 
 from maskllm.config import Config
 from maskllm.data import read_documents
-from maskllm.evaluation import perplexity
+from maskllm.evaluation.in_memory import perplexity
 from maskllm.generation.parts import Generation
 from maskllm.io.storage import Location
 from maskllm.io.tables import table

@@ -24,8 +24,9 @@ from vllm.model_executor.layers.quantization.compressed_tensors import compresse
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from maskllm.io.tables import table
-from maskllm.kernels.sparse_linear import PackedExperts, arrange_experts, sparse_experts
+from maskllm.kernels.sparse_linear.experts import sparse_experts
 from maskllm.kernels.sparse_linear.packing import pack
+from maskllm.kernels.sparse_linear.stacks import PackedExperts, arrange_experts
 from maskllm.model.weight_format import FP8_DYNAMIC, INT4, WEIGHT_FORMATS
 
 # Experts, hidden size, width, and experts a token. The variants were chosen on the first two.

@@ -15,12 +15,13 @@ import torch
 from shapes import DEVICE, HARDWARE, SHAPES, random_model, random_splits
 
 from maskllm.config.learn import LearnOptions
-from maskllm.evaluation import perplexity
+from maskllm.evaluation.in_memory import perplexity
 from maskllm.io.tables import table
-from maskllm.learning import apply_with_weights, check_run, learn, make_prior
+from maskllm.learning import check_run, learn, make_prior
 from maskllm.learning.blockwise.journal import LOOK_EVERY
 from maskllm.learning.costs import GIB
 from maskllm.learning.plan import gpu_memory
+from maskllm.masks.load import apply_with_weights
 from maskllm.model.placement import placed
 
 NOT_OPTIONS = ("shapes", "depths", "cap", "seq_len")

@@ -16,7 +16,8 @@ from shapes import DEVICE
 from maskllm.config import Config
 from maskllm.config.data import DataOptions
 from maskllm.data import open_splits
-from maskllm.learning import apply_with_weights, learn, make_prior
+from maskllm.learning import learn, make_prior
+from maskllm.masks.load import apply_with_weights
 from maskllm.model import loading
 from maskllm.model.rounded_inputs import round_inputs
 from maskllm.model.weight_format import weight_format

@@ -24,7 +24,7 @@ from shapes import HARDWARE
 from maskllm import evaluate
 from maskllm.config.evaluate import EvalOptions
 from maskllm.config.prune import METHODS
-from maskllm.evaluation import perplexity, score_task
+from maskllm.evaluation.in_memory import perplexity, score_task
 from maskllm.io.storage import Location
 from maskllm.io.tables import table
 from maskllm.learning.recipes import RECIPES

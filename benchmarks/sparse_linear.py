@@ -17,10 +17,10 @@ import torch.nn.functional as F
 
 from maskllm.bench.timing import seconds
 from maskllm.io.tables import table
-from maskllm.kernels.sparse_linear import arrange, sparse_linear, tuning
+from maskllm.kernels.sparse_linear import tuning
 from maskllm.kernels.sparse_linear.activations import rounded_activations
 from maskllm.kernels.sparse_linear.candidates import candidates
-from maskllm.kernels.sparse_linear.linear import reference_linear
+from maskllm.kernels.sparse_linear.linear import arrange, reference_linear, sparse_linear
 from maskllm.kernels.sparse_linear.packing import pack
 from maskllm.kernels.sparse_linear.tiles import Encoding
 from maskllm.model.patterns import Pattern

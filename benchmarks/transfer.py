@@ -12,7 +12,7 @@ import tempfile
 from learning_runs import Runs, new_parser, python_source
 from shapes import HARDWARE
 
-from maskllm.evaluation import perplexity
+from maskllm.evaluation.in_memory import perplexity
 from maskllm.io.tables import table
 from maskllm.learning import Prior
 

@@ -76,7 +76,7 @@ def tune(forms, model="llama-3-8b"):
     """Tune our kernels while the GPU is quiet. The engines then read the choices from the cache."""
     from sparse_linear import random_weight
 
-    from maskllm.kernels.sparse_linear import arrange, warm_up
+    from maskllm.kernels.sparse_linear.linear import arrange, warm_up
     from maskllm.kernels.sparse_linear.packing import pack
 
     outputs = Counter()

@@ -20,13 +20,15 @@ from maskllm.config.run import RunOptions
 from maskllm.config.schema import options_of
 from maskllm.data import open_splits
 from maskllm.errors import UserError
-from maskllm.evaluation import Score, score_task
-from maskllm.exports import export_loaded
+from maskllm.evaluation.in_memory import score_task
+from maskllm.evaluation.score import Score
+from maskllm.exports.convert import export_loaded
 from maskllm.finetuning.zeros import keep_sparse as keep_sparse
 from maskllm.finetuning.zeros import plain_model
 from maskllm.io import lease
 from maskllm.io.storage import Location
 from maskllm.masks import Mask
+from maskllm.masks.load import apply_with_weights
 from maskllm.model import loading
 from maskllm.model.checks import fit_splits
 from maskllm.pipeline import sequence
@@ -104,7 +106,7 @@ def learn(
                 model, splits, start, config, checkpoints=folder, observe=learning.ProgressDisplay()
             )
     assert learned is not None
-    learning.apply_with_weights(model, learned.mask, learned.weights)
+    apply_with_weights(model, learned.mask, learned.weights)
     return learned.mask
 
 

@@ -92,7 +92,8 @@ def _describe_mask(mask: Mask, model: Any) -> Description:
 
 
 def _describe_model(options: ModelOptions, own_mask: Mask | None = None) -> Description:
-    from maskllm.exports import verify_weights  # transformers is slow to import, and masks do not need it
+    # transformers is slow to import, and masks do not need it.
+    from maskllm.exports.write import verify_weights
     from maskllm.model.loading import load_config
     from maskllm.packed import format_name
 

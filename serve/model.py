@@ -11,11 +11,11 @@ from transformers import PreTrainedConfig
 
 from maskllm.config.serve import USUAL_RUNNING, DeploymentOptions
 from maskllm.errors import UserError
-from maskllm.evaluation import encode
+from maskllm.evaluation.tokens import encode
 from maskllm.inference.engines import engine_for
 from maskllm.inference.reading import ReplyReader
 from maskllm.inference.turns import end_settings
-from maskllm.kernels.sparse_linear import kernel_name
+from maskllm.kernels.sparse_linear.linear import kernel_name
 from maskllm.model import loading
 from maskllm.model.attention_sizes import common_heads
 from maskllm.model.weight_format import weight_format

@@ -11,7 +11,7 @@ from maskllm.config import Config
 from maskllm.errors import UserError
 from maskllm.exports.pack import pack_model
 from maskllm.io.progress import progress_bar
-from maskllm.kernels.sparse_linear import kernel_name
+from maskllm.kernels.sparse_linear.linear import kernel_name
 from maskllm.masks.load import zeros_of_model
 from maskllm.model import loading
 from maskllm.model.patterns import Pattern

@@ -1,7 +1,6 @@
 """Text in, batches of tokens out. Importing this package imports neither torch nor transformers."""
 
 from maskllm.data.samples.base import Batch, Samples, Splits
-from maskllm.data.samples.examples import LearnedPrompts
 from maskllm.data.samples.splits import open_samples, open_splits
 from maskllm.data.samples.windows import token_samples
 from maskllm.data.survey import holds_only_prompts, windows_needed
@@ -16,7 +15,6 @@ __all__ = [
     "Batch",
     "Document",
     "Encoder",
-    "LearnedPrompts",
     "Samples",
     "Splits",
     "check_sources",

@@ -12,7 +12,7 @@ from maskllm.config.evaluate import EvalOptions
 from maskllm.errors import UserError
 from maskllm.evaluation.rounding import baseline_rounding, rounded
 from maskllm.inference.http_engine import is_server
-from maskllm.kernels.sparse_linear import kernel_name
+from maskllm.kernels.sparse_linear.linear import kernel_name
 from maskllm.masks import Mask, find_mask, load_mask
 from maskllm.masks.load import apply_with_weights, load_unpacked, run_weights
 from maskllm.model.layers import prunable_layers

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from maskllm.data import LearnedPrompts
+from maskllm.data.samples.examples import LearnedPrompts
 from maskllm.errors import UserError
 from maskllm.inference.prompts import asked
 from maskllm.inference.replies import Prompt

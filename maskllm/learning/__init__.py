@@ -7,16 +7,14 @@ from maskllm.learning.plan import check_run, checkpoint_bytes
 from maskllm.learning.precompile import warm_up
 from maskllm.learning.prior import Prior, make_prior, usable_loss
 from maskllm.learning.recipes import for_a_task
-from maskllm.learning.record.checkpoints import newest_checkpoint, stored_identity
+from maskllm.learning.record.checkpoints import stored_identity
 from maskllm.learning.record.events import Event, ProgressDisplay
-from maskllm.masks.load import apply_with_weights
 
 __all__ = [
     "Event",
     "Interrupted",
     "Prior",
     "ProgressDisplay",
-    "apply_with_weights",
     "as_begun",
     "check_run",
     "checkpoint_bytes",
@@ -24,7 +22,6 @@ __all__ = [
     "import_deepspeed",
     "learn",
     "make_prior",
-    "newest_checkpoint",
     "stored_identity",
     "usable_loss",
     "warm_up",

@@ -12,7 +12,8 @@ from maskllm import oneshot
 from maskllm.config.prune import PruneOptions, SensitivityOptions
 from maskllm.data import Splits
 from maskllm.errors import UserError
-from maskllm.evaluation import Score, perplexity
+from maskllm.evaluation.in_memory import perplexity
+from maskllm.evaluation.score import Score
 from maskllm.io.progress import progress_bar
 from maskllm.io.storage import Location
 from maskllm.masks import Mask

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskllm.kernels.sparse_linear import PackedExperts, arrange_experts, sparse_experts, stored_experts
+from maskllm.kernels.sparse_linear.experts import sparse_experts
 from maskllm.kernels.sparse_linear.packing import PackedWeight, unpack
+from maskllm.kernels.sparse_linear.stacks import PackedExperts, arrange_experts, stored_experts
 from maskllm.model.rounded_inputs import round_inputs
 from maskllm.model.weight_format import WeightFormat
 from maskllm.packed.layer import DenseLinear, PackedLayer, SparseLinear, dense_values, packable

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from maskllm.kernels.sparse_linear import arrange, sparse_linear, stored
+from maskllm.kernels.sparse_linear.linear import arrange, sparse_linear, stored
 from maskllm.kernels.sparse_linear.packing import Layout, PackedWeight, stored_tensors, unpack
 from maskllm.model.weight_format import PACKED, WeightFormat, fp8_activations
 

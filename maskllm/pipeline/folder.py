@@ -14,7 +14,7 @@ from maskllm.errors import UserError
 from maskllm.io import record
 from maskllm.io.compact import CompactFile
 from maskllm.io.storage import Location
-from maskllm.learning import Prior, newest_checkpoint, stored_identity
+from maskllm.learning import Prior, stored_identity
 from maskllm.learning.identity import (
     GENERATED,
     JUDGING,
@@ -27,7 +27,7 @@ from maskllm.learning.identity import (
     require_steps_left,
     rescheduled,
 )
-from maskllm.learning.record.checkpoints import save_compact
+from maskllm.learning.record.checkpoints import newest_checkpoint, save_compact
 from maskllm.masks import load_mask
 from maskllm.pipeline.results import NAMES, PACKED, Results
 

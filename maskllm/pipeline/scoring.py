@@ -10,16 +10,16 @@ from maskllm.config.file import command_line
 from maskllm.config.prune import METHODS
 from maskllm.config.run import RunOptions
 from maskllm.data import Splits
-from maskllm.evaluation import perplexity
 from maskllm.evaluation.for_run import RunComparison
+from maskllm.evaluation.in_memory import perplexity
 from maskllm.evaluation.learned import record_learned
-from maskllm.exports import export_model
 from maskllm.exports.pack import choices_to_score
-from maskllm.learning import Prior, apply_with_weights, make_prior
+from maskllm.exports.write import export_model
+from maskllm.learning import Prior, make_prior
 from maskllm.learning.prior import layers_to_prune, one_shot_prior, usable_loss
 from maskllm.learning.recipes import recipe_of
 from maskllm.masks import Mask, difference, load_mask
-from maskllm.masks.load import changed_weights
+from maskllm.masks.load import apply_with_weights, changed_weights
 from maskllm.model import loading
 from maskllm.model.host import make_writable
 from maskllm.model.placement import placed

@@ -9,7 +9,7 @@ from importlib import import_module
 
 from maskllm.config import Config
 from maskllm.config.export import ExportOptions
-from maskllm.exports import export
+from maskllm.exports.convert import export
 from maskllm.io import lease
 from maskllm.io.export_manifest import verify_export
 from maskllm.learning import Event, ProgressDisplay

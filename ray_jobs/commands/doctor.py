@@ -90,7 +90,7 @@ def _hardware() -> tuple[list[str], dict[str, str]]:
     """The GPUs, and the kernels that would run on the first."""
     import torch
 
-    from maskllm.kernels.sparse_linear import kernel_name
+    from maskllm.kernels.sparse_linear.linear import kernel_name
 
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     gpus = [

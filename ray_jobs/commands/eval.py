@@ -6,8 +6,8 @@ from typing import Any
 
 from maskllm.config import Config
 from maskllm.errors import UserError
-from maskllm.evaluation import evaluate
 from maskllm.evaluation.comparison import ModelRow
+from maskllm.evaluation.for_eval import evaluate
 from maskllm.evaluation.grading import as_lines
 from maskllm.evaluation.tables import markdown
 from maskllm.io.digest import digest

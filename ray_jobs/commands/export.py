@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from maskllm.config import Config
 from maskllm.errors import UserError
-from maskllm.exports import export
+from maskllm.exports.convert import export
 from maskllm.io.export_manifest import MANIFEST
 from maskllm.io.storage import Location
 from maskllm.model.weight_format import weight_format

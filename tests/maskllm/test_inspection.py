@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
-from maskllm.exports import export_model
+from maskllm.exports.write import export_model
 from maskllm.masks import difference
 from support.cli import run_cli, run_json
 from support.masks import make_mask, save_npz, save_pt

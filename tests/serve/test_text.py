@@ -4,7 +4,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskllm.evaluation import encode
+from maskllm.evaluation.tokens import encode
 from serve.text import Decoder, StopFilter, Vocabulary
 from support.models import tiny_tokenizer
 

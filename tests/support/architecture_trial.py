@@ -10,7 +10,7 @@ from maskllm import UserError, oneshot
 from maskllm.config import Config
 from maskllm.data import IGNORED, Splits, token_samples
 from maskllm.data.samples.base import Row, Samples, Traits
-from maskllm.exports import export_model
+from maskllm.exports.write import export_model
 from maskllm.learning import Prior, learn
 from maskllm.model import loading
 from maskllm.model.checks import fit_samples, fit_splits

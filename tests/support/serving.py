@@ -15,7 +15,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from maskllm.config.serve import DeploymentOptions
-from maskllm.exports import export_model
+from maskllm.exports.write import export_model
 from ray_jobs.cluster.connection import LOOPBACK_ENVIRONMENT
 from serve.engines.base import Sampling
 from support.models import tiny_model, tiny_tokenizer

@@ -10,8 +10,8 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from maskllm.errors import UserError
-from maskllm.kernels.sparse_linear import PackedExperts, arrange_experts, sparse_experts, warm_up_experts
-from maskllm.kernels.sparse_linear.stacks import reference_experts
+from maskllm.kernels.sparse_linear.experts import sparse_experts, warm_up_experts
+from maskllm.kernels.sparse_linear.stacks import PackedExperts, arrange_experts, reference_experts
 from maskllm.model.weight_format import WeightFormat
 from maskllm.packed.layer import PARTS, unpacked
 from maskllm.packed.spec import EXPERT_WEIGHTS

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
-from maskllm.kernels.sparse_linear import arrange, sparse_linear, warm_up
+from maskllm.kernels.sparse_linear.linear import arrange, sparse_linear, warm_up
 from maskllm.model.weight_format import WeightFormat
 from maskllm.packed.layer import unpacked
 from maskllm.packed.vllm_plugin.dense import hand_over

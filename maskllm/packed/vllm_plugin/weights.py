@@ -8,7 +8,7 @@ from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 
 from maskllm.errors import UserError
-from maskllm.kernels.sparse_linear import kernel_name
+from maskllm.kernels.sparse_linear.linear import kernel_name
 from maskllm.kernels.sparse_linear.packing import (
     COLUMNS_PER_BYTE,
     Layout,

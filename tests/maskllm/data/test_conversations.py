@@ -6,8 +6,9 @@ from collections import Counter
 
 import pytest
 
-from maskllm.data import IGNORED, LearnedPrompts, open_splits
+from maskllm.data import IGNORED, open_splits
 from maskllm.data.samples import conversations
+from maskllm.data.samples.examples import LearnedPrompts
 from maskllm.errors import UserError
 from maskllm.io.storage import Location
 from support.data import CHATML, everything, jsonl, options, write_store

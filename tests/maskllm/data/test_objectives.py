@@ -13,7 +13,7 @@ from maskllm.data import IGNORED, open_samples, open_splits
 from maskllm.data.samples.objectives import Corrupted, span_layout
 from maskllm.data.tokens.corpus import Corpus
 from maskllm.errors import UserError
-from maskllm.evaluation import perplexity
+from maskllm.evaluation.in_memory import perplexity
 from maskllm.model.checks import fit_samples
 from support.data import CHATML, everything, jsonl, options
 from support.models import FAMILIES, english, tiny_model, tiny_tokenizer, with_sentinels

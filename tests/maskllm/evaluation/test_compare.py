@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from maskllm.config.data import DataOptions
 from maskllm.data import token_samples
-from maskllm.evaluation import perplexity
-from maskllm.exports import export_model
+from maskllm.evaluation.in_memory import perplexity
+from maskllm.exports.write import export_model
 from support.cli import run_cli, run_json
 from support.data import write_store
 from support.masks import make_mask, save_npz

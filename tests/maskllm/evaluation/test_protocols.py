@@ -9,7 +9,9 @@ import torch
 
 from maskllm import UserError, evaluate
 from maskllm.data import token_samples
-from maskllm.evaluation import encode, perplexity, tasks, wikitext
+from maskllm.evaluation import tasks, wikitext
+from maskllm.evaluation.in_memory import perplexity
+from maskllm.evaluation.tokens import encode
 from maskllm.model.precision import is_slow
 from support.cli import run_cli, run_json
 from support.models import VOCABULARY, english, save_tiny_model, tiny_model, tiny_tokenizer

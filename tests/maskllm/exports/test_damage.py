@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import maskllm
 from maskllm import UserError
-from maskllm.exports import export_model
+from maskllm.exports.write import export_model
 from maskllm.io.export_manifest import ExportManifest, verify_export
 from maskllm.model.loading import weights_source
 from maskllm.packed import SparseLinear, unpack_model

@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from maskllm import UserError
-from maskllm.exports import export_model, verify_weights
+from maskllm.exports.write import export_model, verify_weights
 from maskllm.io.export_manifest import ExportManifest
 from maskllm.masks import load_mask
 from maskllm.model.layers import prunable_layers
@@ -246,7 +246,7 @@ def test_an_object_store_can_hold_the_mask_and_the_export(tiny_llama, mask_file,
 LARGE_EXPORT = """
 import pathlib, resource, signal, sys
 from maskllm import UserError
-from maskllm.exports import export_model
+from maskllm.exports.write import export_model
 from support.masks import make_mask
 from support.models import tiny_model, tiny_tokenizer
 

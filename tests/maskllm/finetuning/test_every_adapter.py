@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import maskllm
 from maskllm.config.common import ModelOptions
-from maskllm.exports import export_model
+from maskllm.exports.write import export_model
 from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import load_model
 from support.masks import make_mask

@@ -7,19 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskllm.errors import UserError
-from maskllm.kernels.sparse_linear import (
-    arrange_experts,
-    experts,
-    pack_experts,
-    sparse_experts,
-    stored_experts,
-    tuning,
-    warm_up_experts,
-)
+from maskllm.kernels.sparse_linear import experts, tuning
 from maskllm.kernels.sparse_linear.activations import activations_source, gathered_activations
 from maskllm.kernels.sparse_linear.candidates import expert_candidates
+from maskllm.kernels.sparse_linear.experts import sparse_experts, warm_up_experts
 from maskllm.kernels.sparse_linear.routing import route, routing_source
-from maskllm.kernels.sparse_linear.stacks import in_bands, reference_experts
+from maskllm.kernels.sparse_linear.stacks import (
+    arrange_experts,
+    in_bands,
+    pack_experts,
+    reference_experts,
+    stored_experts,
+)
 from maskllm.kernels.sparse_linear.tiles import Encoding, to_tiles
 from maskllm.kernels.sparse_linear.variants import Ampere, Hopper, Operands, launch
 from maskllm.model.weight_format import FP8_DYNAMIC, INT4, PACKED, WEIGHT_FORMATS, round_activations

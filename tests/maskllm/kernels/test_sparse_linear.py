@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskllm.kernels.sparse_linear import arrange, kernel_name, sparse_linear, stored, tuning
+from maskllm.kernels.sparse_linear import tuning
 from maskllm.kernels.sparse_linear.activations import activations_source, rounded_activations
 from maskllm.kernels.sparse_linear.candidates import candidates
-from maskllm.kernels.sparse_linear.linear import reference_linear
+from maskllm.kernels.sparse_linear.linear import arrange, kernel_name, reference_linear, sparse_linear, stored
 from maskllm.kernels.sparse_linear.packing import pack, unpack
 from maskllm.kernels.sparse_linear.tiles import Encoding, to_tiles
 from maskllm.kernels.sparse_linear.variants import Ampere, Hopper, Operands, launch

@@ -12,9 +12,10 @@ from maskllm.config.learn import LearnOptions
 from maskllm.data import open_splits
 from maskllm.io import compact
 from maskllm.io.storage import Location
-from maskllm.learning import Interrupted, apply_with_weights, learn
+from maskllm.learning import Interrupted, learn
 from maskllm.learning.record.answers import WrittenTask, is_clearly_better
 from maskllm.learning.record.recorder import Progress
+from maskllm.masks.load import apply_with_weights
 from maskllm.pipeline import training
 from support.learning import magnitude_prior, stop_after
 from support.models import save_tiny_model, tiny_model, tiny_tokenizer

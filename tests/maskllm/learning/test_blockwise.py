@@ -14,9 +14,10 @@ from maskllm.data import IGNORED, Batch, Splits, token_samples
 from maskllm.errors import UserError
 from maskllm.evaluation.rounding import export_rounding, rounded
 from maskllm.io.storage import Location
-from maskllm.learning import Interrupted, apply_with_weights, learn, make_prior
+from maskllm.learning import Interrupted, learn, make_prior
 from maskllm.learning.blockwise import experts
 from maskllm.learning.blockwise.text import Storage, counted_tokens, training_order
+from maskllm.masks.load import apply_with_weights
 from maskllm.model import host
 from maskllm.model.activations import HostActivations
 from maskllm.model.layers import decoder_blocks

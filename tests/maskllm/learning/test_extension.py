@@ -10,11 +10,12 @@ from transformers import AutoModelForCausalLM
 
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
-from maskllm.evaluation import perplexity
+from maskllm.evaluation.in_memory import perplexity
 from maskllm.io.storage import Location
-from maskllm.learning import Interrupted, apply_with_weights, learn
+from maskllm.learning import Interrupted, learn
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import load_mask
+from maskllm.masks.load import apply_with_weights
 from support.cli import run_json
 from support.learning import english_splits, magnitude_prior, state_of, stop_after, trained_model
 from support.models import english, tiny_tokenizer

@@ -11,11 +11,12 @@ from safetensors.torch import load_file, save_file
 
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
-from maskllm.evaluation import perplexity
+from maskllm.evaluation.in_memory import perplexity
 from maskllm.io.storage import Location
-from maskllm.learning import Interrupted, apply_with_weights, as_begun, learn, stored_identity
+from maskllm.learning import Interrupted, as_begun, learn, stored_identity
 from maskllm.learning.trainer import Trainer
 from maskllm.masks import difference
+from maskllm.masks.load import apply_with_weights
 from support.learning import english_splits, fixture_run, magnitude_prior, state_of, stop_after, trained_model
 from support.recipes import FORMER
 

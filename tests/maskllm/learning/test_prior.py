@@ -8,7 +8,7 @@ import torch
 import maskllm
 from maskllm import oneshot
 from maskllm.config.learn import LearnOptions
-from maskllm.evaluation import perplexity
+from maskllm.evaluation.in_memory import perplexity
 from maskllm.learning import learn, make_prior
 from maskllm.model.patterns import Pattern
 from support.learning import english_splits, trained_model

@@ -6,8 +6,9 @@ import pytest
 
 from maskllm.config import Config
 from maskllm.data import open_splits
-from maskllm.evaluation import perplexity
-from maskllm.learning import apply_with_weights, learn, make_prior
+from maskllm.evaluation.in_memory import perplexity
+from maskllm.learning import learn, make_prior
+from maskllm.masks.load import apply_with_weights
 from support.models import download
 
 # Only the last blocks are pruned, which spares most of the work. The loss falls by 0.04 to 0.05.

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from maskllm.config.learn import LearnOptions
-from maskllm.evaluation import perplexity
-from maskllm.learning import apply_with_weights, learn
+from maskllm.evaluation.in_memory import perplexity
+from maskllm.learning import learn
 from maskllm.learning.identity import as_begun, changes, identity_of
+from maskllm.masks.load import apply_with_weights
 from maskllm.model.layers import prunable_layers
 from support.learning import (
     english_splits,

@@ -12,9 +12,10 @@ from maskllm.config.data import DataOptions
 from maskllm.config.learn import LearnOptions
 from maskllm.data import IGNORED, open_splits
 from maskllm.io.storage import Location
-from maskllm.learning import Interrupted, apply_with_weights, learn, speedups
+from maskllm.learning import Interrupted, learn, speedups
 from maskllm.learning.plan import learnable, make_plan
 from maskllm.learning.trainer import Trainer
+from maskllm.masks.load import apply_with_weights
 from maskllm.model.layers import decoder_blocks
 from support.learning import (
     magnitude_mask,

@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from maskllm.config.learn import LearnOptions
-from maskllm.evaluation import perplexity
+from maskllm.evaluation.in_memory import perplexity
 from maskllm.io.storage import Location
-from maskllm.learning import apply_with_weights, as_begun, learn, stored_identity
+from maskllm.learning import as_begun, learn, stored_identity
 from maskllm.learning.identity import changes, identity_of
 from maskllm.learning.optim.embeddings import embedding_layers
+from maskllm.masks.load import apply_with_weights
 from support.learning import (
     by_name,
     english_splits,

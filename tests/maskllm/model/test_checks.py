@@ -6,7 +6,7 @@ import torch
 from maskllm import UserError
 from maskllm.config.data import DataOptions
 from maskllm.data import IGNORED, open_samples, open_splits, token_samples
-from maskllm.evaluation import perplexity
+from maskllm.evaluation.in_memory import perplexity
 from maskllm.model import loading
 from maskllm.model.checks import fit_samples, fit_splits
 from maskllm.model.head import Head

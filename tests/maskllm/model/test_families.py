@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from maskllm import oneshot
 from maskllm.config import Config
 from maskllm.data import Splits, token_samples
-from maskllm.exports import export_model
+from maskllm.exports.write import export_model
 from maskllm.learning import Prior, learn
 from maskllm.masks import load_mask
 from maskllm.model.layers import prunable_layers

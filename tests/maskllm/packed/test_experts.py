@@ -14,8 +14,8 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from maskllm.config.export import FormatOptions
 from maskllm.errors import UserError
 from maskllm.evaluation.rounding import export_rounding, rounded
-from maskllm.exports import export_model
 from maskllm.exports.pack import choices_to_score
+from maskllm.exports.write import export_model
 from maskllm.model import host
 from maskllm.model.layers import prunable_layers
 from maskllm.packed import unpack_model

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from maskllm.exports import export_model
+from maskllm.exports.write import export_model
 from maskllm.model.weight_format import FP8, round_activations, weight_format
 from support.models import tiny_model
 from support.packed import as_vllm_rounds, plain_twin, tiny_mixture

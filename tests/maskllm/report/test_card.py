@@ -6,7 +6,7 @@ from huggingface_hub import ModelCard
 
 from maskllm.config.common import ModelOptions
 from maskllm.config.export import FormatOptions
-from maskllm.exports import export_model
+from maskllm.exports.write import export_model
 from maskllm.masks import Mask
 from maskllm.model.loading import load_model
 from maskllm.model.patterns import Pattern
