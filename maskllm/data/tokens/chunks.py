@@ -46,7 +46,7 @@ def _items(part: Part, options: TextOptions, examples: bool, chats: bool) -> Ite
         if item.is_example != examples:
             yield Problem(
                 f"{part.name}, line {item.line}: running text and prompt/target or chat records are mixed. "
-                "Give them as two sources with weights, as in --data 1 text 1 chats.",
+                "Give them as two sources with weights, as in `run --data 1 text 1 chats`.",
                 "fatal",
             )
         elif examples or len(item.text) <= PIECE:

@@ -30,6 +30,15 @@ def test_the_run_is_repaid_when_the_time_saved_equals_its_hours(command):
     )
 
 
+def test_every_format_and_length_of_run_is_repaid_at_the_same_dense_rate(command):
+    def dense_tokens_an_hour(format, steps):
+        found = run_json(*command, "--format", format, "--steps", steps, "--prompt-tokens", 1)
+        return found["payback_tokens"] * (1 - 1 / found["speedup"]) / found["h100_hours"]
+
+    rate = dense_tokens_an_hour("packed-fp8-dynamic", 1000)
+    assert dense_tokens_an_hour("packed-int4", 7000) == pytest.approx(rate, rel=1e-3)
+
+
 def test_generating_takes_longer_than_reading_the_weights_and_the_cache(command):
     found = run_json(*command, "--steps", 20_000)
     least = found["tokens"] * (15e9 / 64 + (64 << 20)) / speeds.BYTES_A_SECOND / 3600
