@@ -16,6 +16,7 @@ from maskllm.evaluation.rounding import export_rounding, rounded
 from maskllm.io.storage import Location
 from maskllm.learning import Interrupted, learn, make_prior
 from maskllm.learning.blockwise import experts
+from maskllm.learning.blockwise.held_out import HeldOutText
 from maskllm.learning.blockwise.text import Storage, counted_tokens, training_order
 from maskllm.masks.load import apply_with_weights
 from maskllm.model import host
@@ -247,6 +248,10 @@ def test_an_expert_that_no_token_chooses_learns_too(monkeypatch):
         model(KNOWN_IDS)
     states, chosen, _ = seen
     assert not (chosen == 3).any()
+
+    # With this router, nearer to the dense model need not mean a lower perplexity. So judge by the KL.
+    verdicts = HeldOutText.verdicts
+    monkeypatch.setattr(HeldOutText, "verdicts", lambda self, _: verdicts(self, is_task=True))
 
     def error_of_the_expert():
         result = by_blocks(model, magnitude_prior(model), splits=KNOWN_SPLITS, steps=40, update_weights=True)

@@ -24,7 +24,8 @@ def report():
 
 
 @pytest.mark.parametrize("version", [1, 2, 3, 4])
-def test_a_stored_report_opens_and_survives_saving(version, tmp_path):
+def test_a_stored_report_opens_and_survives_saving(version, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where there is a runs/, saving hides that folder in the report's command
     report = RunReport.load(FIXTURE.with_name(f"report-v{version}"))
     assert (report.verdict is None, len(report.choices)) == ((True, 0) if version == 1 else (False, 5))
     assert report.perplexity == {"dense": 10.0, "prior": 40.0, "sparsegpt_update": 25.0, "learned": 20.0}
