@@ -15,6 +15,7 @@ from maskllm.model.attention_sizes import cached_values
 from maskllm.model.head import Head
 from maskllm.model.layers import text_decoder
 from maskllm.model.loading import max_positions
+from maskllm.model.placement import spare_bytes
 
 MOST_ROWS, MOST_PREFILL = 1024, 16_384  # replies in a batch, and tokens in one pass over their prompts
 MOST_GPU_BYTES, CPU_BYTES = 16 << 30, 1 << 29  # for a batch's cache and logits
@@ -76,8 +77,8 @@ class ReplySampler:
         if self._device.type != "cuda":
             return CPU_BYTES
         torch.cuda.empty_cache()
-        free = min(self._ranks.tensor.exchange(torch.cuda.mem_get_info(self._device)[0]))
-        return min(free // 2, MOST_GPU_BYTES)
+        free = min(torch.cuda.mem_get_info(self._device)[0], spare_bytes(self._device))
+        return min(min(self._ranks.tensor.exchange(free)) // 2, MOST_GPU_BYTES)
 
     def _row_bytes(self, tokens: int) -> int:
         return tokens * self._token_bytes + 16 * self._head.vocabulary
