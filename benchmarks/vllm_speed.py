@@ -17,9 +17,11 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from transformers import AutoConfig
 
+from maskllm.bench.serving import LEAST_SECONDS
 from maskllm.bench.steady import SERVER_GRAPHS, TimedRequest, tokens_per_second
 from maskllm.config.engine import EngineOptions
 from maskllm.config.export import PACKED_FORMATS, FormatOptions
@@ -124,7 +126,8 @@ def rates_of(engine, arguments):
     """Tokens a second at each batch size. Without --load they are of decoding alone, and prefill follows."""
     if arguments.load:
         asked = requests(*arguments.load)
-        return [tokens_per_second(engine, asked, size, max(2 * size, 4)) for size in arguments.batches]
+        timing = partial(tokens_per_second, engine, asked, least_seconds=LEAST_SECONDS)
+        return [timing(size, max(2 * size, 4)) for size in arguments.batches]
     asked = requests(arguments.context, NEW_TOKENS)
     decoding = [
         statistics.median(tokens_per_second(engine, asked, size, 1, staggered=False) for _ in range(3))

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 MOST_PROMPTS = 4096
 ROUNDS, FEWEST_ENDS = 2, 8  # a timing lasts until so many times its batch, and so many requests, have ended
+LEAST_SECONDS = 2  # on a GPU, where so many short replies can end in a tenth of that
 _ROUNDING = "fp8_per_channel"  # as it loads: weights by row, and activations by token
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 # vLLM rounds no head as it loads, so the dense model's is declared to be stored so.
@@ -189,7 +190,9 @@ def _rates(
     with closing(TimedEngine(options, context, **changes)) as engine:
         short = [request._replace(reply_tokens=min(request.reply_tokens, 4)) for request in requests]
         tokens_per_second(engine.llm, short, max(options.batch_sizes), 1)  # some kernels compile at first use
+        least = LEAST_SECONDS * (loading.pick_device(options).type == "cuda")
+        timing = partial(tokens_per_second, engine.llm, requests, least_seconds=least)
         return {
-            batch: tokens_per_second(engine.llm, requests, batch, max(ROUNDS * batch, FEWEST_ENDS))
+            batch: timing(batch, max(ROUNDS * batch, FEWEST_ENDS))
             for batch in progress_bar(sorted(set(options.batch_sizes)), desc=label)
         }

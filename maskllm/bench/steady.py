@@ -16,7 +16,12 @@ class TimedRequest(NamedTuple):
 
 
 def tokens_per_second(
-    llm: Any, requests: Sequence[TimedRequest], batch: int, ends: int, staggered: bool = True
+    llm: Any,
+    requests: Sequence[TimedRequest],
+    batch: int,
+    ends: int,
+    staggered: bool = True,
+    least_seconds: float = 0,
 ) -> float:
     """Reply tokens, with `batch` requests running, from when all have begun until `ends` more have ended.
 
@@ -56,7 +61,7 @@ def tokens_per_second(
     while unread:
         unread -= {output.request_id for output in step()}
     start, tokens = time.perf_counter(), 0
-    while ends > 0:
+    while ends > 0 or time.perf_counter() - start < least_seconds:
         outputs = step()
         tokens += sum(len(output.outputs[0].token_ids) for output in outputs)
         ends -= sum(output.finished for output in outputs)
