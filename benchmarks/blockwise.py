@@ -39,16 +39,16 @@ def compile_for(runs, settings):
 
 
 def learn_in_turn(runs, words):
-    """The last result, and the tokens, seconds and peak GiB of all."""
-    learned, tokens, seconds, peak = None, 0, 0.0, 0
-    for settings in map(changes, words.split(" then ")):
+    """For each run: its name, its result, and the tokens, seconds and peak GiB up to its end."""
+    learned, tokens, seconds, peak, parts = None, 0, 0.0, 0, words.split(" then ")
+    for count, settings in enumerate(map(changes, parts), 1):
         compile_for(runs, settings)
         if DEVICE.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
         learned = runs.learn(learned and Prior(learned.mask, learned.weights), **settings)
         tokens, seconds = tokens + learned.tokens, seconds + learned.seconds
         peak = max(peak, torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else 0)
-    return learned, (tokens, seconds, 1e6 * seconds / tokens, peak / 2**30)
+        yield " then ".join(parts[:count]), learned, (tokens, seconds, 1e6 * seconds / tokens, peak / 2**30)
 
 
 def main():
@@ -68,7 +68,8 @@ def main():
     add("dense")
     add("SparseGPT with its update", runs.prior("sparsegpt")[0])
     for words in args.runs:
-        add(words, *learn_in_turn(runs, words))
+        for row in learn_in_turn(runs, words):
+            add(*row)
     print(f"{args.model}, {args.set}, windows of {runs.seq_len}, {HARDWARE}")
     print(table(HEADER, rows))
 

@@ -2,7 +2,7 @@
 
     python benchmarks/large_models.py llama-3-8b qwen3-30b-a3b llama-3-70b --cap 24
 
-Each shape gets random weights and a few blocks, at each of --depths. It is pruned by SparseGPT, learned and
+Each shape gets random weights and a few blocks, at each of --depths. It is pruned by --prior, learned and
 scored by blocks, as a run would. The times are those of the last block, when all has been compiled.
 """
 
@@ -15,6 +15,7 @@ import torch
 from shapes import DEVICE, HARDWARE, SHAPES, random_model, random_splits
 
 from maskllm.config.learn import LearnOptions
+from maskllm.config.prune import METHODS
 from maskllm.evaluation.in_memory import perplexity
 from maskllm.io.tables import table
 from maskllm.learning import check_run, learn, make_prior
@@ -32,6 +33,7 @@ parser.add_argument("shapes", nargs="+", choices=SHAPES)
 parser.add_argument("--depths", nargs="+", type=int, default=[2, 4])
 parser.add_argument("--cap", type=float, default=24, help="GiB that torch may take of the GPU")
 parser.add_argument("--update-weights", action="store_true")
+parser.add_argument("--prior", default="sparsegpt", choices=METHODS)
 parser.add_argument("--seq-len", type=int, default=2048)
 parser.add_argument("--batch-size", type=int, default=4)
 parser.add_argument("--steps", type=int, default=30, choices=range(30, 10_000, LOOK_EVERY), metavar="TENS")
@@ -100,7 +102,7 @@ def main(args):
     print(
         f"\n{args.steps} steps of {args.batch_size} x {args.seq_len} tokens, {args.cap:g} GiB of {HARDWARE}"
     )
-    memory = "SparseGPT GiB", "Learning GiB", "Scoring GiB", "Planned GiB", "Error"
+    memory = "Prior GiB", "Learning GiB", "Scoring GiB", "Planned GiB", "Error"
     print(table(["Shape", "Blocks", *memory, "Step ms", "Planned", "Block s", "Planned"], rows))
 
 
