@@ -16,12 +16,14 @@ _FOR_WEIGHTS = (
     "hidden_weight",
     "distill_temperature",
     "own_replies",
+    "vary_prompts",
     "weight_learning_rate",
     "embedding_learning_rate",
 )
 _FOR_WHOLE_MODELS = (
     "tensor_parallel",
     "own_replies",
+    "vary_prompts",
     "hidden_weight",
     "distill_temperature",
     "embedding_learning_rate",
@@ -55,6 +57,12 @@ class RecipeOptions(Options):
     own_replies: float | None = option(
         None,
         "The share of the steps, at the end, that also distil on the sparse model's own replies to prompts.",
+        minimum=0,
+        maximum=1,
+    )
+    vary_prompts: float | None = option(
+        None,
+        "When the text repeats: the chance that a prompt's token is swapped for a similar one.",
         minimum=0,
         maximum=1,
     )
@@ -164,10 +172,11 @@ class LearnOptions(
                     )
         if self.recipe == "blockwise":
             self._check_blockwise()
-        taught = self.hidden_weight or self.own_replies or self.distill_temperature not in (None, 1)
-        if self.loss == "next-token" and taught:
+        taught = self.hidden_weight or self.own_replies or self.vary_prompts
+        if self.loss == "next-token" and (taught or self.distill_temperature not in (None, 1)):
             raise UserError(
-                "--hidden-weight, --distill-temperature and --own-replies need a teacher. Use --loss distill."
+                "--hidden-weight, --distill-temperature, --own-replies and --vary-prompts need a teacher. "
+                "Use --loss distill."
             )
         for name in ("weight_learning_rate", "embedding_learning_rate"):
             if getattr(self, name) and not self.update_weights:

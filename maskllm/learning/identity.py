@@ -108,8 +108,8 @@ def as_begun(options: L, stored: Identity) -> L:
         kept |= options_of(RecipeOptions).keys() - (set() if options.update_weights else _WEIGHT_RATES)
     if options.update_weights and stored.get("update_weights") and not stored["embedding_learning_rate"]:
         kept |= _WEIGHT_RATES  # from before the embeddings were trained
-    if begun == "task" and not stored["own_replies"]:
-        kept.add("own_replies")
+    if begun == "task":
+        kept |= {name for name in ("own_replies", "vary_prompts") if not stored[name]}
     if stored.get("dense_layers") == "keep" and options.format != "hf":
         kept.add("dense_layers")  # it may be from before they were rounded
     unset = (name for name in kept & stored.keys() if getattr(options, name, 0) in (None, ()))

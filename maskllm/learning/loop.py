@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ from maskllm.learning.record.events import Event
 from maskllm.learning.record.recorder import Recorder
 from maskllm.learning.record.result import Learned, result_of
 from maskllm.learning.trainer import Trainer
+from maskllm.learning.varied_prompts import VariedPrompts
 from maskllm.masks import Mask
 from maskllm.model.checks import fit_splits, require_gradients
 from maskllm.model.layers import Layer
@@ -99,6 +101,7 @@ def learn(
                     raise Interrupted(f"Stopped after {len(journal.history)} blocks.")
                 return walk.result()
             inputs = input_sizes(model, layers, splits.train, device, plan.dtype) if recipe.saliency else {}
+            splits = _with_varied_prompts(splits, model, options, plan, device)
             example, workers = splits.train.batch(0, options.batch_size), host if distributed else None
             trainer = Trainer(model, layers, options, plan, device, example, undo, workers)
             recorder = Recorder(
@@ -112,6 +115,17 @@ def learn(
                 f"The GPU ran out of memory with {plan}. {_memory_advice(plan, layers)}"
             ) from error
         return result_of(recorder)
+
+
+def _with_varied_prompts(
+    splits: Splits, model: Any, options: LearnOptions, plan: Plan, device: torch.device
+) -> Splits:
+    if not plan.recipe.vary_prompts or options.steps * options.batch_size <= len(splits.train):
+        return splits
+    embeddings = model.get_input_embeddings().weight.to(device)
+    return replace(
+        splits, train=VariedPrompts(splits.train, embeddings, plan.recipe.vary_prompts, options.seed)
+    )
 
 
 def _batches(samples: Samples, first: int, steps: int, size: int) -> Iterator[tuple[int, Batch]]:

@@ -31,6 +31,7 @@ class Recipe:
     hidden_weight: float = 0
     distill_temperature: float = 1
     own_replies: float = 0
+    vary_prompts: float = 0
     state: str = "lean"
     learning_rate: float = 5e-4
     weight_learning_rate: float = 2.5e-3
@@ -121,7 +122,7 @@ def recipe_of(options: LearnOptions) -> Recipe:
     return (
         recipe
         if recipe.loss == "distill"
-        else replace(recipe, hidden_weight=0, distill_temperature=1, own_replies=0)
+        else replace(recipe, hidden_weight=0, distill_temperature=1, own_replies=0, vary_prompts=0)
     )
 
 
