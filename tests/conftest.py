@@ -57,6 +57,14 @@ def pytest_make_collect_report():
     return _fail_if_skipped_in_ci((yield))
 
 
+@pytest.fixture(autouse=True)
+def no_rank_is_left():
+    """With one of these, a later test's Trainer would look for a process group."""
+    before = set(os.environ)
+    yield
+    assert not {"LOCAL_RANK", "RANK", "WORLD_SIZE"} & (os.environ.keys() - before)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def short_claims(request):
     """Each claim of a folder waits for a rival that began in the same instant. Only test_lease has any."""

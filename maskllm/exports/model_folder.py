@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from maskllm.exports.other_files import copy_other_files, download_other_files
 from maskllm.exports.private_settings import drop_private_settings, write_settings
 from maskllm.exports.tensor_files import TensorWriter
+from maskllm.io.environment import environment
 from maskllm.io.files import read_json
 from maskllm.model.attributes import holding
 from maskllm.model.layers import prunable_layers
@@ -142,9 +143,9 @@ def _has_generation_config(folder: Path, generation: GenerationConfig) -> bool:
 
 
 def _save_without_source(model: Any, folder: Path, shard_size: str) -> None:
-    if not torch.cuda.is_available():  # saving imports DeepSpeed, which would warn that it finds no GPU
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     with ExitStack() as undo, warnings.catch_warnings():
+        if not torch.cuda.is_available():  # saving imports DeepSpeed, which would warn that it finds no GPU
+            undo.enter_context(environment({"DS_ACCELERATOR": os.environ.get("DS_ACCELERATOR", "cpu")}))
         undo.enter_context(holding(model, "generation_config", GenerationConfig()))  # saved later
         # transformers splits stacked experts for saving all at once, which copies most of the model. It works
         # one shard at a time if it takes the model for an offloaded one.

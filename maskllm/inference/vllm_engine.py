@@ -41,13 +41,14 @@ class OnVllm:
     ) -> None:
         """About so many `requests` will come in all. `changes` are arguments of vLLM's own."""
         self._tokenizer, self._settings = loading.load_tokenizer(options), end_settings(options)
-        self._before = set(os.environ), torch.get_num_threads()
+        self._before = dict(os.environ), torch.get_num_threads()
         os.environ.update(_ENVIRONMENT | dict(os.environ))
         try:
             self.llm = _start(options, context, requests, fp8, changes)
-        except UserError:
-            raise
-        except Exception as error:  # vLLM raises many types, bare assertions among them
+        except BaseException as error:  # vLLM raises many types, bare assertions among them
+            self._restore()
+            if isinstance(error, UserError) or not isinstance(error, Exception):
+                raise
             cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
             raise UserError(f"vLLM did not start. {cause}. Fix it, or {self.otherwise}.") from error
 
@@ -70,12 +71,17 @@ class OnVllm:
 
     def close(self) -> None:
         self.llm.llm_engine.engine_core.shutdown()
-        self.llm, (variables, threads) = None, self._before
+        self.llm = None
         gc.collect()  # its compiled code holds the weights until then
         torch.cuda.empty_cache()
+        self._restore()
+
+    def _restore(self) -> None:
+        variables, threads = self._before
         torch.set_num_threads(threads)
         for name in os.environ.keys() - variables:  # they would keep this process from learning across nodes
             del os.environ[name]
+        os.environ.update(variables)
 
 
 def _start(options: EngineOptions, context: int, requests: int, fp8: bool, changes: dict[str, Any]) -> Any:

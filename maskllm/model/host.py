@@ -18,13 +18,13 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from maskllm.io.environment import environment
 from maskllm.io.files import DiskFull, cache_folder
 
 MOST_TAKEN = 0.5  # of the free memory
 _PIECE = 8 << 20  # bytes
 _SENDERS = ThreadPoolExecutor(4, thread_name_prefix="weights")
 _CGROUP = Path("/sys/fs/cgroup")
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def free_bytes() -> int:
@@ -55,7 +55,7 @@ def make_writable(model: nn.Module) -> None:
 @contextmanager
 def loading_within_memory() -> Iterator[None]:
     """Around `from_pretrained`, which hands each weight to its module as soon as it has made it."""
-    copied, before = 0, os.environ.get(_ONE_AT_A_TIME, "")
+    copied = 0
 
     def registered(module: nn.Module, name: str, weight: nn.Parameter) -> None:
         nonlocal copied
@@ -64,12 +64,11 @@ def loading_within_memory() -> Iterator[None]:
             if not has_room(copied):
                 weight.data = _in_file(weight)
 
-    os.environ[_ONE_AT_A_TIME] = "1"  # else its threads would convert all the weights ahead
-    try:
-        with nn.modules.module.register_module_parameter_registration_hook(registered):
-            yield
-    finally:
-        os.environ[_ONE_AT_A_TIME] = before
+    with (
+        environment({"HF_DEACTIVATE_ASYNC_LOAD": "1"}),  # else its threads convert all the weights ahead
+        nn.modules.module.register_module_parameter_registration_hook(registered),
+    ):
+        yield
 
 
 def read_ahead(module: nn.Module) -> None:

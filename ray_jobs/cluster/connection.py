@@ -19,6 +19,7 @@ from typing import Any
 
 from maskllm.config.cluster import ClusterOptions
 from maskllm.errors import UserError
+from maskllm.io.environment import environment
 from maskllm.io.scratch import Scratch
 from ray_jobs.shadows import in_own_folder
 
@@ -118,7 +119,7 @@ def _start(stack: ExitStack) -> None:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     # Left on, a thread that outlived the shutdown could start a new Ray, with none of our settings.
     ours = {_STARTED_BY: str(os.getpid()), "RAY_ENABLE_AUTO_CONNECT": "0"}
-    stack.enter_context(_environment(LOOPBACK_ENVIRONMENT | ours))
+    stack.enter_context(environment(LOOPBACK_ENVIRONMENT | ours))
     import ray
     from ray._private import ray_constants
 
@@ -126,7 +127,7 @@ def _start(stack: ExitStack) -> None:
     folder = stack.enter_context(_session_folder())
     stack.callback(ray.shutdown)
     home = str(Path.home())  # tasks need the user's model cache, hub token and credentials
-    with _environment(private_home(folder)):
+    with environment(private_home(folder)):
         ray.init(
             address="local",
             job_config=_job_config(),
@@ -150,18 +151,3 @@ def _session_folder() -> Iterator[Path]:
                 scratch.keep()
                 log.error("Ray's logs are in %s", folder / "session_latest" / "logs")
             raise
-
-
-@contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    """Set variables for the block."""
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

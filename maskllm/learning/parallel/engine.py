@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from maskllm.errors import UserError
+from maskllm.io.environment import environment
 from maskllm.learning.parallel.expert_splitting import split_experts, splittable_experts
 from maskllm.learning.parallel.flat_weights import ModelWeight
 from maskllm.learning.parallel.ranks import Group, Ranks
@@ -32,6 +33,9 @@ def start_deepspeed(
 ) -> Any:
     """DeepSpeed's engine. ZeRO stays off: its flat partitions would cut groups in two."""
     deepspeed = import_deepspeed(device)
+    # Only here, in a worker: elsewhere this variable makes transformers' Trainer look for a process group.
+    rank = device.index if device.type == "cuda" else os.environ.get("LOCAL_RANK")
+    os.environ["LOCAL_RANK"] = str(rank or 0)
     config: dict[str, Any] = {
         # The trainer accumulates and exchanges, since a round of fresh noise ends before a step does.
         "train_micro_batch_size_per_gpu": 1,
@@ -72,11 +76,9 @@ def start_deepspeed(
 
 
 def import_deepspeed(device: torch.device) -> Any:
-    os.environ["DS_ACCELERATOR"] = device.type
-    rank = device.index if device.type == "cuda" else os.environ.get("LOCAL_RANK")
-    os.environ["LOCAL_RANK"] = str(rank or 0)
-    import deepspeed
-    from deepspeed.comm import custom_collective
+    with environment({"DS_ACCELERATOR": device.type}):  # it is read once
+        import deepspeed
+        from deepspeed.comm import custom_collective
 
     # On CPUs the optional operator for shared memory compiles for a minute, and then crashes in
     # tensor-parallel all-reduces. Reading this table would fill it by running compilers.

@@ -16,9 +16,9 @@ from maskllm.errors import UserError
 from maskllm.generation.job import GenerationJob
 from maskllm.generation.part_writer import PartWriter
 from maskllm.inference.engine_sizes import GIB, EngineSizes
-from maskllm.inference.engines import engine_for, engines_per_gpu, require_room, takes_vllm
+from maskllm.inference.engines import engine_for, engines_per_gpu, open_engine, require_room, takes_vllm
 from maskllm.inference.replies import Decoding, Prompt
-from maskllm.inference.vllm_engine import batch_settings
+from maskllm.inference.vllm_engine import OnVllm, batch_settings
 from support.models import tiny_model, tiny_tokenizer
 from support.runs import started
 
@@ -70,6 +70,16 @@ def require_stock_samples(folder, many, first, again, other, greedy):
 
 def test_samples_are_seeded_and_follow_stock_transformers_distribution(folder):
     require_stock_samples(folder, *observed(folder, "transformers"))
+
+
+def test_an_engine_that_does_not_start_leaves_the_environment_as_it_was(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    options = GenerationOptions(model=folder, device="cpu")
+    open_engine(options, 16, 1).close()  # libraries set variables as they are first imported
+    before = dict(os.environ)
+    with pytest.raises(UserError, match="vLLM did not start"):
+        OnVllm(options, 16, 1)
+    assert dict(os.environ) == before
 
 
 def choices_by_vllm(scratch):
