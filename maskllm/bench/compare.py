@@ -15,6 +15,7 @@ from maskllm.kernels.sparse_linear.linear import kernel_name
 from maskllm.masks.load import zeros_of_model
 from maskllm.model import loading
 from maskllm.model.patterns import Pattern
+from maskllm.model.placement import size_of
 from maskllm.model.weight_format import weight_format
 from maskllm.packed import SparseLinear, format_name, is_packed, unpack_model
 
@@ -88,7 +89,7 @@ def _measure(
             timings[batch] = _time_batch(model, widths, copy.deepcopy(cache), batch)
         except torch.OutOfMemoryError:
             timings[batch] = {}
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())), timings
+    return size_of(model), timings
 
 
 def _time_batch(model: Any, widths: dict[str, int], cache: Any, batch: int) -> Figures:

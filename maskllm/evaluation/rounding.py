@@ -75,7 +75,7 @@ def rounded(layers: Sequence[Layer], rounding: Rounding) -> Iterator[None]:
         weight.data = original.to(weight.device)
 
     def round_in_place(layer: Layer, rounding: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
-        for matrix in layer.inputs_last(weight if weight.ndim == 3 else weight[None]):  # an expert at a time
+        for matrix in layer.matrices(weight):  # an expert at a time
             matrix.copy_(rounding(matrix))
         return weight
 
