@@ -53,6 +53,7 @@ class Run:
     recipe: Recipe
     identity: Identity
     loaded: Loaded
+    folders: tuple[str, ...]  # which the report leaves out, on whichever node it is written
 
     @property
     def folder(self) -> RunFolder:

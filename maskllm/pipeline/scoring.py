@@ -91,7 +91,8 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
         decision=decision,
         run_id=record_learned(inputs.splits.learned(), folder.root, run.folder.root),
         weights_trained=config.update_weights,
-        model=given.model,
+        model=config.model,
+        folders=run.folders,
         data=list(given.data),
         pattern=str(mask.pattern),
         prior=given.mask or given.prior,
@@ -118,7 +119,7 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
 def compare(run: Run, splits: Splits, source: Results) -> tuple[RunComparison, Mask, dict[str, Tensor]]:
     """Score the dense model, its quantised forms and the learned one, and let two of them write replies."""
     config, model = run.config, run.loaded.computing_model()
-    mask = replace(load_mask(str(source.mask)), model=run.given.model)
+    mask = replace(load_mask(str(source.mask)), model=config.model)
     if source.weights.exists():
         weights = load_file(source.weights.fetch())
     else:  # a finished run that is judged again has them in its model

@@ -39,6 +39,7 @@ from maskllm.pipeline.folder import STATE, RunFolder
 from maskllm.pipeline.inputs import Loaded, Run
 from maskllm.pipeline.selecting import settings_fingerprint
 from maskllm.pipeline.text import answering_options, given_text
+from maskllm.report.sharing import folders_of
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         check_judging(config)
     if not folder.holds(identity, config.packing):
         config = replace(config, device=executor.device(named))
-    return Run(name, given, config, recipe_of(config), identity, loaded)
+    return Run(name, given, config, recipe_of(config), identity, loaded, folders_of(given, named))
 
 
 def _fitted_to_the_text(

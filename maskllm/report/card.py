@@ -19,6 +19,7 @@ from maskllm.masks import Mask
 from maskllm.model.origin import is_hub_name, shareable_name
 from maskllm.model.weight_format import weight_format
 from maskllm.report.run import RunReport
+from maskllm.report.sharing import without_folders
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ def model_card(
         metadata["base_model"] = shareable_name(model)
     licence_name = licence.get("license_name") or licence.get("license")
     terms = _code(licence_name) if licence_name else "not found; see the base model's own files"
-    words = report.data if report else data
+    words = without_folders(report.data, report.folders) if report else data
     sources = dict.fromkeys(public_data(word) for word in words if not re.fullmatch(r"[\d.]+", word))
     unnamed = "text that the base model wrote" if report else "none recorded"
     facts = {

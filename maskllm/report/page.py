@@ -59,7 +59,7 @@ def _render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
-        finalize=without_folders if template == "page.html" else None,
+        finalize=partial(without_folders, known=values["run"].folders) if template == "page.html" else None,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -70,6 +70,7 @@ class RunReport:
     decision: Decision | None = None
     speed_basis: str = ""  # the GPU and the load that the choices' speeds are estimated for
     run_id: str = ""  # by which `eval` finds the prompts that were learned
+    folders: tuple[str, ...] = ()  # the user's, as `folders_of` gives them; never stored
 
     @property
     def served(self) -> ServingChoice | None:
@@ -99,8 +100,8 @@ class RunReport:
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of report.json. JSON has no NaN or infinity, so a ruined model's figures are null."""
-        public = {name: value for name, value in asdict(self).items() if name != "replies"}
-        public = without_folders(public | {"model": shareable_name(self.model)})
+        public = {name: value for name, value in asdict(self).items() if name not in ("replies", "folders")}
+        public = without_folders(public | {"model": shareable_name(self.model)}, self.folders)
         return {"version": VERSION, **json.loads(json.dumps(public), parse_constant=lambda _: None)}
 
     @classmethod

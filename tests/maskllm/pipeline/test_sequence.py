@@ -1,5 +1,6 @@
 """A whole run in the caller's process."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -14,8 +15,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import maskllm
 from maskllm.config import Config
 from maskllm.generation.part_writer import PartWriter
+from maskllm.io.export_manifest import MANIFEST
 from maskllm.learning.trainer import Trainer
 from maskllm.model import loading
+from maskllm.pipeline import sequence
+from maskllm.pipeline.executor import InProcess
 from maskllm.pipeline.text import Stores, tokens_to_generate
 from support.models import english, tiny_tokenizer
 
@@ -32,6 +36,29 @@ def test_a_run_that_a_signal_stopped_under_version_1_ends_as_it_would_have(tmp_p
     assert (
         maskllm.load_mask("run").fingerprint() == maskllm.load_mask("unbroken-mask.safetensors").fingerprint()
     )
+
+
+class Elsewhere(InProcess):
+    """As a cluster's node, whose working folder is not the user's."""
+
+    def call(self, run, stage, *arguments):
+        with contextlib.chdir(run.config.out):
+            return stage(*arguments)
+
+
+def test_what_is_shared_names_no_folder_wherever_it_is_written(tiny_llama, text_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny_llama, "acme/tuned")
+    for folder in ("acme-logs", "ann's acme"):
+        Path(folder).mkdir()
+        shutil.copy(text_file, folder)
+    data = ("1", "acme-l*/english.txt", "1", "ann's acme/english.txt")
+    config = Config(model="acme/tuned", data=data, out="acme-runs/one", reply_tokens=2, **SHORT)
+    sequence.run("learn", config, Elsewhere())
+    for name in ("report.json", "report.html", "mask.safetensors", "model/README.md", f"model/{MANIFEST}"):
+        assert b"acme" not in Path("acme-runs/one", name).read_bytes(), name
+    report = json.loads(Path("acme-runs/one/report.json").read_text())
+    assert (report["model"], report["data"]) == (".../tuned", ["1", ".../english.txt"] * 2)
 
 
 def test_a_chat_run_of_version_2_is_finished_and_extends_as_it_did_then(tmp_path, monkeypatch):
