@@ -20,9 +20,9 @@ def command(tmp_path):
 def test_the_run_is_repaid_when_the_time_saved_equals_its_hours(command):
     found = run_json(*command, "--gpu-price", 2.5, "--format", "packed-fp8-dynamic", "--prompt-tokens", 1)
     assert found["cost"] == pytest.approx(2.5 * found["h100_hours"])
-    # Dense FP8 was timed at 13,900 tokens a second on an H200, and an H100 is up to a third slower.
+    # Dense FP8 was timed at 13,900 tokens a second on an H200. Steps that take in a request add a little.
     saved = found["payback_tokens"] / 13_900 * (1 - 1 / found["speedup"]) / 3600
-    assert 0.6 < saved / found["h100_hours"] < 1.2
+    assert 0.94 < saved / found["h100_hours"] < 1
     assert found["disk"] > found["host_memory"] > 2 * 16e9
     out = run_cli(*command, "--gpu-price", 2.5, "--format", "packed")[1]
     assert all(
