@@ -49,7 +49,7 @@ class Baseline:
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """How the learning went, in the fields of `RunReport`."""
+    """How the learning went. All but `standing` are fields of `RunReport`."""
 
     history: list[dict[str, Any]]
     best_step: int
@@ -60,6 +60,7 @@ class Training:
     device: str
     weights_changed: bool
     notes: list[str]
+    standing: list[float] = field(default_factory=list)  # the result's on validation; higher is better
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,7 @@ class State:
     training: Training | None = None
     generated: list[int] = field(default_factory=list)  # tokens asked for: at first, then by each extension
     seconds: float = 0  # that the rounds of --max-hours have taken
+    standings: dict[str, list[float]] = field(default_factory=dict)  # of those rounds, by their steps
     finished: Identity = field(default_factory=dict)  # of the results in place, even during an extension
     packed: list[Any] = field(default_factory=list)  # the format options of their packed export
     publishing: list[str] = field(default_factory=list)  # results that are whole, and on their way into place

@@ -5,6 +5,7 @@ The mask hardens only at the end of a round, so only whole rounds are judged. Th
 
 import logging
 import math
+from collections.abc import Mapping
 
 from maskllm.config.settled import Settled
 from maskllm.pipeline import scoring
@@ -35,21 +36,29 @@ def would_pass(decision: Decision, tests: int) -> bool:
     return all(middle - narrowing * (middle - low) > -decision.margin for middle, low in bounds)
 
 
+def still_gains(steps: int, training: Training, standings: Mapping[str, list[float]]) -> bool:
+    """Whether the later half of the steps gave the result, and that beats the round before.
+
+    By blocks, and while loops are unlearned, the last step wins if it only beats the prior.
+    """
+    last = max((done for done in map(int, standings) if done < steps), default=0)
+    pairs = list(zip(training.standing, standings.get(str(last), ()), strict=False))
+    return 2 * training.best_step > steps and (not pairs or any(now > then for now, then in pairs))
+
+
 def next_steps(config: Settled, training: Training, spent: float, overhead: float) -> int:
     """Twice the steps, or as many as the hours allow; 0 if that is too few.
 
     `overhead` is a round's seconds besides learning. The next round needs them, and so does the decision.
     """
-    if 2 * training.best_step <= config.steps:  # the later half of the steps gained nothing
-        return 0
     left = 3600 * (config.max_hours or 0) - spent - 2 * overhead
     steps = min(2 * config.steps, int(config.steps * (1 + left / max(training.seconds, 1e-9))))
     return steps if steps >= LEAST_GROWTH * config.steps else 0
 
 
-def advice(config: Settled, training: Training) -> str:
+def advice(gains: bool) -> str:
     """For a run that ends short of its margin."""
-    if 2 * training.best_step > config.steps:
+    if gains:
         remedy = "Late steps still gained, so more --max-hours would most likely help"
     else:
         remedy = "More steps no longer helped. Try more --data, or leave layers dense with --sparsity 0.4"

@@ -86,8 +86,9 @@ def finish(inputs: RunInputs, baseline: Baseline, training: Training, source: Re
     make_writable(model)
     apply_with_weights(model, mask, weights)
     report = RunReport(
-        **vars(replace(training, notes=list(dict.fromkeys(notes)))),
+        **{name: value for name, value in vars(training).items() if name not in ("notes", "standing")},
         **comparison.report_fields(),
+        notes=list(dict.fromkeys(notes)),
         decision=decision,
         run_id=record_learned(inputs.splits.learned(), folder.root, run.folder.root),
         weights_trained=config.update_weights,

@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -77,4 +78,5 @@ def learn(inputs: RunInputs, **how: Any) -> Training | None:
         device=torch.cuda.get_device_name() if on_gpu else "CPU",
         weights_changed=bool(learned.weights),
         notes=learned.notes,
+        standing=[-learned.best_loss, fmean(learned.best_scores or [0])],
     )

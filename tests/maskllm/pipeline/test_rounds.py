@@ -8,6 +8,7 @@ import pytest
 
 import maskllm
 from maskllm.evaluation.paired import paired_check
+from maskllm.learning.blockwise.lessons import Lessons
 from maskllm.learning.remedies import by_blocks
 from maskllm.learning.trainer import Trainer
 from maskllm.pipeline import rounds, scoring, spec
@@ -63,6 +64,22 @@ def test_a_task_that_auto_learns_by_blocks_keeps_its_window_in_a_further_round(o
     assert maskllm.run(**options, max_hours=1) == report
 
 
+@pytest.mark.slow
+def test_rounds_by_blocks_end_once_one_gains_nothing(options, monkeypatch):
+    steps = Lessons.steps
+
+    def futile_when_extended(lessons, count, *others):
+        if lessons.options.steps > 8:
+            monkeypatch.setattr(lessons, "result", lambda _: others[0])  # the version that it started from
+        return steps(lessons, count, *others)
+
+    monkeypatch.setattr(Lessons, "steps", futile_when_extended)
+    monkeypatch.setattr(rounds, "is_good_enough", lambda inputs, _: inputs.run.config.steps == 32)
+    report = maskllm.run(**options | {"steps": 8}, recipe="blockwise", max_hours=1)
+    assert report.steps == 16 and report.best_step
+    assert any("More steps no longer helped" in note for note in report.notes)
+
+
 def test_a_run_whose_hours_are_spent_decides_and_says_what_would_help(options):
     report = maskllm.run(**options, max_hours=1e-6)
     assert report.steps == 2 and report.decision.outcome != "pass"
@@ -71,9 +88,24 @@ def test_a_run_whose_hours_are_spent_decides_and_says_what_would_help(options):
 
 @pytest.mark.parametrize(("spent", "steps"), [(1000, 2000), (2900, 1500), (3200, 0), (4000, 0)])
 def test_a_round_takes_the_steps_that_the_hours_leave(spent, steps):
-    config, training = SimpleNamespace(steps=1000, max_hours=1), SimpleNamespace(seconds=1000, best_step=900)
+    config, training = SimpleNamespace(steps=1000, max_hours=1), SimpleNamespace(seconds=1000)
     assert rounds.next_steps(config, training, spent, overhead=100) == steps
-    assert rounds.next_steps(config, SimpleNamespace(seconds=1000, best_step=500), spent, overhead=100) == 0
+
+
+@pytest.mark.parametrize(
+    ("best_step", "standing", "gains"),
+    [
+        (900, [-0.3, 0.5], True),
+        (500, [-0.3, 0.5], False),
+        (1000, [-0.5, 0.5], False),  # it was kept because it unlearned loops
+        (1000, [-0.5, 0.6], True),
+        (1000, [], True),  # as an earlier release stored it
+    ],
+)
+def test_a_round_gains_if_its_later_half_beats_the_round_before(best_step, standing, gains):
+    standings = {"250": [-0.9, 0.1], "500": [-0.4, 0.5], "1000": standing}
+    training = SimpleNamespace(best_step=best_step, standing=standing)
+    assert rounds.still_gains(1000, training, standings) == gains
 
 
 @pytest.mark.parametrize(("lost", "won"), [(10, 10), (12, 10), (20, 10), (40, 40), (0, 0)])
