@@ -16,6 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from maskllm.io.export_manifest import verify_export
 from maskllm.model.layers import bare_name
+from maskllm.model.weight_format import WeightFormat
 from maskllm.packed.spec import FUSED_SETS, METHOD, PackedSpec, read_entry
 from maskllm.packed.vllm_plugin.experts import PackedExpertsMethod
 from maskllm.packed.vllm_plugin.linear import PackedLinearMethod
@@ -29,6 +30,7 @@ class VllmPackedConfig(QuantizationConfig):  # type: ignore[misc]
     def __init__(self, spec: PackedSpec) -> None:
         super().__init__()
         self.modules, self.head = spec.modules, spec.modules[spec.head] if spec.head else None
+        self._formats = _by_comparable_name(self.modules)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "VllmPackedConfig":
@@ -57,20 +59,24 @@ class VllmPackedConfig(QuantizationConfig):  # type: ignore[misc]
         # Mappers expect a tensor's name, and nested models apply theirs in turn, so keep both spellings.
         renamed = hf_to_vllm_mapper.apply_dict({f"{name}.values": x for name, x in self.modules.items()})
         self.modules |= {name.removesuffix(".values"): format for name, format in renamed.items()}
+        self._formats = _by_comparable_name(self.modules)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        formats = {_comparable(name): format for name, format in self.modules.items()}
         parent, _, leaf = prefix.rpartition(".")
         members = self.packed_modules_mapping.get(leaf) or FUSED_SETS.get(leaf, ())
         # An export stores a fused set in one format, so one member speaks for the set.
         names = (_comparable(f"{parent}.{member}") for member in (leaf, *members))
-        format = next(filter(None, map(formats.get, names)), None)
+        format = next(filter(None, map(self._formats.get, names)), None)
         format = self.head if isinstance(layer, ParallelLMHead) else format
         if format and isinstance(layer, RoutedExperts):
             return PackedExpertsMethod(layer.moe_config, prefix, format)
         if format and isinstance(layer, LinearBase | ParallelLMHead):
             return PackedLinearMethod(prefix, format)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+
+def _by_comparable_name(modules: dict[str, WeightFormat]) -> dict[str, WeightFormat]:
+    return {_comparable(name): format for name, format in modules.items()}
 
 
 def _comparable(name: str) -> str:
