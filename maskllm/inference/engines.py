@@ -67,8 +67,6 @@ def open_engine(options: EngineOptions, context: int, requests: int, fp8: bool =
 def takes_vllm(options: EngineOptions, device: torch.device) -> bool:
     if engine_for(options, gpu := device.type == "cuda") != "vllm":
         return False
-    if gpu:
-        require_room(options, gpu_capacity(device))
     return not gpu or _fits_gpus(options, gpu_capacity(device))
 
 
@@ -88,15 +86,18 @@ def engines_per_gpu(options: EngineOptions, free_bytes: float | None = None) -> 
 
 
 def _fits_gpus(options: EngineOptions, gpu_bytes: float) -> bool:
-    return gpus_needed(EngineSizes.of(options).weights, gpu_bytes) <= shards(options, gpu=True)
+    """A model that does not fit goes by blocks, unless the user has asked for vLLM or for several GPUs."""
+    size, split = EngineSizes.of(options).weights, shards(options, gpu=True)
+    if (needed := gpus_needed(size, gpu_bytes)) > split and (options.engine == "vllm" or split > 1):
+        raise UserError(
+            f"For vLLM, the model's {size / GIB:.1f} GiB of weights must fit {split} x "
+            f"{gpu_bytes / GIB:.1f} GiB of GPU memory, with room to spare. Use --tensor-parallel "
+            f"{2 ** math.ceil(math.log2(needed))}, or the slower --engine transformers."
+        )
+    return needed <= split
 
 
 def require_room(options: EngineOptions, gpu_bytes: float) -> None:
-    """A model that does not fit goes by blocks, unless the user has asked for vLLM or for several GPUs."""
-    if (options.engine == "vllm" or shards(options, gpu=True) > 1) and not _fits_gpus(options, gpu_bytes):
-        size = EngineSizes.of(options).weights
-        raise UserError(
-            f"For vLLM, the model's {size / GIB:.1f} GiB of weights must fit {shards(options, gpu=True)} x "
-            f"{gpu_bytes / GIB:.1f} GiB of GPU memory, with room to spare. Use --tensor-parallel "
-            f"{2 ** math.ceil(math.log2(gpus_needed(size, gpu_bytes)))}, or the slower --engine transformers."
-        )
+    """Refuse a model that vLLM was asked for and cannot hold."""
+    if options.engine == "vllm" or shards(options, gpu=True) > 1:
+        _fits_gpus(options, gpu_bytes)
