@@ -27,13 +27,18 @@ LOSSLESS = FormatOptions(format="packed")
 def pack_model(
     model: Any, mask: Mask, options: FormatOptions = LOSSLESS, calibration: Calibration | None = None
 ) -> list[str]:
+    """Check and apply `mask`, and then do as `pack_masked`."""
+    require_packable(model, mask, options)
+    mask.apply(model)
+    return pack_masked(model, mask, options, calibration)
+
+
+def pack_masked(model: Any, mask: Mask, options: FormatOptions, calibration: Calibration | None) -> list[str]:
     """Pack the layers in place, so that `save_pretrained` writes a packed export.
 
     A masked layer that cannot be packed keeps its dense form, with zeros. Returns notices that name those.
     Weights go to their nearest value or, with `calibration`, are rounded with error feedback.
     """
-    require_packable(model, mask, options)
-    mask.apply(model)
     choice = choose(model, mask.layers(model), options, lambda format, layer: format.holds(layer.weight))
     if not choice.sparse:
         raise UserError(f"No layer of this model can be packed. {' '.join(choice.notices)} Use --format hf.")

@@ -13,7 +13,7 @@ from maskllm.errors import UserError
 from maskllm.exports.destination import earlier_export
 from maskllm.exports.error_feedback import Calibration
 from maskllm.exports.model_folder import save_model
-from maskllm.exports.pack import pack_model, require_packable
+from maskllm.exports.pack import pack_masked, require_packable
 from maskllm.inference.turns import declare_turn_end
 from maskllm.io.export_manifest import ExportManifest
 from maskllm.io.files import DiskFull, atomic_folder, is_partial
@@ -54,7 +54,7 @@ def export_model(
     _prepare(model, mask, format)
     if format != "npz" and tokenizer.chat_template:
         declare_turn_end(model, tokenizer)
-    notices = pack_model(model, mask, options, calibration) if format in PACKED_FORMATS else []
+    notices = pack_masked(model, mask, options, calibration) if format in PACKED_FORMATS else []
     try:
         with atomic_folder(out) as folder:
             if format == "npz":
