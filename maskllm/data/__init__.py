@@ -6,7 +6,7 @@ from maskllm.data.samples.windows import token_samples
 from maskllm.data.survey import holds_only_prompts, windows_needed
 from maskllm.data.text.documents import Document
 from maskllm.data.text.reader import check_sources, read_documents, read_prompts
-from maskllm.data.tokens.corpus import IGNORED
+from maskllm.data.tokens.corpus import IGNORED, scored_runs
 from maskllm.data.tokens.encoder import Encoder
 from maskllm.data.tokens.from_sources import describe_store, is_store, sources_fingerprint
 
@@ -25,6 +25,7 @@ __all__ = [
     "open_splits",
     "read_documents",
     "read_prompts",
+    "scored_runs",
     "sources_fingerprint",
     "token_samples",
     "windows_needed",

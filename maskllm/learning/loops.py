@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from maskllm.data import IGNORED
+from maskllm.data import scored_runs
 from maskllm.inference.checks import loops
 from maskllm.inference.replies import Reply
 
@@ -42,7 +42,6 @@ def struck_in(reply: Sequence[int]) -> list[int]:
 def find_loop_tokens(labels: NDArray[np.int64]) -> NDArray[np.bool_]:
     loop_tokens = np.zeros(labels.shape, bool)
     for row, marks in zip(labels, loop_tokens, strict=True):
-        edges = np.flatnonzero(np.diff(np.r_[False, row != IGNORED, False]))
-        for start, stop in edges.reshape(-1, 2):
+        for start, stop in scored_runs(row):
             marks[start:stop][struck_in(row[start:stop].tolist())] = True
     return loop_tokens

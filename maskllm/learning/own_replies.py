@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from maskllm.data import IGNORED, Batch, Samples, Splits
+from maskllm.data import Batch, Samples, Splits, scored_runs
 from maskllm.data.samples.base import Row, Shuffled
 from maskllm.data.samples.packing import Packed
 from maskllm.data.samples.segments import OneExamplePerRow
@@ -96,6 +96,6 @@ def _require_replies(trainer: Trainer) -> None:
 def _chats_in(row: Row) -> Iterator[tuple[list[int], list[int]]]:
     """Each example's last answer, and all that stands before it. Running text has no prompt."""
     for ids, labels in row.segments():
-        edges = np.flatnonzero(np.diff(np.r_[False, labels != IGNORED, False]))
-        if edges[0] > 1:
-            yield ids[: edges[-2]].tolist(), ids[edges[-2] : edges[-1]].tolist()
+        if (runs := scored_runs(labels))[0][0] > 1:
+            start, stop = runs[-1]
+            yield ids[:start].tolist(), ids[start:stop].tolist()

@@ -13,6 +13,12 @@ IGNORED = -100  # the label that Hugging Face models do not score
 Ids = NDArray[np.int64]
 
 
+def scored_runs(labels: Ids) -> list[tuple[int, int]]:
+    """The start and the stop of each unbroken run of scored tokens in one row."""
+    edges = np.flatnonzero(np.diff(np.r_[False, labels != IGNORED, False])).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
 class Column(Protocol):
     """A long run of integers of which only the slices asked for are in memory."""
 

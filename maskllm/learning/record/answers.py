@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from maskllm.data import IGNORED, Batch, Splits
+from maskllm.data import IGNORED, Batch, Splits, scored_runs
 from maskllm.learning.loss import chunk_tokens
 from maskllm.learning.trainer import Trainer, Validation
 
@@ -59,8 +59,8 @@ def _exact_answers(trainer: Trainer, batch: Batch, hidden: Tensor) -> dict[tuple
     wrong = torch.zeros_like(scored)
     wrong[scored] = torch.cat([head(part).argmax(-1) for part in parts]) != labels[scored]
     found = {}
-    for ids, own, missed in zip(batch.input_ids.cpu(), scored.cpu(), wrong.cpu(), strict=True):
-        window, no = zlib.crc32(ids.numpy().data), own.new_zeros(1)
-        for start, end in own.diff(prepend=no, append=no).nonzero().view(-1, 2).tolist():
+    for ids, own, missed in zip(batch.input_ids.cpu(), labels.cpu(), wrong.cpu(), strict=True):
+        window = zlib.crc32(ids.numpy().data)
+        for start, end in scored_runs(own.numpy()):
             found[window, start] = float(not missed[start:end].any())
     return found
