@@ -61,7 +61,7 @@ class OnRay:
 
         if connection.is_embedded() and not self._workers and not resources.shortfall(request):
             self._workers = self._stack.enter_context(workers.Workers(request, wait=0))
-            whole = self._options.recipe != "blockwise"
+            whole = not self._options.by_blocks
             self._workers.relay.order(lambda _: _import_libraries(request.gpu, whole))
 
     def device(self, config: Config) -> str:

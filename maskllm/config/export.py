@@ -36,14 +36,19 @@ class FormatOptions(Options):
             raise UserError(f"--dense-layers needs a packed --format, and this one is {self.format}.")
 
     @property
+    def rounds_sparse(self) -> bool:
+        """Whether the kept weights of the 2:4 layers are rounded."""
+        return self.format.startswith("packed-")
+
+    @property
     def rounds(self) -> bool:
-        """Whether the export may change a weight."""
-        return self.format.startswith("packed-") or self.dense_format != "keep" or self.fp8_head
+        """Whether the export may change any weight."""
+        return self.rounds_sparse or self.dense_format != "keep" or self.fp8_head
 
     @property
     def dense_format(self) -> str:
         """--dense-layers, with its default filled in."""
-        return self.dense_layers or ("fp8" if self.format.startswith("packed-") else "keep")
+        return self.dense_layers or ("fp8" if self.rounds_sparse else "keep")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -156,6 +156,10 @@ class LearnOptions(
     )
 
     @property
+    def by_blocks(self) -> bool:
+        return self.recipe == "blockwise"
+
+    @property
     def kept_checkpoints(self) -> int:
         return self.keep_checkpoints or (1 if self.update_weights else 2)
 
@@ -170,7 +174,7 @@ class LearnOptions(
                         f"{spec.flag} is for a mask's logits, and the {self.recipe} recipe has none. Drop "
                         "it; the weights' rate is --weight-learning-rate."
                     )
-        if self.recipe == "blockwise":
+        if self.by_blocks:
             self._check_blockwise()
         taught = self.hidden_weight or self.own_replies or self.vary_prompts
         if self.loss == "next-token" and (taught or self.distill_temperature not in (None, 1)):

@@ -149,7 +149,7 @@ def _save_without_source(model: Any, folder: Path, shard_size: str) -> None:
         undo.enter_context(holding(model, "generation_config", GenerationConfig()))  # saved later
         # transformers splits stacked experts for saving all at once, which copies most of the model. It works
         # one shard at a time if it takes the model for an offloaded one.
-        if not hasattr(model, "hf_device_map") and any(x.weight.ndim == 3 for x in prunable_layers(model)):
+        if not hasattr(model, "hf_device_map") and any(x.is_stacked for x in prunable_layers(model)):
             undo.enter_context(holding(model, "hf_device_map", {"": "cpu"}))
         warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")
         model.save_pretrained(folder, max_shard_size=shard_size)

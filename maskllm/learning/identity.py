@@ -14,7 +14,6 @@ from maskllm.config.schema import options_of
 from maskllm.errors import UserError
 from maskllm.learning.plan import learned_pattern
 from maskllm.learning.recipes import DEFAULTS, Recipe, recipe_of
-from maskllm.model.weight_format import weight_format
 
 Identity: TypeAlias = dict[str, Any]
 L = TypeVar("L", bound=LearnOptions)
@@ -51,7 +50,7 @@ def identity_of(options: LearnOptions, seq_len: int, fingerprints: Mapping[str, 
     identity |= {"recipe": recipe.pop("name"), **recipe}
     identity |= {"pattern": str(learned_pattern(options)), "seq_len": seq_len}
     # Formats that keep every bit are learned alike.
-    identity["format"] = options.format if weight_format(options.format).rounds else "hf"
+    identity["format"] = options.format if options.rounds_sparse else "hf"
     identity["dense_layers"] = options.dense_format
     return _as_stored({**fingerprints, **identity})
 

@@ -155,7 +155,7 @@ def make_plan(
     )
 
     def plans(trial: LearnOptions, window: int) -> Iterator[Plan]:
-        for split in range(trial.tensor_parallel, 2 if trial.recipe == "blockwise" else trial.workers + 1):
+        for split in range(trial.tensor_parallel, 2 if trial.by_blocks else trial.workers + 1):
             on_one_node = (node_workers or trial.workers) % split == 0
             tried = split == trial.tensor_parallel or (on_one_node and can_split(model))
             if tried and not layout_fault(model, replace(trial, tensor_parallel=split)):

@@ -36,7 +36,7 @@ def remedies(options: LearnOptions, seq_len: int) -> Iterator[tuple[str, LearnOp
         batch = math.lcm(options.batch_size, workers)
         more = replace(free, workers=workers, batch_size=batch)
         yield f"{first}use {workers} GPUs with --batch-size {batch}", more, seq_len
-    for split in (n for n in (2, 4, 8) if n > options.tensor_parallel and options.recipe != "blockwise"):
+    for split in (n for n in (2, 4, 8) if n > options.tensor_parallel and not options.by_blocks):
         more = replace(free, workers=split, tensor_parallel=split)  # experts are divided only if asked
         yield f"{first}use {split} GPUs with --tensor-parallel {split}", more, seq_len
     for window in _halves(seq_len, SHORTEST_WINDOW):
@@ -74,7 +74,7 @@ def layout_fault(model: Any, options: LearnOptions) -> str | None:
 def by_blocks(options: L) -> L | None:
     """With the blockwise recipe, unless they have it already or another option rules it out."""
     try:
-        other = options.recipe not in ("blockwise", *WITHOUT_LOGITS)
+        other = not options.by_blocks and options.recipe not in WITHOUT_LOGITS
         return replace(options, recipe="blockwise") if other else None
     except UserError:
         return None

@@ -44,6 +44,15 @@ class Layer:
     def inputs(self) -> int:
         return self.weight.shape[-2 if self.transposed else -1]
 
+    @property
+    def is_stacked(self) -> bool:
+        return self.weight.ndim == 3
+
+    @property
+    def is_expert(self) -> bool:
+        """Some models keep each expert in a module of its own."""
+        return self.is_stacked or "experts" in self.name.split(".")
+
     def inputs_last(self, tensor: Tensor) -> Tensor:
         """View a tensor of the parameter's shape as [..., out, in]. It is its own inverse."""
         return tensor.mT if self.transposed else tensor

@@ -97,7 +97,7 @@ def collect(
     borrowers: set[Key] = set()
     latest: tuple[Tensor, int, Moments] | None = None
     names: dict[nn.Module, dict[str, str]] = {}
-    unhooked = [x for x in layers if x.weight.ndim == 3 and not hasattr(x.module, "is_transposed")]
+    unhooked = [x for x in layers if x.is_stacked and not hasattr(x.module, "is_transposed")]
     for layer in layers:
         if layer not in unhooked:
             names.setdefault(layer.module, {})[layer.attribute] = layer.name

@@ -34,7 +34,7 @@ class LayerFormats(NamedTuple):
         format = self.format
         kind = {16: "unrounded", 8: "in FP8", 4: "in int4"}[format.bits]
         words = f"kept weights{' and activations' * format.rounds_activations} {kind}"
-        words += ", experts too" * (format.rounds and any(layer.weight.ndim == 3 for layer in self.sparse))
+        words += ", experts too" * (format.rounds and any(layer.is_stacked for layer in self.sparse))
         if self.dense_format and self.dense:
             words += f"; dense layers in {self.dense_format.name}"
         return words
@@ -62,7 +62,7 @@ def require_packable_experts(model: Any, pruned: Sequence[Layer], options: Forma
     if options.format not in PACKED_FORMATS or options.dense_layers == "keep":
         return
     for layer in pruned:
-        if _is_expert(layer) and (reason := _experts_obstacle(model, layer)):
+        if layer.is_expert and (reason := _experts_obstacle(model, layer)):
             raise UserError(
                 f"The experts of this {model.config.model_type} model cannot be packed: {reason}. Prune it "
                 "with --keep-dense experts, or use --format hf. With --dense-layers keep they are stored "
@@ -75,9 +75,9 @@ def _obstacles(model: Any, layers: Sequence[Layer], format: WeightFormat, fits: 
     parameters = dict(model.named_parameters(remove_duplicate=False))
     uses, reasons = Counter(id(parameter) for parameter in parameters.values()), {}
     for layer in layers:
-        if _is_expert(layer) and (reason := _experts_obstacle(model, layer)):
+        if layer.is_expert and (reason := _experts_obstacle(model, layer)):
             reasons[layer.name] = reason
-        elif not _is_expert(layer) and not packable(layer.module):
+        elif not layer.is_expert and not packable(layer.module):
             reasons[layer.name] = f"{type(layer.module).__name__} is not a plain linear layer"
         elif layer.inputs % COLUMNS_PER_BYTE:
             reasons[layer.name] = f"the input width is not a multiple of {COLUMNS_PER_BYTE}"
@@ -94,12 +94,8 @@ def _obstacles(model: Any, layers: Sequence[Layer], format: WeightFormat, fits: 
     return reasons
 
 
-def _is_expert(layer: Layer) -> bool:
-    return layer.weight.ndim == 3 or "experts" in layer.name.split(".")
-
-
 def _experts_obstacle(model: Any, layer: Layer) -> str | None:
-    if model.config.model_type not in EXPERT_FAMILIES or layer.weight.ndim != 3:
+    if model.config.model_type not in EXPERT_FAMILIES or not layer.is_stacked:
         return f"only the experts of {', '.join(EXPERT_FAMILIES)} are supported"
     if model.config.hidden_act not in ("silu", "swish"):
         return f"the experts' gate is {model.config.hidden_act}, and only silu is supported"

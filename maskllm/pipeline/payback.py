@@ -12,7 +12,6 @@ from maskllm.learning.recipes import recipe_of
 from maskllm.model import loading
 from maskllm.model.layers import prunable_layers
 from maskllm.model.placement import size_of
-from maskllm.model.weight_format import weight_format
 from maskllm.pipeline.inputs import Run
 from maskllm.pipeline.needs import Needs
 from maskllm.report import speeds
@@ -29,11 +28,11 @@ def disk_bytes(model_bytes: int, checkpoint_bytes: int, options: LearnOptions) -
     """The most that the run's folder holds, without its tokens."""
     narrow = options.device != "cpu" and options.dtype != "float32" and recipe_of(options).state == "lean"
     checkpoint = checkpoint_bytes * (COMPRESSED_16 if narrow else COMPRESSED_32)
-    changed = options.update_weights or weight_format(options.format).rounds
+    changed = options.update_weights or options.rounds_sparse
     # The prior and the best mask take a bit a weight, and their kept weights are compressed too.
     kept = model_bytes * (2 / 16 + COMPRESSED_SPARSE * (options.update_weights + changed))
     results = model_bytes * (1 + 1 / 16 + changed + PACKED_SIZE * bool(options.format in PACKED_FORMATS))
-    if options.recipe == "blockwise":  # each block is stored once
+    if options.by_blocks:  # each block is stored once
         return int(kept + checkpoint_bytes + results)
     # An old checkpoint goes only when the new one is whole.
     return int(kept + options.kept_checkpoints * checkpoint + max(checkpoint, results))
@@ -47,7 +46,7 @@ def host_bytes(model_bytes: int, checkpoint_bytes: int, workers: int) -> int:
 def host_bytes_by_blocks(model: Any, options: LearnOptions, seq_len: int) -> tuple[int, int]:
     """What must be in memory, and the most that goes to scratch files if memory is short."""
     size, layers = size_of(model), learnable(model, options).pruned
-    stacked = sum(x.weight.nbytes for x in prunable_layers(model) if x.weight.ndim == 3)
+    stacked = sum(x.weight.nbytes for x in prunable_layers(model) if x.is_stacked)
     states = BlockCosts.of(model, layers).states_bytes(options, seq_len, 2)
     learning = options.workers * stacked + states + size * options.update_weights
     masks = (options.workers + 2) * sum(x.weight.numel() for x in layers) / 8

@@ -130,7 +130,7 @@ def _fitted_to_the_text(
     if config.seq_len:
         return config, window
     # `auto` may turn to blockwise after this, and that run must find the same window when it goes on.
-    is_task = config.recipe == "task" or (config.recipe == "blockwise" and all(needed))
+    is_task = config.recipe == "task" or (config.by_blocks and all(needed))
     least = min(window, TASK_WINDOW) if is_task else window
     return config, min(max(least, *needed), loading.max_positions(hf_config) or sys.maxsize)
 

@@ -42,7 +42,7 @@ def gpu_share(config: Settled) -> float:
 
 def warm_up(config: Settled) -> None:
     """Compile what learning will need. It takes neither tokens nor a prior, so it need not wait for them."""
-    if config.objective != "causal" or config.recipe == "blockwise":  # either makes it other code
+    if config.objective != "causal" or config.by_blocks:  # either makes it other code
         return
     logging.disable(logging.INFO)  # its lines would reach the user late, beside those of the real start
     with suppress(Exception):  # a real fault comes again in the learning stage, which reports it

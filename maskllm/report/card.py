@@ -17,7 +17,6 @@ from maskllm.io.export_manifest import MANIFEST
 from maskllm.io.storage import Location
 from maskllm.masks import Mask
 from maskllm.model.origin import is_hub_name, shareable_name
-from maskllm.model.weight_format import weight_format
 from maskllm.report.run import RunReport
 from maskllm.report.sharing import without_folders
 
@@ -81,7 +80,7 @@ def model_card(
     `source` is where the weights were loaded from, if the mask no longer says.
     """
     model = report.model if report else mask.model  # a run's own export is not the base model
-    format, rounded = options.format, weight_format(options.format).rounds
+    format, rounded = options.format, options.rounds_sparse
     method = f"{mask.method}, rounded to {format.removeprefix('packed-')}" if rounded else mask.method
     licence = (_base_licence(source) if source else {}) or _base_licence(model)
     sparsity = mask.pattern or "unstructured"

@@ -85,9 +85,9 @@ def _page(report: RunReport) -> str:
 
 def _curves(report: RunReport) -> dict[str, str | None]:
     training = [event for event in report.history if event["step"] > 0]  # step 0 only validates the prior
-    chart = partial(charts.line_chart, training, over="block" if report.recipe == "blockwise" else "step")
+    chart = partial(charts.line_chart, training, over="block" if report.by_blocks else "step")
     changed = {"Patterns changed from the prior": chart("changed", "% of groups", 100)}
-    if report.recipe == "blockwise":
+    if report.by_blocks:
         return {
             "Error of each block's output, on validation": chart("error", "Relative squared error"),
             "Choices of experts that differ from dense": chart("rerouted", "% of choices", 100),

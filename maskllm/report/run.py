@@ -87,6 +87,10 @@ class RunReport:
         return verdict_on(self.decision or unjudged, self.served.format, self.choices, self.speed_basis)
 
     @property
+    def by_blocks(self) -> bool:
+        return self.recipe == "blockwise"
+
+    @property
     def gpu_hours(self) -> float:
         return self.gpus * self.seconds / 3600
 

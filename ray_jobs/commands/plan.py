@@ -14,7 +14,7 @@ from maskllm.learning import check_run, checkpoint_bytes
 from maskllm.learning.auto import BY_BLOCKS, fitting_recipe
 from maskllm.learning.costs import GIB
 from maskllm.learning.plan import learned_pattern
-from maskllm.model.layers import select_layers
+from maskllm.model.layers import prunable_layers, select_layers
 from maskllm.model.loading import empty_model, load_config, window_length
 from maskllm.model.placement import gpus_needed
 from maskllm.packed.choice import require_packable_experts
@@ -85,7 +85,7 @@ def main(given: Config) -> Result:
         "It is fitted to timings of Llama-3-8B. --prompt-tokens and --reply-tokens give your own lengths, "
         "and `maskllm bench --prompts` times an export.",
     ]
-    if any(weight.ndim == 3 for name, weight in model.named_parameters() if "experts" in name):
+    if any(layer.is_stacked for layer in prunable_layers(model)):
         notes.append("It takes routing to be even. If a few experts get most tokens, the gain is smaller.")
     if data["speedup"] < speeds.LEAST_GAIN:
         notes.append(

@@ -5,9 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from maskllm.config.export import FORMATS, FormatOptions
 from maskllm.errors import UserError
 from maskllm.kernels.sparse_linear.packing import check_packed, pack, unpack
-from maskllm.model.weight_format import INT4, WEIGHT_FORMATS
+from maskllm.model.weight_format import INT4, WEIGHT_FORMATS, weight_format
 from support.sparse import random_keep
 
 
@@ -57,6 +58,11 @@ def test_int4_is_stored_as_documented():
     assert packed.values.tolist() == [[0 | 6 << 4, 12 | 7 << 4]]  # the codes -8, -2, 4 and -1, plus 8
     whole = pack(torch.zeros(2, 128, dtype=torch.bfloat16), format=INT4)
     assert 8 * sum(part.nbytes for part in whole[:3]) / 256 == INT4.bits_per_weight == 3.25
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_options_know_which_formats_round(name):
+    assert FormatOptions(format=name).rounds_sparse == weight_format(name).rounds
 
 
 @pytest.mark.parametrize("format", [format for format in WEIGHT_FORMATS.values() if format.rounds])
