@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import random
 import sys
 from collections.abc import Sequence
@@ -57,7 +56,7 @@ class TimedEngine(OnVllm):
 
     def __init__(self, options: Config, context: int, **changes: Any) -> None:
         if loading.pick_device(options).type == "cuda":
-            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+            self.variables = self.variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         own: dict[str, Any] = {
             "max_num_seqs": max(options.batch_sizes),
             "compilation_config": SERVER_GRAPHS,
@@ -160,7 +159,7 @@ def _dense_side(options: Config, on_gpu: bool) -> tuple[str, dict[str, Any]]:
                 "or export without --fp8-head."
             )
         return options.reference, changes
-    if any(len(shape) > 2 or "experts" in name for name, shape in shapes.items()):
+    if any(layer.is_expert for layer in prunable_layers(_empty(options))):
         raise UserError("Random weights would not route tokens as the model's experts do. Add --reference.")
     stored = _FP8_HEAD if fp8_head and on_gpu else None
     if stored:

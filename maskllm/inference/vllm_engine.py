@@ -35,6 +35,7 @@ _ENVIRONMENT = {
 class OnVllm:
     name = "vllm"
     otherwise = "use --engine transformers"
+    variables = _ENVIRONMENT  # for as long as it runs, unless the user has set them
 
     def __init__(
         self, options: EngineOptions, context: int, requests: int, fp8: bool = False, **changes: Any
@@ -42,7 +43,7 @@ class OnVllm:
         """About so many `requests` will come in all. `changes` are arguments of vLLM's own."""
         self._tokenizer, self._settings = loading.load_tokenizer(options), end_settings(options)
         self._before = dict(os.environ), torch.get_num_threads()
-        os.environ.update(_ENVIRONMENT | dict(os.environ))
+        os.environ.update(self.variables | dict(os.environ))
         try:
             self.llm = _start(options, context, requests, fp8, changes)
         except BaseException as error:  # vLLM raises many types, bare assertions among them

@@ -52,7 +52,7 @@ class Shape:
         routed = getattr(config, "num_experts_per_tok", None) or 1
 
         def uses(layer: Layer) -> int:
-            return routed if layer.weight.ndim == 3 else 1
+            return routed if layer.is_stacked else 1
 
         def size(layer: Layer) -> int:
             return math.prod(layer.weight.shape[-2:]) * uses(layer)
@@ -62,8 +62,8 @@ class Shape:
             pruned=count,
             rounded=sum(x.weight.numel() for x in rounded if x.name not in names),
             dense_in_blocks=_weights_in(blocks) - count,
-            in_experts=sum(x.weight.numel() for x in every if x.weight.ndim == 3),
-            pruned_beside_experts=sum(x.weight.numel() for x in pruned if x.weight.ndim == 2),
+            in_experts=sum(x.weight.numel() for x in every if x.is_stacked),
+            pruned_beside_experts=sum(x.weight.numel() for x in pruned if not x.is_stacked),
             outside_blocks=outside,
             active=sum(map(size, every)),
             routed=routed,

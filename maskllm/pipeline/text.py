@@ -20,7 +20,7 @@ _FEWEST_WINDOWS = 48  # so that 5 % of them is a whole window, twice over
 
 def tokens_to_generate(config: Config, seq_len: int) -> int:
     """Enough that no window repeats. Without the user's text, the held-out splits come from it too."""
-    most = config.block_windows if config.recipe == "blockwise" else math.inf
+    most = config.block_windows if config.by_blocks else math.inf
     windows = config.share * min(config.steps * config.batch_size, most) * _MARGIN
     if not (config.data or config.validation_data):
         windows = size_to_split(windows * seq_len, config.shares()) / seq_len
