@@ -77,6 +77,7 @@ RECIPES = {
         hidden_weight=64,
         distill_temperature=2,
         own_replies=0.25,
+        vary_prompts=0.2,
         weight_learning_rate=1.2e-3,
     ),
     "blockwise": replace(_GRADED, name="blockwise"),

@@ -31,7 +31,8 @@ TRAINED = {
 }
 PROMPTED = {name: JOBS["fp32"] | {"objective": name, "model": "sentinels"} for name in ("prefix", "span")}
 TASK = {"task": {"hidden_weight": 5, "distill_temperature": 2, "state": "lean-fp32"}}
-OWN_REPLIES = TASK["task"] | {"own_replies": 0.8, "data": "pairs.jsonl"}  # new ones at steps 2, 4, 6 and 8
+# New replies come at steps 2, 4, 6 and 8, and the last two steps read the pairs again.
+OWN_REPLIES = TASK["task"] | {"own_replies": 0.8, "vary_prompts": 0.3, "data": "pairs.jsonl"}
 GEMMA4 = {name: JOBS["fp32"] | {"model": name} for name in ("gemma4_text", "gemma4_unified")}
 EXTRA_JOBS = {
     "DP2": [

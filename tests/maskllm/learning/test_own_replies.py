@@ -160,9 +160,10 @@ def test_while_loops_are_struck_the_later_mask_wins_if_it_beats_the_prior(reply,
     assert progress.best_step == best
 
 
-def test_a_task_that_began_without_the_phase_goes_on_without_it():
+@pytest.mark.parametrize("setting", ["own_replies", "vary_prompts"])
+def test_a_task_that_began_before_a_setting_goes_on_without_it(setting):
     stored = identity_of(LearnOptions(recipe="task"), 64, {})
-    assert stored.pop("own_replies") > 0
+    assert stored.pop(setting) > 0
     assert not changes(stored, identity_of(as_begun(LearnOptions(), stored), 64, {}))
 
 
