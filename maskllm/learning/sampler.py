@@ -15,7 +15,7 @@ from maskllm.model.attention_sizes import cached_values
 from maskllm.model.head import Head
 from maskllm.model.layers import text_decoder
 from maskllm.model.loading import max_positions
-from maskllm.model.placement import spare_bytes
+from maskllm.model.placement import gpu_capacity
 
 MOST_ROWS, MOST_PREFILL = 1024, 16_384  # replies in a batch, and tokens in one pass over their prompts
 MOST_GPU_BYTES, CPU_BYTES = 16 << 30, 1 << 29  # for a batch's cache and logits
@@ -77,7 +77,9 @@ class ReplySampler:
         if self._device.type != "cuda":
             return CPU_BYTES
         torch.cuda.empty_cache()
-        free = min(torch.cuda.mem_get_info(self._device)[0], spare_bytes(self._device))
+        # Gaps between our tensors count against a cap too.
+        allowed = gpu_capacity(self._device) - torch.cuda.memory_reserved(self._device)
+        free = min(torch.cuda.mem_get_info(self._device)[0], allowed)
         return min(min(self._ranks.tensor.exchange(free)) // 2, MOST_GPU_BYTES)
 
     def _row_bytes(self, tokens: int) -> int:
