@@ -13,14 +13,14 @@ from maskllm.io.progress import progress_bar
 from maskllm.kernels.sparse_linear.packing import COLUMNS_PER_BYTE, PackedWeight, pack, pack_dense
 from maskllm.masks import Mask
 from maskllm.model.host import kept
-from maskllm.model.weight_format import DENSE_FP8, WEIGHT_FORMATS, WeightFormat, weight_format
+from maskllm.model.weight_format import CPU_VALUES, DENSE_FP8, WEIGHT_FORMATS, WeightFormat, weight_format
 from maskllm.packed.choice import LayerFormats, choose, require_packable_experts
 from maskllm.packed.experts import packed_module
 from maskllm.packed.layer import PARTS, packable
 from maskllm.packed.quantizer import PackedConfig
 from maskllm.packed.spec import PackedSpec
 
-AT_ONCE = 1 << 24  # weights; packing takes some 20 bytes for each
+GPU_VALUES = 1 << 24  # at once; packing takes some 20 bytes for each
 LOSSLESS = FormatOptions(format="packed")
 
 
@@ -91,7 +91,7 @@ def _pack_layers(model: Any, choice: LayerFormats, mask: Mask) -> dict[str, Weig
 
 
 def _packed(matrix: Tensor, keep: Tensor | None, format: WeightFormat, total_bytes: int = 0) -> PackedWeight:
-    step = max(AT_ONCE // matrix.shape[1], 1)
+    step = max((CPU_VALUES if matrix.is_cpu else GPU_VALUES) // matrix.shape[1], 1)
     pieces = [
         pack_dense(matrix[rows], format) if keep is None else pack(matrix[rows], keep[rows], format)
         for rows in (slice(start, start + step) for start in range(0, len(matrix), step))

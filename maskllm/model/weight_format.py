@@ -13,6 +13,7 @@ from torch import Tensor
 
 FP8_LARGEST = 448.0
 INT4_GROUP = 64
+CPU_VALUES = 1 << 20  # at once. Larger temporaries come fresh from the system, several times as slowly
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,11 @@ class WeightFormat:
         """What an export holds for a [rows, inputs] weight whose pruned places are zero, in its dtype."""
         if not self.rounds:
             return weight
+        if scales is None and weight.is_cpu and weight.numel() > CPU_VALUES and weight.shape[-2] > 1:
+            rounded, step = torch.empty_like(weight), max(CPU_VALUES // weight[..., 0, :].numel(), 1)
+            for out, rows in zip(rounded.split(step, -2), weight.split(step, -2), strict=True):
+                out.copy_(self.round(rows))
+            return rounded
         each = self.spread(self.scales(weight) if scales is None else scales, weight.shape[-1])
         return (self.codes(weight.float() / each) * each).to(weight.dtype)
 

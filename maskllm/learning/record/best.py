@@ -57,7 +57,7 @@ class Best:
                 name, turn = weight.layer.name, weight.layer.inputs_last
                 keep = weight.shaped(table.index_select(0, choices.int()), weight.shape)
                 if name in rounded:  # the very values that were validated
-                    kept = weights.get(name, weight.original).to(dtype) * keep
+                    kept = weights.get(name, weight.original).to(dtype).masked_fill(~keep, 0)
                     weights[name] = turn(format.round(turn(kept))).to(weight.original.dtype)
                 mask.add(weight.layer, keep, weights.get(name, weight.original))
             mask.weights_changed = bool(weights)

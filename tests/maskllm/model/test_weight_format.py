@@ -42,6 +42,17 @@ def test_a_weight_becomes_the_nearest_on_its_grid_which_every_dtype_holds_exactl
         assert torch.equal(format.round(rounded.to(dtype)).float(), rounded)
 
 
+@pytest.mark.parametrize("format", [FP8, INT4], ids=lambda format: format.name)
+@pytest.mark.parametrize("shape", [(37, 128), (3, 5, 128), (1, 1024)])
+def test_rounding_a_few_rows_at_a_time_changes_nothing(format, shape, monkeypatch):
+    weight = (
+        torch.randn(*shape[:-2], *shape[:-3:-1], generator=torch.Generator().manual_seed(0)).bfloat16().mT
+    )
+    whole = format.round(weight)
+    monkeypatch.setattr("maskllm.model.weight_format.CPU_VALUES", 500)
+    assert torch.equal(format.round(weight), whole) and not torch.equal(whole, weight)
+
+
 def test_an_int4_group_spends_its_extra_code_on_its_largest_weight():
     groups = weights(0, 640)[:3].view(-1, 64)
     peaks = groups.gather(1, groups.abs().argmax(1, keepdim=True))

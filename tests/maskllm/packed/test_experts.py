@@ -96,7 +96,7 @@ def test_with_no_room_in_memory_the_same_files_are_written_from_scratch_files(tm
         export_model(model, tiny_tokenizer(), random_mask(model, ["k_proj"]), tmp_path / name, "packed-int4")
         assert {bool(x.untyped_storage().filename) for x in model.model.layers.buffers()} == {name == "tight"}
         monkeypatch.setattr(host, "free_bytes", lambda: 0)
-        monkeypatch.setattr("maskllm.exports.pack.AT_ONCE", 5000)
+        monkeypatch.setattr("maskllm.exports.pack.CPU_VALUES", 5000)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert len({file.read_bytes() for file in tmp_path.glob("*/model.safetensors")}) == 1
     unpack_model(model)
