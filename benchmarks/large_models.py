@@ -71,7 +71,7 @@ def measure(shape, depth, args):
     windows = max(options.calibration_samples, options.block_windows)
     splits = random_splits(model, args.seq_len, windows, options.eval_windows)
     peak()
-    plan = check_run(model.config, options, args.seq_len, gpu_memory(DEVICE) if ON_GPU else None)
+    plan = check_run(model.config, options, args.seq_len, room := gpu_memory(DEVICE) if ON_GPU else None)
     prior = make_prior(model, splits, options).for_run(model, options)
     peaks = [peak()]
     learned = learn(model, splits, prior, options, should_stop=look)
@@ -84,7 +84,7 @@ def measure(shape, depth, args):
     # Learning looks up every few steps, and at the end of a block.
     begun, *within, ended = looks[-1 - args.steps // LOOK_EVERY :]
     step = min(b - a for a, b in pairwise(within)) / LOOK_EVERY
-    longer = check_run(model.config, options.section(LearnOptions, steps=2 * args.steps), args.seq_len)
+    longer = check_run(model.config, options.section(LearnOptions, steps=2 * args.steps), args.seq_len, room)
     planned_step = (longer.h100_hours - plan.h100_hours) * 3600 / args.steps / depth
     times = 1000 * step, 1000 * planned_step, ended - begun, plan.h100_hours * 3600 / depth
     return shape, depth, *peaks, plan.memory / GIB, f"{plan.memory / GIB / max(peaks) - 1:+.0%}", *times

@@ -17,12 +17,19 @@ from maskllm.model.attention import changing_lengths
 from maskllm.model.attention_sizes import cached_values
 from maskllm.model.attributes import evaluating, holding
 from maskllm.model.loading import max_positions
-from maskllm.model.placement import goes_by_blocks, gpu_capacity, held_by_blocks, placed, size_of, spare_bytes
+from maskllm.model.placement import (
+    COPIED_A_SECOND,
+    goes_by_blocks,
+    gpu_capacity,
+    held_by_blocks,
+    placed,
+    size_of,
+    spare_bytes,
+)
 from maskllm.model.precision import fast_dtype
 
 # Prompt and reply tokens in one batch. They set the size of the attention cache.
 BATCH_TOKENS = {"cpu": 8192, "cuda": 32_768}
-COPIED_A_SECOND = 16e9  # bytes, from the page cache to an H200
 
 
 class InMemory:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from maskllm.config.learn import LearnOptions
-from maskllm.learning.costs import H100_BYTES, H100_FLOPS, Shape
+from maskllm.learning.costs import Shape
 from maskllm.model.layers import Layer, prunable_layers
+from maskllm.model.placement import COPIED_A_SECOND
 
 STATES_IN_FLIGHT = 6  # micro-batches of hidden states, on their way to and from the GPU
 CALIBRATION_TOKENS = 8192  # in one pass of SparseGPT
-STEP_BYTES = 24  # that a step reads and writes for each pruned weight, besides the matrix products
+LAUNCH_SECONDS = 1.1e-3  # of a step's Python, for which a small block waits
 VISIT_SECONDS = 5.7e-9  # a weight, to bring its block to the GPU and its mask back. Measured at 8B and 70B
 
 
@@ -64,13 +65,18 @@ class BlockCosts:
         windows = 2 * _pool(options) + 3 * options.eval_windows
         return windows * seq_len * self.block.hidden * itemsize
 
-    def seconds(self, options: LearnOptions, seq_len: int) -> float:
-        """Summed over H100s. Each window of the pool also passes each block once dense, and once sparse."""
-        whole, learned = self.whole, options.steps * options.batch_size
-        passes = 3 * learned + 2 * _pool(options) + 4 * options.eval_windows
-        flops = passes * whole.forward_flops(seq_len)
-        each_weight = options.steps * STEP_BYTES / H100_BYTES + options.workers * VISIT_SECONDS
-        return seq_len * flops / H100_FLOPS + whole.pruned * each_weight
+    def seconds(self, options: LearnOptions, seq_len: int, on_host: bool) -> float:
+        """Summed over H100s. Each window of the pool also passes each block once dense, and once sparse.
+
+        Hidden states `on_host` are copied meanwhile, two for each visit, and a small block waits for them.
+        """
+        whole, windows = self.whole, options.batch_size
+        forward = seq_len * whole.forward_seconds(seq_len)
+        copying = on_host * whole.blocks * 2 * seq_len * 2 * whole.hidden / COPIED_A_SECOND
+        launching = options.workers * whole.blocks * LAUNCH_SECONDS
+        step = max(3 * windows * forward + whole.optimizer_seconds, windows * copying, launching)
+        passing = (2 * _pool(options) + 4 * options.eval_windows) * max(forward, copying)
+        return options.steps * step + passing + whole.pruned * options.workers * VISIT_SECONDS
 
 
 def _pool(options: LearnOptions) -> int:

@@ -8,14 +8,18 @@ from typing import Any
 from maskllm.learning.loss import chunk_tokens
 from maskllm.learning.parallel.engine import BUCKET
 from maskllm.learning.recipes import FEWEST_REFRESHES, LONGEST_REPLY, OWN_WINDOWS, TOKENS_AT_ONCE, Recipe
+from maskllm.model.attention_sizes import cached_values
 from maskllm.model.layers import Layer, decoder_blocks
 from maskllm.model.patterns import Pattern
 
 GIB = 1 << 30
-# The rate of a compiled step of Llama-2-7B's shapes on an H100, by the count in `Shape.flops_per_token`.
-H100_FLOPS = 555e12
 H100_BYTES = 2.5e12  # a second, of its memory
+# These three are fitted to twelve compiled steps, of whole models and of blocks, from 135M to 70B.
+H100_FLOPS = 760e12
+OUTPUT_BYTES = 10.7  # that a pass moves for each output of a product, in what comes between the products
+STEP_BYTES = 32  # that a step moves for each pruned weight, besides the products
 BLOCK_SECONDS = 150e-6  # of the small kernels of a block that writes one token
+CACHE_BYTES = 0.5e12  # a second, as replies are written. Fitted to SmolLM2-1.7B, with its batches' padding
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Shape:
     vocabulary: int
     block_values: int  # what a block's projections put out for each token
     widest: int  # the widest input of a projection, times the experts that a token goes to
+    cached: int  # the keys and values of a token
 
     @classmethod
     def of(
@@ -72,17 +77,25 @@ class Shape:
             vocabulary=config.vocab_size,
             block_values=sum(size(layer) // layer.inputs for layer in every) // len(blocks),
             widest=max(layer.inputs * uses(layer) for layer in every),
+            cached=cached_values(model.config),
         )
 
-    def forward_flops(self, seq_len: int) -> float:
-        """Of one token in all blocks. Matrix products only, and attention is causal."""
-        return 2 * self.active + 2 * seq_len * self.hidden * self.blocks
+    def forward_seconds(self, seq_len: int, packed: bool = False) -> float:
+        """Of one token in all blocks. Among `packed` examples, attention skips no half of the window."""
+        flops = 2 * self.active + 2 * (1 + packed) * seq_len * self.hidden * self.blocks
+        return flops / H100_FLOPS + OUTPUT_BYTES * self.block_values * self.blocks / H100_BYTES
 
-    def flops_per_token(self, seq_len: int, recompute: int, recipe: Recipe) -> float:
+    @property
+    def optimizer_seconds(self) -> float:
+        return self.pruned * STEP_BYTES / H100_BYTES
+
+    def step_seconds(self, tokens: int, seq_len: int, recompute: int, recipe: Recipe) -> float:
         """A frozen head needs no gradient of its own."""
         distill, trained_head = recipe.loss == "distill", bool(recipe.embedding_learning_rate)
-        blocks, head = self.forward_flops(seq_len), 2 * self.hidden * self.vocabulary
-        return blocks * (3 + distill + recompute / self.blocks) + head * (2 + distill + trained_head)
+        blocks = self.forward_seconds(seq_len, packed=recipe.name == "task")
+        head = self.vocabulary * (2 * self.hidden / H100_FLOPS + OUTPUT_BYTES / H100_BYTES)
+        token = blocks * (3 + distill + recompute / self.blocks) + head * (2 + distill + trained_head)
+        return tokens * token + self.optimizer_seconds
 
     def sampling_seconds(
         self, recipe: Recipe, steps: int, step_tokens: int, seq_len: int, replicas: int
@@ -93,8 +106,9 @@ class Shape:
         refreshes = min(length, max(FEWEST_REFRESHES, math.ceil(tokens / TOKENS_AT_ONCE)))
         weights = self.pruned + self.dense_in_blocks + self.hidden * self.vocabulary
         token = 2 * weights / H100_BYTES + self.blocks * BLOCK_SECONDS
-        writing = refreshes * min(LONGEST_REPLY, seq_len) / 2 * token * replicas
-        return writing + tokens * self.forward_flops(seq_len) / H100_FLOPS
+        reading = tokens * 2 * self.cached / CACHE_BYTES  # once for each token that is written
+        writing = min(LONGEST_REPLY, seq_len) / 2 * (refreshes * token * replicas + reading)
+        return writing + tokens * self.forward_seconds(seq_len)
 
     def memory(
         self,

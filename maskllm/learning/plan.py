@@ -14,7 +14,6 @@ from maskllm.errors import UserError
 from maskllm.learning.block_costs import BlockCosts
 from maskllm.learning.costs import (
     GIB,
-    H100_FLOPS,
     Shape,
     saved_bytes_per_weight,
     scratch_bytes_per_weight,
@@ -214,13 +213,12 @@ def _plans(
             states = costs.states_bytes(options, seq_len, dtype.itemsize) / options.workers
             memory += states * (states <= room)
             memory = max(memory, costs.sparsegpt_bytes(options, seq_len, dtype.itemsize))
-            seconds = costs.seconds(options, seq_len)
+            seconds = costs.seconds(options, seq_len, on_host=states > room)
         else:
             memory = shape.memory(recipe, tokens, recompute, options.workers, split, compiled, dtype.itemsize)
             unsplit = shape.pruned_beside_experts * by_experts
             memory += (shape.pruned + unsplit * (split - 1)) * state / options.workers + buffers
-            seconds = steps * options.batch_size * seq_len * shape.flops_per_token(seq_len, recompute, recipe)
-            seconds /= H100_FLOPS
+            seconds = steps * shape.step_seconds(options.batch_size * seq_len, seq_len, recompute, recipe)
             seconds += shape.sampling_seconds(recipe, steps, options.batch_size * seq_len, seq_len, replicas)
         yield Plan(
             recipe=recipe,

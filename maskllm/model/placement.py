@@ -17,6 +17,7 @@ from maskllm.model.replay import Replay, Workspace
 
 MOST_FILLED = 0.8  # of a GPU, by the weights; activations, logits, keys and values need the rest
 CPU_SPARE = 4 << 30  # bytes that a CPU counts as having for activations
+COPIED_A_SECOND = 16e9  # bytes, from the page cache to an H200
 _CHANGES = "maskllm_changes"  # on a weight that waits in host memory: what to do to each copy of it
 
 

@@ -56,8 +56,8 @@ class Command:
 _TRAINING_ONLY = ("cpus_per_worker", "max_restarts", "hang_minutes", "wandb_project")
 _PLAN = (
     *("model", "trust_remote_code", "dtype", "gpus", "gpu_memory", "gpu_price"),
-    *("seq_len", "steps", "batch_size", "keep_checkpoints"),
-    *("recipe", "loss", "state", "momentum", "saliency", "fresh_noise", "update_weights"),
+    *("seq_len", "steps", "batch_size", "block_windows", "eval_windows", "keep_checkpoints"),
+    *("recipe", "loss", "state", "momentum", "saliency", "fresh_noise", "own_replies", "update_weights"),
     *("pattern", "keep_dense", "prune_only", "format", "dense_layers", "fp8_head"),
     *("prompt_tokens", "reply_tokens"),
     *("tensor_parallel", "micro_batch", "recompute", "compile"),

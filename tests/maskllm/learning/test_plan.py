@@ -30,6 +30,17 @@ LLAMA_3_70B = transformers.LlamaConfig(
     num_key_value_heads=8,
     vocab_size=128256,
 )
+SMOLLM2_135M = transformers.LlamaConfig(
+    hidden_size=576,
+    intermediate_size=1536,
+    num_hidden_layers=30,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    vocab_size=49152,
+)
+SMOLLM2_1_7B = transformers.LlamaConfig(
+    hidden_size=2048, intermediate_size=8192, num_hidden_layers=24, vocab_size=49152
+)
 QWEN3_30B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
 
 
@@ -64,14 +75,48 @@ def test_the_plan_is_near_the_tensors_and_buffers_that_were_measured_with_nccl(c
 
 
 @pytest.mark.parametrize(
-    ("config", "gibs", "seconds"), [(LLAMA_3_70B, 23.41, 7.80), (QWEN3_30B, 9.94, None)], ids=["70b", "moe"]
+    ("config", "gibs", "seconds"), [(LLAMA_3_70B, 23.41, 7.80), (QWEN3_30B, 9.94, 4.47)], ids=["70b", "moe"]
 )
 def test_the_plan_by_blocks_is_near_what_was_measured_on_an_h200(config, gibs, seconds):
     options = LearnOptions(recipe="blockwise", steps=30, block_windows=16, eval_windows=8)
     chosen = check_run(config, options, 2048, 27 * GIB)
     assert chosen.memory / GIB == pytest.approx(gibs, rel=0.1)
-    if seconds:
-        assert chosen.h100_hours * 3600 / config.num_hidden_layers == pytest.approx(seconds, rel=0.1)
+    assert chosen.h100_hours * 3600 / config.num_hidden_layers == pytest.approx(seconds, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("config", "window", "options", "seconds"),
+    [
+        (LLAMA_2_7B, 4096, {"steps": 2, "batch_size": 8, "compile": True}, 6.76),
+        (SMOLLM2_135M, 2048, {"steps": 400, "update_weights": True}, 17.2),
+        (SMOLLM2_1_7B, 1024, {"steps": 1000, "recipe": "task", "own_replies": 0}, 138),
+        (SMOLLM2_1_7B, 1024, {"steps": 1000, "recipe": "task"}, 138 + 64),
+    ],
+)
+def test_the_plan_gives_back_the_seconds_that_it_was_fitted_to(config, window, options, seconds):
+    chosen = check_run(config, LearnOptions(**options), window, 80 * GIB)
+    assert chosen.h100_hours * 3600 == pytest.approx(seconds, rel=0.1)
+
+
+def test_hidden_states_on_the_host_hold_up_a_small_block_and_not_a_large_ones_steps():
+    def seconds(config, gibs, steps):
+        options = LearnOptions(recipe="blockwise", steps=steps)
+        return check_run(config, options, 2048, gibs * GIB).h100_hours * 3600
+
+    assert seconds(SMOLLM2_135M, 8, 400) > 1.5 * seconds(SMOLLM2_135M, 80, 400)
+    on_host, on_gpu = (seconds(LLAMA_3_8B, x, 800) - seconds(LLAMA_3_8B, x, 400) for x in (24, 1000))
+    assert on_host == pytest.approx(on_gpu)
+
+
+def test_the_command_plans_for_the_windows_and_the_phase_that_it_is_given(tmp_path):
+    LLAMA_3_1B.save_pretrained(tmp_path)
+
+    def hours(*flags):
+        return run_json("plan", "--model", tmp_path, "--recipe", *flags)["h100_hours"]
+
+    fewer = hours("blockwise", "--block-windows", 64)
+    assert hours("blockwise", "--block-windows", 64, "--eval-windows", 8) < fewer < hours("blockwise")
+    assert hours("task", "--own-replies", 0) < hours("task")
 
 
 def test_recomputation_and_tensor_parallelism_go_only_as_far_as_memory_demands():
