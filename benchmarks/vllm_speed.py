@@ -117,6 +117,14 @@ def start(config, form, batch, longest, cached_tokens, accepted=None, **changes)
         return LLM(**arguments)
 
 
+def graphs_up_to(tokens):
+    """Beyond a server's own sizes, one for every 128 tokens."""
+    if tokens <= speeds.GRAPH_TOKENS:
+        return SERVER_GRAPHS
+    own = [1, 2, 4, *range(8, 256, 8), *range(256, speeds.GRAPH_TOKENS, 16)]
+    return {"cudagraph_capture_sizes": [*own, *range(speeds.GRAPH_TOKENS, tokens + 1, 128)]}
+
+
 def requests(prompt_tokens, reply_tokens, count=512):
     tokens = random.Random(0)
     return [TimedRequest(tokens.choices(range(40_000), k=prompt_tokens), reply_tokens) for _ in range(count)]
@@ -141,7 +149,9 @@ def measure(form, arguments, ready, turn):
         config, batch = model_config(arguments.model, form, arguments.blocks), max(arguments.batches)
         length = sum(arguments.load or (arguments.context, NEW_TOKENS)) + 16
         longest = max(length, PREFILL_TOKENS + 16)
-        engine = start(config, form, batch, longest, max(2 * longest, batch * length), arguments.accepted)
+        sizes = batch, longest, max(2 * longest, batch * length)
+        graphs = graphs_up_to(arguments.graph_tokens)
+        engine = start(config, form, *sizes, arguments.accepted, compilation_config=graphs)
     finally:
         ready.wait()
     with turn:
@@ -166,6 +176,9 @@ def main():
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64, 256])
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--load", type=int, nargs=2, metavar=("PROMPT_TOKENS", "REPLY_TOKENS"))
+    parser.add_argument(
+        "--graph-tokens", type=int, default=speeds.GRAPH_TOKENS, help="the longest step with CUDA graphs"
+    )
     parser.add_argument(
         "--accepted", type=float, help="for llama-3-8b: add an EAGLE draft that yields so many tokens a step"
     )

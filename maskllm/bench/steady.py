@@ -6,8 +6,10 @@ from itertools import cycle, islice
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-# CUDA graphs for steps of up to 512 tokens, as a server has. vLLM would record fewer for a small batch.
-SERVER_GRAPHS = {"max_cudagraph_capture_size": 512}
+from maskllm.report.speeds import GRAPH_TOKENS
+
+# The CUDA graphs that a server has. vLLM would record fewer for a small batch.
+SERVER_GRAPHS = {"max_cudagraph_capture_size": GRAPH_TOKENS}
 
 
 class TimedRequest(NamedTuple):

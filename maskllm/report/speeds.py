@@ -37,8 +37,10 @@ OUTPUT_BYTES = 6  # moved for each output of a product, by the norms and activat
 EXPERT_CALLS = 4  # the router, its choice, and two products
 DENSE_EXPERTS = 1.2  # the time of vLLM's grouped kernels, over that of plain ones
 # The engine's Python runs beside the GPU: for a step, for each request in it, and for each block of a step
-# that holds a prompt, which no single CUDA graph covers. These three are rough.
-HOST_STEP_SECONDS, HOST_REQUEST_SECONDS, HOST_BLOCK_SECONDS = 1e-3, 30e-6, 150e-6
+# that holds a prompt, which no single CUDA graph covers. Fitted to models of 360M to 4B, on one host.
+HOST_STEP_SECONDS, HOST_REQUEST_SECONDS, HOST_BLOCK_SECONDS = 1e-3, 30e-6, 250e-6
+# A step of more tokens has no CUDA graphs at all. Python then starts each kernel, and ours take it longer.
+GRAPH_TOKENS, EAGER_BLOCK_SECONDS, EAGER_PACKED_SECONDS = 512, 500e-6, 130e-6
 
 
 class Load(NamedTuple):
@@ -115,7 +117,8 @@ class Estimate:
         host = HOST_STEP_SECONDS + HOST_REQUEST_SECONDS * batch
         mixed = 1 - (1 - 1 / self.load.reply_tokens) ** batch  # the share of steps that hold a prompt
         prompts = batch / self.load.reply_tokens / mixed
-        reading = max(self.step_seconds(products, batch, prompts), host + HOST_BLOCK_SECONDS * self.blocks)
+        launches = self._launch_seconds(products, batch + prompts * (self.load.prompt_tokens - 1))
+        reading = max(self.step_seconds(products, batch, prompts), host + launches)
         return (mixed * reading + (1 - mixed) * max(self.step_seconds(products, batch), host)) / batch
 
     def step_seconds(self, products: Counter[Product], batch: int, prompts: float = 0) -> float:
@@ -132,6 +135,12 @@ class Estimate:
             + cached / CACHE_BYTES_A_SECOND
             + attended / ATTENTION_OPERATIONS
         )
+
+    def _launch_seconds(self, products: Counter[Product], tokens: float) -> float:
+        if tokens <= GRAPH_TOKENS:
+            return self.blocks * HOST_BLOCK_SECONDS
+        packed = sum(count for product, count in products.items() if product.format in PACKED_FORMATS)
+        return self.blocks * EAGER_BLOCK_SECONDS + packed * EAGER_PACKED_SECONDS
 
     def _seen(self, context: float) -> float:
         return fmean(min(context, window) for window in self.windows)

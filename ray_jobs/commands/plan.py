@@ -80,17 +80,18 @@ def main(given: Config) -> Result:
         ("By requests at once", by_batch),
     ]
     notes = [
-        "The time is for learning alone, at a large model's efficiency and with no waiting between GPUs.",
+        "The time is for learning alone, with no compiling and no waiting between GPUs.",
         f"The speed is an estimate for {speeds.basis(load)}, {speeds.BATCHES[-1]} requests at once. "
-        "It is fitted to timings of Llama-3-8B. --prompt-tokens and --reply-tokens give your own lengths, "
-        "and `maskllm bench --prompts` times an export.",
+        "It has been a quarter off on small models. --prompt-tokens and --reply-tokens give your own "
+        "lengths, and `maskllm bench --prompts` times an export.",
     ]
     if any(layer.is_stacked for layer in prunable_layers(model)):
         notes.append("It takes routing to be even. If a few experts get most tokens, the gain is smaller.")
     if data["speedup"] < speeds.LEAST_GAIN:
         notes.append(
             "For speed alone, serve dense FP8. Sparsity gains little on a small model, with few layers "
-            "pruned, or where long contexts make attention most of the work."
+            "pruned, or where long contexts make attention most of the work. It can lose on prompts of "
+            f"{speeds.GRAPH_TOKENS} to a few thousand tokens, where the GPU waits for Python."
         )
     if automatic and by_blocks:
         notes.insert(0, BY_BLOCKS)

@@ -3,9 +3,11 @@ import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from maskllm.bench import steady
 from maskllm.bench.serving import read_requests
 from maskllm.config import Config
 from maskllm.config.export import FormatOptions
@@ -70,6 +72,21 @@ def test_reasoning_counts_towards_the_length_of_a_reply(turn, tmp_path):
 def test_a_file_with_no_prompts_is_refused(tmp_path):
     (file := tmp_path / "log.jsonl").write_text("\n")
     assert run_cli("bench", "--model", save(tmp_path / "model"), "--prompts", file)[0] == 2
+
+
+@pytest.mark.parametrize(("least", "seconds"), [(0, 3), (10, 10)])
+def test_a_timing_lasts_until_enough_has_ended_and_enough_time_has_passed(monkeypatch, least, seconds):
+    waiting, steps = [], []
+
+    def step():
+        steps.append(name := waiting.pop())
+        return [SimpleNamespace(request_id=name, finished=True, outputs=[SimpleNamespace(token_ids=[0])])]
+
+    engine = SimpleNamespace(add_request=lambda name, *_: waiting.append(name), step=step, abort_request=len)
+    monkeypatch.setattr(steady, "time", SimpleNamespace(perf_counter=lambda: len(steps)))
+    asked = [steady.TimedRequest([5], 1)]
+    assert steady.tokens_per_second(SimpleNamespace(llm_engine=engine), asked, 1, 3, least_seconds=least) == 1
+    assert len(steps) == 1 + seconds
 
 
 # On a clock that ticks once a step, the rate is the tokens of a step. A dense step ticks twice.

@@ -8,6 +8,8 @@ from maskllm.report import speeds
 from support.architectures import tiny_architecture
 from support.cli import run_cli, run_json
 
+DECODING = "--prompt-tokens", 1, "--reply-tokens", 558  # the mean context is that of the speed benchmark
+
 
 @pytest.fixture
 def command(tmp_path):
@@ -18,11 +20,14 @@ def command(tmp_path):
 
 
 def test_the_run_is_repaid_when_the_time_saved_equals_its_hours(command):
-    found = run_json(*command, "--gpu-price", 2.5, "--format", "packed-fp8-dynamic", "--prompt-tokens", 1)
+    found = run_json(*command, "--gpu-price", 2.5, "--format", "packed-fp8-dynamic", *DECODING)
     assert found["cost"] == pytest.approx(2.5 * found["h100_hours"])
-    # Dense FP8 was timed at 13,900 tokens a second on an H200. Steps that take in a request add a little.
-    saved = found["payback_tokens"] / 13_900 * (1 - 1 / found["speedup"]) / 3600
-    assert 0.94 < saved / found["h100_hours"] < 1
+    # Dense FP8 was timed at 13,900 tokens a second on an H200. A step with a new request waits for Python.
+    python = speeds.HOST_STEP_SECONDS + 64 * speeds.HOST_REQUEST_SECONDS + 32 * speeds.HOST_BLOCK_SECONDS
+    decoding = (557 / 558) ** 64
+    step = decoding * 64 / 13_900 + (1 - decoding) * python
+    saved = found["payback_tokens"] / 64 * step * (1 - 1 / found["speedup"]) / 3600
+    assert saved == pytest.approx(found["h100_hours"], rel=0.03)
     assert found["disk"] > found["host_memory"] > 2 * 16e9
     out = run_cli(*command, "--gpu-price", 2.5, "--format", "packed")[1]
     assert all(
@@ -54,7 +59,9 @@ def test_the_speed_follows_what_is_pruned_and_the_requests(command):
         return run_json(*command, "--format", "packed-fp8-dynamic", *flags)["speedup"]
 
     whole, one = speedup(), speedup("--prune-only", "layers.0.mlp.down_proj")
-    assert whole > 1.1 and whole > speedup("--keep-dense", "down_proj") > one and 1 < one < 1.01
+    assert whole > speedup("--keep-dense", "down_proj") > one and 1 < one < 1.01
+    assert speedup(*DECODING) > 1.1  # timed at 1.14
+    assert speedup("--prompt-tokens", 800) < 1 < 1.1 < speedup("--prompt-tokens", 4096, "--reply-tokens", 16)
     assert speedup("--prune-only", "down_proj", "--dense-layers", "keep") < 0.95
     alone = [
         run_json(*command, *head, "--format", "packed-int4")["speedups"]["1"] for head in ([], ["--fp8-head"])

@@ -44,6 +44,15 @@ def test_it_gives_back_the_tokens_a_second_that_it_was_fitted_to(format, timed):
     assert [*found, 4096 / reading.step_seconds(products, 1, 1)] == pytest.approx(timed, rel=0.06)
 
 
+def test_it_quotes_the_loss_that_was_timed_on_prompts_too_long_for_a_cuda_graph():
+    """Qwen3-4B on an H200, with 16 requests at once."""
+    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    model = empty_model(transformers.Qwen3Config(**sizes, num_key_value_heads=8))
+    estimate = Estimate(model, Load(1024, 64), FormatOptions())
+    sides = (estimate.products(format, prunable_layers(model)) for format in ("fp8", "packed-fp8-dynamic"))
+    assert [1 / estimate.token_seconds(side, 16) for side in sides] == pytest.approx([2167, 1361], rel=0.1)
+
+
 def test_more_tokens_read_more_experts_until_all_are_read():
     experts, whole = Product("fp8", 10**9, 1 / 16), Product("fp8", 10**9)
     assert experts.seconds(1) < experts.seconds(4) < whole.seconds(1) / 2 < experts.seconds(128)
