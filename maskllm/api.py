@@ -27,6 +27,7 @@ from maskllm.finetuning.zeros import keep_sparse as keep_sparse
 from maskllm.finetuning.zeros import plain_model
 from maskllm.io import lease
 from maskllm.io.storage import Location
+from maskllm.learning.auto import experts_alone
 from maskllm.masks import Mask
 from maskllm.masks.load import apply_with_weights
 from maskllm.model import loading
@@ -99,6 +100,7 @@ def learn(
             config = learning.for_a_task(config)
         given = prior if isinstance(prior, Mask) else None
         config = replace(config, prior="" if isinstance(prior, Mask) else os.fspath(prior))
+        config = config if begun else experts_alone(model, config)
         start = learning.make_prior(model, splits, config, given).for_run(model, config)
         config = replace(config, loss=learning.usable_loss(model, start.mask, config))
         with lease.writing(folder) if folder else nullcontext():

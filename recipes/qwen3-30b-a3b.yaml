@@ -3,7 +3,6 @@
 # `maskllm plan --config qwen3-30b-a3b` gives the memory, the disk and the hours. Add --data for your own task.
 model: Qwen/Qwen3-30B-A3B
 recipe: blockwise
-prune_only: experts # attention is a twentieth of the weights, and suffers more than its share
 seq_len: 2048
 steps: 1000 # of each block
 batch_size: 8

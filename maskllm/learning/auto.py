@@ -1,4 +1,4 @@
-"""What `--recipe auto` means for a model that may be too large for its GPUs."""
+"""The defaults that depend on the model: its recipe, if it is too large for its GPUs, and what is pruned."""
 
 import logging
 from collections.abc import Callable
@@ -6,15 +6,33 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from maskllm.config.learn import LearnOptions
+from maskllm.config.prune import METHODS
 from maskllm.learning.costs import GIB
-from maskllm.learning.plan import DoesNotFit, check_run
+from maskllm.learning.plan import DoesNotFit, check_run, learnable
 from maskllm.learning.remedies import by_blocks
+from maskllm.model.layer_names import matches
 
 L = TypeVar("L", bound=LearnOptions)
 log = logging.getLogger(__name__)
 
 SMALLEST_GPU = 4 * GIB
 BY_BLOCKS = "The whole model cannot be learned on these GPUs, so --recipe auto takes blockwise."
+EXPERTS, MOSTLY_EXPERTS = ("experts",), 0.9  # of the weights that could be pruned
+EXPERTS_ALONE = (
+    "Only the experts are pruned, as they hold nearly all weights. --prune-only '*' prunes the rest too."
+)
+
+
+def experts_alone(model: Any, options: L) -> L:
+    """For a new run that names no layers. Beside experts, attention costs much quality for little speed."""
+    if options.prune_only or options.sparsity or options.prior not in METHODS:
+        return options
+    sizes = [(layer.name, layer.weight.numel()) for layer in learnable(model, options).pruned]
+    share = sum(size for name, size in sizes if matches(*EXPERTS, name)) / sum(size for _, size in sizes)
+    if not MOSTLY_EXPERTS <= share < 1:
+        return options
+    log.info(EXPERTS_ALONE)
+    return replace(options, prune_only=EXPERTS)
 
 
 def fitting_recipe(config: Any, options: L, seq_len: int, gpu_bytes: Callable[[], float | None]) -> L:

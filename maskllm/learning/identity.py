@@ -12,6 +12,7 @@ from maskllm.config.retrieval import IndexOptions, SearchOptions
 from maskllm.config.run import RunOptions
 from maskllm.config.schema import options_of
 from maskllm.errors import UserError
+from maskllm.learning.auto import EXPERTS
 from maskllm.learning.plan import learned_pattern
 from maskllm.learning.recipes import DEFAULTS, Recipe, recipe_of
 
@@ -109,6 +110,8 @@ def as_begun(options: L, stored: Identity) -> L:
         kept |= _WEIGHT_RATES  # from before the embeddings were trained
     if begun == "task":
         kept |= {name for name in ("own_replies", "vary_prompts") if not stored[name]}
+    if stored.get("prune_only") == list(EXPERTS):
+        kept.add("prune_only")  # which a mixture of experts takes by default
     if stored.get("dense_layers") == "keep" and options.format != "hf":
         kept.add("dense_layers")  # it may be from before they were rounded
     unset = (name for name in kept & stored.keys() if getattr(options, name, 0) in (None, ()))

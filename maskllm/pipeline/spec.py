@@ -23,7 +23,7 @@ from maskllm.inference.engines import engine_for
 from maskllm.inference.turns import is_chat_model
 from maskllm.io.digest import digest
 from maskllm.io.storage import Location
-from maskllm.learning.auto import fitting_recipe
+from maskllm.learning.auto import experts_alone, fitting_recipe
 from maskllm.learning.identity import GENERATED, JUDGING, SELECTED, Identity, identity_of
 from maskllm.learning.prior import expand_mask_option, layers_to_prune, usable_loss
 from maskllm.learning.recipes import recipe_of
@@ -76,6 +76,7 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     loading.require_dense(hf_config)
     empty = loading.empty_model(hf_config, named.trust_remote_code)  # refuses what is no causal model
     tokenizer, here = loaded.tokenizer, executor.holds_model
+    named = named if begun else experts_alone(empty, named)
     named, seq_len = _fitted_to_the_text(named, hf_config, tokenizer, begun, answering)
     learning.check_run(hf_config, named, seq_len)
     model = loaded.model if here else empty

@@ -11,7 +11,7 @@ from maskllm.generation.job import LONGEST_TEXT
 from maskllm.inference.transformers_engine import seconds_by_blocks
 from maskllm.io.tables import table
 from maskllm.learning import check_run, checkpoint_bytes
-from maskllm.learning.auto import BY_BLOCKS, fitting_recipe
+from maskllm.learning.auto import BY_BLOCKS, EXPERTS_ALONE, experts_alone, fitting_recipe
 from maskllm.learning.costs import GIB
 from maskllm.learning.plan import learned_pattern
 from maskllm.model.layers import prunable_layers, select_layers
@@ -32,10 +32,11 @@ def main(given: Config) -> Result:
     config = replace(given, workers=given.gpus, batch_size=_batch_size(given))
     model_config = load_config(config)
     seq_len, gpu_bytes = window_length(model_config, config.seq_len), config.gpu_memory * SOLD_GB
+    model = empty_model(model_config, config.trust_remote_code)
+    config = experts_alone(model, config)
     if automatic := config.recipe == "auto":
         config = fitting_recipe(model_config, config, seq_len, lambda: gpu_bytes)
     plan = check_run(model_config, config, seq_len, gpu_bytes)
-    model = empty_model(model_config, config.trust_remote_code)
     sizes = sum(weight.nbytes for weight in model.parameters()), checkpoint_bytes(model, config)
     data: dict[str, Any] = asdict(plan) | {
         "dtype": str(plan.dtype).removeprefix("torch."),
@@ -93,6 +94,8 @@ def main(given: Config) -> Result:
             "pruned, or where long contexts make attention most of the work. It can lose on prompts of "
             f"{speeds.GRAPH_TOKENS} to a few thousand tokens, where the GPU waits for Python."
         )
+    if config.prune_only != given.prune_only:
+        notes.insert(0, EXPERTS_ALONE)
     if automatic and by_blocks:
         notes.insert(0, BY_BLOCKS)
     if gpus_needed(sizes[0], gpu_bytes) > 1:

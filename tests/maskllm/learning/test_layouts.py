@@ -27,6 +27,12 @@ TRAINED = {
     # Its head is not tied, it has norms inside the attention, and the shards cut the groups of one scale.
     "int4": {"state": "lean-fp32", "update_weights": True, "model": "qwen3", "format": "packed-int4"},
     "experts": {"state": "lean-fp32", "update_weights": True, "model": "mixtral"},
+    "experts-alone": {
+        "state": "lean-fp32",
+        "update_weights": True,
+        "model": "mixtral",
+        "prune_only": "experts",
+    },
     "fp8": {"recipe": "fixed", "update_weights": True, "format": "packed-fp8-dynamic"},
 }
 PROMPTED = {name: JOBS["fp32"] | {"objective": name, "model": "sentinels"} for name in ("prefix", "span")}

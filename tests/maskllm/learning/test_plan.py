@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 
+import maskllm
 from maskllm.config import Config
 from maskllm.config.learn import LearnOptions
 from maskllm.errors import UserError
@@ -15,7 +16,7 @@ from maskllm.pipeline.spec import resolve
 from support.architectures import tiny_config
 from support.cli import run_cli, run_json
 from support.learning import english_splits, start_trainer
-from support.models import tiny_model
+from support.models import save_tiny_model, tiny_model, tiny_tokenizer
 
 LLAMA_2_7B = transformers.LlamaConfig(max_position_embeddings=4096)
 LLAMA_3_8B = transformers.LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
@@ -199,6 +200,50 @@ def test_a_run_that_auto_began_by_blocks_goes_on_so_on_any_gpu(tiny_llama, text_
     assert resolve("learn", config, InProcess()).recipe.name == "graded"
     assert sequence.run("learn", config, OnASmallGpu()).recipe == "blockwise"
     assert resolve("learn", config, InProcess()).recipe.name == "blockwise"
+
+
+@pytest.mark.parametrize(
+    ("width", "first", "attention"),
+    [
+        (512, {}, False),
+        (32, {}, True),
+        (512, {"prune_only": "*"}, True),
+        (512, {"keep_dense": "layers.0"}, False),
+    ],
+)
+def test_a_model_that_is_mostly_experts_keeps_its_attention_dense(
+    text_file, tmp_path, width, first, attention
+):
+    save_tiny_model(tmp_path / "model", "mixtral", intermediate_size=width)
+    options = {"data": text_file, "seq_len": 16, "eval_windows": 1, "prior": "magnitude", "steps": 1} | first
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    names = maskllm.learn(model, tiny_tokenizer(), **options).names
+    assert any("self_attn" in name for name in names) == attention and any("experts" in x for x in names)
+    for steps in (1, 2):
+        maskllm.run(
+            model=tmp_path / "model", out=tmp_path / "run", reply_tokens=1, **options | {"steps": steps}
+        )
+        assert maskllm.load_mask(tmp_path / "run").names == names
+
+
+def test_a_run_that_began_with_attention_goes_on_with_it(text_file, tmp_path, monkeypatch):
+    save_tiny_model(tmp_path / "model", "mixtral", intermediate_size=512)
+    options = {"data": text_file, "seq_len": 16, "eval_windows": 1, "prior": "magnitude", "reply_tokens": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr("maskllm.learning.auto.MOSTLY_EXPERTS", 1)
+        maskllm.run(model=tmp_path / "model", out=tmp_path / "run", steps=1, **options)
+    maskllm.run(model=tmp_path / "model", out=tmp_path / "run", steps=2, **options)
+    assert any("self_attn" in name for name in maskllm.load_mask(tmp_path / "run").names)
+
+
+def test_the_command_plans_a_mixture_as_a_run_would_prune_it(tmp_path):
+    QWEN3_30B.save_pretrained(tmp_path)
+    default, experts, whole = (
+        run_json("plan", "--model", tmp_path, *flags)["speedups"]
+        for flags in ([], ["--prune-only", "experts"], ["--prune-only", "*"])
+    )
+    assert default == experts != whole
+    assert "Only the experts are pruned" in run_cli("plan", "--model", tmp_path)[1]
 
 
 def test_a_run_that_cannot_fit_is_told_what_would():
