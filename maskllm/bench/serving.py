@@ -144,14 +144,14 @@ def _dense_side(options: Config, on_gpu: bool) -> tuple[str, dict[str, Any]]:
         raise UserError(
             f"{options.model} is not packed. Give a folder from `maskllm export --format packed`."
         )
-    shapes, fp8_head = _shapes(options), read_entry(dict(config.quantization_config)).head
+    model, fp8_head = _empty(options), read_entry(dict(config.quantization_config)).head
     changes: dict[str, Any] = {"quantization": _ROUNDING if on_gpu else None}
     if on_gpu and torch.cuda.get_device_capability() == (9, 0):
         changes["moe_backend"] = "triton"  # faster there than vLLM's own choice, by benchmarks/experts.py
     if options.reference:
         reference = replace(options, model=options.reference)
         loading.require_dense(loading.load_config(reference))
-        if _shapes(reference) != shapes:
+        if _shapes(_empty(reference)) != _shapes(model):
             raise UserError(f"--reference has other layers than {options.model}. Give its own dense model.")
         if fp8_head:
             raise UserError(
@@ -159,7 +159,7 @@ def _dense_side(options: Config, on_gpu: bool) -> tuple[str, dict[str, Any]]:
                 "or export without --fp8-head."
             )
         return options.reference, changes
-    if any(layer.is_expert for layer in prunable_layers(_empty(options))):
+    if any(layer.is_expert for layer in prunable_layers(model)):
         raise UserError("Random weights would not route tokens as the model's experts do. Add --reference.")
     stored = _FP8_HEAD if fp8_head and on_gpu else None
     if stored:
@@ -171,13 +171,14 @@ def _empty(options: Config) -> Any:
     return loading.empty_model(loading.load_config(options), options.trust_remote_code)
 
 
-def _shapes(options: Config) -> dict[str, torch.Size]:
-    return {layer.name: layer.weight.shape for layer in prunable_layers(_empty(options))}
+def _shapes(model: Any) -> dict[str, torch.Size]:
+    return {layer.name: layer.weight.shape for layer in prunable_layers(model)}
 
 
 def _sizes(options: Config) -> EngineSizes:
     """With the weights of the larger side."""
-    fp8 = 2 * _empty(options).num_parameters() - sum(shape.numel() for shape in _shapes(options).values())
+    model = _empty(options)
+    fp8 = 2 * model.num_parameters() - sum(shape.numel() for shape in _shapes(model).values())
     sizes = EngineSizes.of(options)
     return sizes._replace(weights=max(sizes.weights, fp8))
 

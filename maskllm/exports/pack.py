@@ -24,13 +24,11 @@ GPU_VALUES = 1 << 24  # at once; packing takes some 20 bytes for each
 LOSSLESS = FormatOptions(format="packed")
 
 
-def pack_model(
-    model: Any, mask: Mask, options: FormatOptions = LOSSLESS, calibration: Calibration | None = None
-) -> list[str]:
+def pack_model(model: Any, mask: Mask, options: FormatOptions = LOSSLESS) -> list[str]:
     """Check and apply `mask`, and then do as `pack_masked`."""
     require_packable(model, mask, options)
     mask.apply(model)
-    return pack_masked(model, mask, options, calibration)
+    return pack_masked(model, mask, options, None)
 
 
 def pack_masked(model: Any, mask: Mask, options: FormatOptions, calibration: Calibration | None) -> list[str]:

@@ -44,8 +44,7 @@ class VariedPrompts(Derived):
         if position < len(self):
             return row
         draws, ids = np.random.default_rng([self._seed, position]), row.input_ids.copy()
-        starts = np.flatnonzero(row.position_ids == 0)[1:]
-        for own, labels in zip(np.split(ids, starts), np.split(row.labels, starts), strict=True):
+        for own, labels in row._replace(input_ids=ids).all_segments():
             tokens = _prompt_tokens(own, labels)
             tokens = tokens[draws.random(len(tokens)) < self._chances[tokens]]
             others = self._neighbours[tokens, draws.integers(NEIGHBOURS, size=len(tokens))]

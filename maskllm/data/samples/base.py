@@ -65,11 +65,14 @@ class Row(NamedTuple):
     labels: Ids
     position_ids: Ids
 
+    def all_segments(self) -> list[tuple[Ids, Ids]]:
+        """Views of each segment's tokens and labels, with the one that only fills the row."""
+        starts = np.flatnonzero(self.position_ids == 0)[1:]
+        return list(zip(np.split(self.input_ids, starts), np.split(self.labels, starts), strict=True))
+
     def segments(self) -> list[tuple[Ids, Ids]]:
         """The tokens and labels of each segment that predicts something."""
-        starts = np.flatnonzero(self.position_ids == 0)[1:]
-        parts = zip(np.split(self.input_ids, starts), np.split(self.labels, starts), strict=True)
-        return [(ids, labels) for ids, labels in parts if (labels[1:] != IGNORED).any()]
+        return [(ids, labels) for ids, labels in self.all_segments() if (labels[1:] != IGNORED).any()]
 
 
 class Traits(NamedTuple):
