@@ -73,7 +73,8 @@ class State:
     training: Training | None = None
     generated: list[int] = field(default_factory=list)  # tokens asked for: at first, then by each extension
     seconds: float = 0  # that the rounds of --max-hours have taken
-    standings: dict[str, list[float]] = field(default_factory=dict)  # of those rounds, by their steps
+    round_before: Training | None = None  # the learning that an extension went on from
+    gave_way: bool = False  # the result is that round's, since the extension did not beat it
     finished: Identity = field(default_factory=dict)  # of the results in place, even during an extension
     packed: list[Any] = field(default_factory=list)  # the format options of their packed export
     publishing: list[str] = field(default_factory=list)  # results that are whole, and on their way into place
@@ -84,6 +85,7 @@ class RunFolder(Results):
     def __init__(self, out: str) -> None:
         super().__init__(Location(out))
         self.staged = Results(self.root / "unfinished")
+        self.round_before = Results(self.root / "round-before")  # one that was learned, but never exported
         self.tokens = self.root / "tokens"
         self.generated = self.root / "generated"
         self.replies = self.root / "replies"
@@ -115,7 +117,8 @@ class RunFolder(Results):
     def learned(self, state: State) -> Results | None:
         """Where all lies that the export needs of the learning, if that has ended."""
         extending = state.finished and rescheduled(state.finished, state.settings)
-        for place in [self.staged] if extending else [self.staged, self]:
+        places = [self.staged] if extending else [self.staged, self]
+        for place in [self.round_before, self] if state.gave_way else places:
             has_weights = place.weights.exists() or place.is_whole()
             if state.training and place.mask.exists() and (has_weights or not state.training.weights_changed):
                 return place
@@ -148,7 +151,7 @@ class RunFolder(Results):
         generated = (
             stored.generated if stored.training or (last / "tokens").exists() else stored.generated[:-1]
         )
-        return replace(stored, settings=identity, training=None, generated=generated)
+        return replace(stored, settings=identity, training=None, gave_way=False, generated=generated)
 
     def begin(self, state: State, given: Config, generated: int) -> State:
         """Store the state that `state_for` gave, with so many `generated` tokens, and clear what is stale."""
@@ -164,6 +167,9 @@ class RunFolder(Results):
             self.replies.delete()
             state = replace(state, generated=[] if GENERATED in changed else earlier.generated)
         if state.training is None:
+            if earlier and earlier.training and state.id == earlier.id:
+                self._set_aside(earlier)
+                state = replace(state, round_before=replace(earlier.training, history=[]))
             self.staged.root.delete()
         elif earlier and earlier.settings.get(JUDGING, "") != state.settings[JUDGING]:
             self.staged.report.delete()
@@ -181,6 +187,7 @@ class RunFolder(Results):
         assert state
         if whole:
             self.staged.take_labels(self)
+            state = replace(state, round_before=None)
         earlier = self.free_place(f"{(state.finished or state.settings)['steps']}-steps")
         finished, names = (state.settings, list(NAMES)) if whole else (state.finished, [PACKED])
         self.save(replace(state, finished=finished, packed=packing, publishing=names, earlier=earlier))
@@ -196,6 +203,7 @@ class RunFolder(Results):
         self.staged.move(state.publishing, self.root)
         if self.report.name in state.publishing or not self.staged.root.children():
             self.staged.root.delete()
+            self.round_before.root.delete()
             self.weights.delete()
         self.save(replace(state, publishing=[], earlier=""))
 
@@ -206,6 +214,7 @@ class RunFolder(Results):
             if version == 1:
                 stored["settings"] = self._upgraded(stored["settings"])
             baseline, training = stored.pop("baseline"), stored.pop("training")
+            before = stored.pop("round_before", None)
             if version < 3 and baseline and any("cannot teach" in note for note in baseline["notes"]):
                 stored["settings"]["loss"] = "next-token"  # they stored the loss that was asked for
             if version < 3 and training and self.is_whole():
@@ -213,12 +222,18 @@ class RunFolder(Results):
             return State(
                 baseline=baseline and Baseline(perplexity=baseline["perplexity"], notes=baseline["notes"]),
                 training=training and Training(**training),
+                round_before=before and Training(**before),
                 **stored,
             )
 
     def save(self, state: State) -> State:
         record.write(self.root / STATE, VERSION, asdict(state))
         return state
+
+    def _set_aside(self, state: State) -> None:
+        if self.learned(state) is self.staged:
+            self.round_before.root.delete()
+            self.staged.root.move(self.round_before.root)
 
     def _retire(self, names: list[str], place: str) -> None:
         if moved := self.move(names, self.root / place):

@@ -5,11 +5,12 @@ The mask hardens only at the end of a round, so only whole rounds are judged. Th
 
 import logging
 import math
-from collections.abc import Mapping
+from dataclasses import replace
+from operator import gt
 
 from maskllm.config.settled import Settled
 from maskllm.pipeline import scoring
-from maskllm.pipeline.folder import Training
+from maskllm.pipeline.folder import State, Training
 from maskllm.pipeline.inputs import RunInputs
 from maskllm.pipeline.results import Results
 from maskllm.pipeline.validating import on_validation
@@ -36,14 +37,17 @@ def would_pass(decision: Decision, tests: int) -> bool:
     return all(middle - narrowing * (middle - low) > -decision.margin for middle, low in bounds)
 
 
-def still_gains(steps: int, training: Training, standings: Mapping[str, list[float]]) -> bool:
-    """Whether the later half of the steps gave the result, and that beats the round before.
+def with_better_round(state: State) -> State:
+    """The round before stays the result, unless this one beats it by some measure.
 
-    By blocks, and while loops are unlearned, the last step wins if it only beats the prior.
+    Learning cannot see to that: by blocks, and while loops are unlearned, the end need only beat the prior.
     """
-    last = max((done for done in map(int, standings) if done < steps), default=0)
-    pairs = list(zip(training.standing, standings.get(str(last), ()), strict=False))
-    return 2 * training.best_step > steps and (not pairs or any(now > then for now, then in pairs))
+    now, before = state.training, state.round_before
+    if not (now and before and before.standing) or any(map(gt, now.standing, before.standing)):
+        return state
+    result = {name: vars(before)[name] for name in ("best_step", "standing", "weights_changed")}
+    result["notes"] = [*before.notes, "The last round did not beat the one before, so that one is kept."]
+    return replace(state, training=replace(now, **result), gave_way=True)
 
 
 def next_steps(config: Settled, training: Training, spent: float, overhead: float) -> int:

@@ -83,15 +83,15 @@ def _stage_results(run: Run, state: State, executor: Executor) -> int:
         return 0
     if config.max_hours and not executor.call(run, rounds.is_good_enough, inputs, folder.learned(state)):
         taken = time.monotonic() - started
-        state = replace(state, standings=state.standings | {str(config.steps): training.standing})
+        state = rounds.with_better_round(state)
         state = folder.save(replace(state, seconds=max(state.seconds + taken, training.seconds)))
-        gains = rounds.still_gains(config.steps, training, state.standings)
+        gains = not state.gave_way and 2 * training.best_step > config.steps
         if gains and (steps := rounds.next_steps(config, training, state.seconds, taken - learning)):
             return steps
         notes.append(rounds.advice(gains))
     log.info("[4/4] Scoring and exporting the learned mask.")
     baseline = replace(baseline, notes=[*baseline.notes, *notes])
-    executor.call(run, scoring.finish, inputs, baseline, training, folder.learned(state))
+    executor.call(run, scoring.finish, inputs, baseline, state.training, folder.learned(state))
     return 0
 
 

@@ -2,16 +2,23 @@
 
 import itertools
 import json
+import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import maskllm
 from maskllm.evaluation.paired import paired_check
+from maskllm.learning.blockwise.held_out import HeldOutText
 from maskllm.learning.blockwise.lessons import Lessons
+from maskllm.learning.blockwise.sparse_block import Version
 from maskllm.learning.remedies import by_blocks
 from maskllm.learning.trainer import Trainer
 from maskllm.pipeline import rounds, scoring, spec
+from maskllm.pipeline.folder import State, Training
 from maskllm.report.decision import Decision
 from support.learning import magnitude_mask
 from support.models import english, save_tiny_model, tiny_model
@@ -65,19 +72,39 @@ def test_a_task_that_auto_learns_by_blocks_keeps_its_window_in_a_further_round(o
 
 
 @pytest.mark.slow
-def test_rounds_by_blocks_end_once_one_gains_nothing(options, monkeypatch):
-    steps = Lessons.steps
+@pytest.mark.parametrize(
+    ("trained", "event"), [(False, "none"), (True, "none"), (True, "killed"), (True, "finished before")]
+)
+def test_a_round_that_does_worse_gives_way_to_the_one_before(options, monkeypatch, trained, event):
+    options |= {"steps": 8, "recipe": "blockwise", "update_weights": trained}
+    alone, out = options["out"].with_name("alone"), options["out"]
+    expected, steps, export = maskllm.run(**options | {"out": alone}), Lessons.steps, scoring.export_model
 
-    def futile_when_extended(lessons, count, *others):
+    def ruinous_when_extended(lessons, count, *others):
         if lessons.options.steps > 8:
-            monkeypatch.setattr(lessons, "result", lambda _: others[0])  # the version that it started from
+            monkeypatch.setattr(lessons, "result", lambda _: Version(others[0].choices * 0, others[0].values))
+            monkeypatch.setattr(HeldOutText, "error", lambda *_: next(falling))  # each block looks better
         return steps(lessons, count, *others)
 
-    monkeypatch.setattr(Lessons, "steps", futile_when_extended)
+    falling = itertools.count(-1, -1)
+    monkeypatch.setattr(Lessons, "steps", ruinous_when_extended)
     monkeypatch.setattr(rounds, "is_good_enough", lambda inputs, _: inputs.run.config.steps == 32)
-    report = maskllm.run(**options | {"steps": 8}, recipe="blockwise", max_hours=1)
-    assert report.steps == 16 and report.best_step
-    assert any("More steps no longer helped" in note for note in report.notes)
+    if event == "finished before":
+        shutil.copytree(alone, out)
+    if event == "killed":
+        monkeypatch.setattr(scoring, "export_model", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            maskllm.run(**options, max_hours=1)
+        monkeypatch.setattr(scoring, "export_model", export)
+    for margin in (1, 2):  # judging again starts no further round
+        report = maskllm.run(**options, max_hours=1, margin=margin)
+        assert (report.steps, report.best_step) == (16, expected.best_step) and expected.best_step
+        assert report.perplexity == expected.perplexity
+        assert any("did not beat the one before" in note for note in report.notes)
+        torch.testing.assert_close(
+            *(load_file(each / "model/model.safetensors") for each in (out, alone)), rtol=0, atol=0
+        )
+    assert not (out / "round-before").exists()
 
 
 def test_a_run_whose_hours_are_spent_decides_and_says_what_would_help(options):
@@ -93,19 +120,24 @@ def test_a_round_takes_the_steps_that_the_hours_leave(spent, steps):
 
 
 @pytest.mark.parametrize(
-    ("best_step", "standing", "gains"),
+    ("before", "standing", "gives_way"),
     [
-        (900, [-0.3, 0.5], True),
-        (500, [-0.3, 0.5], False),
-        (1000, [-0.5, 0.5], False),  # it was kept because it unlearned loops
-        (1000, [-0.5, 0.6], True),
-        (1000, [], True),  # as an earlier release stored it
+        ([-0.4, 0.5], [-0.3, 0.5], False),
+        ([-0.4, 0.5], [-0.5, 0.6], False),
+        ([-0.4, 0.5], [-0.4, 0.5], True),
+        ([-0.4, 0.5], [-0.5, 0.5], True),  # learning kept it because it unlearned loops
+        ([], [-0.5, 0.5], False),  # as an earlier release stored it
     ],
 )
-def test_a_round_gains_if_its_later_half_beats_the_round_before(best_step, standing, gains):
-    standings = {"250": [-0.9, 0.1], "500": [-0.4, 0.5], "1000": standing}
-    training = SimpleNamespace(best_step=best_step, standing=standing)
-    assert rounds.still_gains(1000, training, standings) == gains
+def test_a_round_must_beat_the_one_before_by_some_measure(before, standing, gives_way):
+    rest = {"history": [], "seconds": 1, "workers": 1, "gpus": 0, "device": "CPU", "weights_changed": False}
+    then, now = (
+        Training(best_step=steps, tokens=64 * steps, notes=[], standing=figures, **rest)
+        for steps, figures in ((500, before), (1000, standing))
+    )
+    state = rounds.with_better_round(State(settings={}, training=now, round_before=then))
+    assert (state.gave_way, state.training.best_step) == (gives_way, 500 if gives_way else 1000)
+    assert state.training.tokens == now.tokens  # they were spent all the same
 
 
 @pytest.mark.parametrize(("lost", "won"), [(10, 10), (12, 10), (20, 10), (40, 40), (0, 0)])
