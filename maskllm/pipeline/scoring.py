@@ -56,7 +56,10 @@ def make_baseline(inputs: RunInputs) -> Baseline:
         score("sparsegpt_update", peer)
 
     prior = made.for_run(model, config)
-    score("prior", prior)
+    if prior is made and config.prior == "sparsegpt":
+        scores["prior"] = scores["sparsegpt_update"]
+    else:
+        score("prior", prior)
     run.folder.save_prior(prior)
     notes = list(prior.notes)
     if prior.weights:
