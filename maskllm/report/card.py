@@ -89,7 +89,7 @@ def model_card(
         metadata["base_model"] = shareable_name(model)
     licence_name = licence.get("license_name") or licence.get("license")
     terms = _code(licence_name) if licence_name else "not found; see the base model's own files"
-    words = without_folders(report.data, report.folders) if report else data
+    words = without_folders(report.data, report.folders) if report else without_folders(list(data))
     sources = dict.fromkeys(public_data(word) for word in words if not re.fullmatch(r"[\d.]+", word))
     unnamed = "text that the base model wrote" if report else "none recorded"
     facts = {

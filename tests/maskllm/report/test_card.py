@@ -64,6 +64,13 @@ def test_the_card_names_no_local_path_and_says_how_to_install(version, format, t
         assert "20.00" not in card and ("Not measured" if version == 1 else "| 22.50 |") in card
 
 
+def test_a_local_copy_of_a_data_set_is_not_named_like_one_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "secret/copy").mkdir(parents=True)
+    card = model_card(Mask(None, "wanda", "base"), FormatOptions(), None, ("secret/copy:en", "allenai/c4:en"))
+    assert "Data: private data, `allenai/c4:en`\n" in card
+
+
 def test_eval_writes_its_latest_results_into_the_card_and_keeps_the_rest(tokenizer, text_file, tmp_path):
     model, out = tiny_model(), tmp_path / "export"
     export_model(model, tokenizer, make_mask(model), out)
