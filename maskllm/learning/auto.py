@@ -13,17 +13,14 @@ from maskllm.learning.remedies import by_blocks
 from maskllm.model.layer_names import matches
 
 L = TypeVar("L", bound=LearnOptions)
+Tell = Callable[[str], None]
 log = logging.getLogger(__name__)
 
 SMALLEST_GPU = 4 * GIB
-BY_BLOCKS = "The whole model cannot be learned on these GPUs, so --recipe auto takes blockwise."
 EXPERTS, MOSTLY_EXPERTS = ("experts",), 0.9  # of the weights that could be pruned
-EXPERTS_ALONE = (
-    "Only the experts are pruned, as they hold nearly all weights. --prune-only '*' prunes the rest too."
-)
 
 
-def experts_alone(model: Any, options: L) -> L:
+def experts_alone(model: Any, options: L, tell: Tell = log.info) -> L:
     """For a new run that names no layers. Beside experts, attention costs much quality for little speed."""
     if options.prune_only or options.sparsity or options.prior not in METHODS:
         return options
@@ -31,11 +28,15 @@ def experts_alone(model: Any, options: L) -> L:
     share = sum(size for name, size in sizes if matches(*EXPERTS, name)) / sum(size for _, size in sizes)
     if not MOSTLY_EXPERTS <= share < 1:
         return options
-    log.info(EXPERTS_ALONE)
+    tell(
+        "Only the experts are pruned, as they hold nearly all weights. --prune-only '*' prunes the rest too."
+    )
     return replace(options, prune_only=EXPERTS)
 
 
-def fitting_recipe(config: Any, options: L, seq_len: int, gpu_bytes: Callable[[], float | None]) -> L:
+def fitting_recipe(
+    config: Any, options: L, seq_len: int, gpu_bytes: Callable[[], float | None], tell: Tell = log.info
+) -> L:
     """For a user who named no recipe. `gpu_bytes` may wait for a GPU, so a tiny model does not ask."""
 
     def fits(size: float | None) -> bool:
@@ -46,5 +47,5 @@ def fitting_recipe(config: Any, options: L, seq_len: int, gpu_bytes: Callable[[]
 
     if not (blockwise := by_blocks(options)) or fits(SMALLEST_GPU) or fits(gpu_bytes()):
         return options
-    log.info(BY_BLOCKS)
+    tell("The whole model cannot be learned on these GPUs, so --recipe auto takes blockwise.")
     return blockwise

@@ -11,7 +11,7 @@ from maskllm.generation.job import LONGEST_TEXT
 from maskllm.inference.transformers_engine import seconds_by_blocks
 from maskllm.io.tables import table
 from maskllm.learning import check_run, checkpoint_bytes
-from maskllm.learning.auto import BY_BLOCKS, EXPERTS_ALONE, experts_alone, fitting_recipe
+from maskllm.learning.auto import experts_alone, fitting_recipe
 from maskllm.learning.costs import GIB
 from maskllm.learning.plan import learned_pattern
 from maskllm.model.layers import prunable_layers, select_layers
@@ -33,9 +33,10 @@ def main(given: Config) -> Result:
     model_config = load_config(config)
     seq_len, gpu_bytes = window_length(model_config, config.seq_len), config.gpu_memory * SOLD_GB
     model = empty_model(model_config, config.trust_remote_code)
-    config = experts_alone(model, config)
-    if automatic := config.recipe == "auto":
-        config = fitting_recipe(model_config, config, seq_len, lambda: gpu_bytes)
+    notes: list[str] = []
+    config = experts_alone(model, config, notes.append)
+    if config.recipe == "auto":
+        config = fitting_recipe(model_config, config, seq_len, lambda: gpu_bytes, notes.append)
     plan = check_run(model_config, config, seq_len, gpu_bytes)
     sizes = sum(weight.nbytes for weight in model.parameters()), checkpoint_bytes(model, config)
     data: dict[str, Any] = asdict(plan) | {
@@ -80,7 +81,7 @@ def main(given: Config) -> Result:
         (f"Served as {data['format']}", speeds.in_words(data["speedup"])),
         ("By requests at once", by_batch),
     ]
-    notes = [
+    notes += [
         "The time is for learning alone, with no compiling and no waiting between GPUs.",
         f"The speed is an estimate for {speeds.basis(load)}, {speeds.BATCHES[-1]} requests at once. "
         "It has been a quarter off on small models. --prompt-tokens and --reply-tokens give your own "
@@ -92,12 +93,8 @@ def main(given: Config) -> Result:
         notes.append(
             "For speed alone, serve dense FP8. Sparsity gains little on a small model, with few layers "
             "pruned, or where long contexts make attention most of the work. It can lose on prompts of "
-            f"{speeds.GRAPH_TOKENS} to a few thousand tokens, where the GPU waits for Python."
+            f"{speeds.GRAPH_TOKENS} to a few thousand tokens, as it did on Qwen3-4B."
         )
-    if config.prune_only != given.prune_only:
-        notes.insert(0, EXPERTS_ALONE)
-    if automatic and by_blocks:
-        notes.insert(0, BY_BLOCKS)
     if gpus_needed(sizes[0], gpu_bytes) > 1:
         notes.append("The model is larger than one GPU, so it is scored and judged a block at a time.")
     if config.gpu_price:

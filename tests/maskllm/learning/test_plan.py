@@ -243,7 +243,8 @@ def test_the_command_plans_a_mixture_as_a_run_would_prune_it(tmp_path):
         for flags in ([], ["--prune-only", "experts"], ["--prune-only", "*"])
     )
     assert default == experts != whole
-    assert "Only the experts are pruned" in run_cli("plan", "--model", tmp_path)[1]
+    _, out, err = run_cli("plan", "--model", tmp_path)
+    assert "Only the experts are pruned" in out and "experts" not in err
 
 
 def test_a_run_that_cannot_fit_is_told_what_would():
