@@ -20,6 +20,7 @@ from maskllm.data import Batch, Samples
 from maskllm.errors import UserError
 from maskllm.io.progress import progress_bar
 from maskllm.model.activations import Activations
+from maskllm.model.attention_masks import VisibleSpans, as_spans
 from maskllm.model.attributes import holding
 from maskllm.model.layers import StopForward, decoder_blocks
 from maskllm.model.precision import converted, is_slow
@@ -54,6 +55,8 @@ class Workspace:
         return cls(device, stored, dtype or (torch.float32 if is_slow(stored, device) else stored))
 
     def move(self, value: Any, copy: bool = False) -> Any:
+        if isinstance(value, VisibleSpans):
+            return self.move(value.mask(self.device))
         if isinstance(value, Tensor):
             dtype = self.computed if value.dtype == self.stored else value.dtype
             return value.to(self.device, dtype, non_blocking=self.device.type == "cuda", copy=copy)
@@ -91,6 +94,7 @@ class Replay:
         for batch in batches:
             first, calls = _record(model, self.blocks, batch.to(home), template)
             self.hidden.append(workspace.move(first))
+            calls = _changed(calls, as_spans)
             self.calls.append(_changed(calls, _pinned) if workspace.device.type == "cuda" else calls)
 
     def fork(self, hidden: Activations) -> Self:
@@ -186,6 +190,8 @@ def _changed(calls: dict[int, BlockCall], change: Callable[[Any], Any]) -> dict[
 
 def _pinned(value: Any) -> Any:
     """So that its copy to the GPU does not wait for the work before it."""
+    if isinstance(value, VisibleSpans):
+        return VisibleSpans(_pinned(value.bounds), value.dtype)
     return value.contiguous().pin_memory() if isinstance(value, Tensor) and value.is_cpu else value
 
 

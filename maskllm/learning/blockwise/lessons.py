@@ -20,6 +20,7 @@ from maskllm.learning.optim.initial_logits import StartingPoint
 from maskllm.learning.optim.mask_optimizer import MaskOptimizer
 from maskllm.learning.plan import Plan
 from maskllm.learning.rounding import ROUND_FROM
+from maskllm.model.attention_masks import VisibleSpans
 from maskllm.model.replay import outputs_of
 from maskllm.oneshot.statistics import WINDOWS, input_norms, input_squares
 
@@ -124,7 +125,7 @@ def _settings(value: Any) -> object:
     """What a graph would freeze of a block's arguments. Any other object may hold the state of its batch."""
     if type(value) in (tuple, list):
         return list(map(_settings, value))
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | VisibleSpans):
         return value.shape
     return value if isinstance(value, int | float | str | None) else id(value)
 

@@ -1,8 +1,11 @@
+import pickle
+
 import pytest
 import torch
 
 from maskllm import UserError
 from maskllm.data import Batch
+from maskllm.learning.blockwise.lessons import _settings
 from maskllm.model.layers import decoder_blocks, prunable_layers
 from maskllm.model.replay import Replay, Workspace
 from maskllm.oneshot.statistics import collect
@@ -38,6 +41,24 @@ def test_replayed_blocks_give_what_a_forward_pass_gives(family, attention):
 def test_packed_segments_stay_apart():
     positions = torch.arange(40).remainder(15).expand(2, -1)
     assert_replay_is_a_forward_pass(tiny_model(), Batch(IDS, IDS, positions))
+
+
+@pytest.mark.parametrize(
+    ("family", "attention"), [("llama", "sdpa"), ("llama", "eager"), ("mistral", "sdpa")]
+)
+def test_what_is_kept_for_a_window_grows_with_its_length_and_not_with_the_square(family, attention):
+    def kept(length):
+        ids, positions = torch.zeros(1, length, dtype=torch.long), torch.arange(length).remainder(15)[None]
+        return len(pickle.dumps(Replay(model, [Batch(ids, ids, positions)], CPU).calls))
+
+    model = tiny_model(family, attn_implementation=attention)
+    assert kept(1024) <= 4 * kept(256)
+
+
+def test_windows_with_other_segments_can_share_a_cuda_graph():
+    batches = [Batch(IDS, IDS, torch.arange(40).remainder(n).expand(2, -1)) for n in (15, 7)]
+    first, second = (list(calls[0].kwargs.values()) for calls in Replay(tiny_model(), batches, CPU).calls)
+    assert _settings(first) == _settings(second) and (2, 1, 40, 40) in _settings(first)
 
 
 def test_a_model_that_works_between_its_blocks_is_refused():
