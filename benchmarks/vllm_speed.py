@@ -22,7 +22,7 @@ from functools import partial
 from transformers import AutoConfig
 
 from maskllm.bench.serving import LEAST_SECONDS
-from maskllm.bench.steady import SERVER_GRAPHS, TimedRequest, tokens_per_second
+from maskllm.bench.steady import SERVER_GRAPHS, TimedRequest, repeated, tokens_per_second
 from maskllm.config.engine import EngineOptions
 from maskllm.config.export import PACKED_FORMATS, FormatOptions
 from maskllm.inference.vllm_settings import vllm_arguments
@@ -130,16 +130,19 @@ def requests(prompt_tokens, reply_tokens, count=512):
     return [TimedRequest(tokens.choices(range(40_000), k=prompt_tokens), reply_tokens) for _ in range(count)]
 
 
+def typical(timing, *arguments, **more):
+    return statistics.median(repeated(partial(timing, *arguments, **more)))
+
+
 def rates_of(engine, arguments):
     """Tokens a second at each batch size. Without --load they are of decoding alone, and prefill follows."""
     if arguments.load:
         asked = requests(*arguments.load)
         timing = partial(tokens_per_second, engine, asked, least_seconds=LEAST_SECONDS)
-        return [timing(size, max(2 * size, 4)) for size in arguments.batches]
+        return [typical(timing, size, max(2 * size, 4)) for size in arguments.batches]
     asked = requests(arguments.context, NEW_TOKENS)
     decoding = [
-        statistics.median(tokens_per_second(engine, asked, size, 1, staggered=False) for _ in range(3))
-        for size in arguments.batches
+        typical(tokens_per_second, engine, asked, size, 1, staggered=False) for size in arguments.batches
     ]
     return [*decoding, PREFILL_TOKENS * tokens_per_second(engine, requests(PREFILL_TOKENS, 1, 8), 1, 7)]
 

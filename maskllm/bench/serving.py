@@ -9,12 +9,12 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import torch
 
-from maskllm.bench.steady import SERVER_GRAPHS, TimedRequest, tokens_per_second
+from maskllm.bench.steady import SERVER_GRAPHS, TimedRequest, repeated, tokens_per_second
 from maskllm.config import Config
 from maskllm.config.plan import REPLY_TOKENS
 from maskllm.errors import UserError
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 MOST_PROMPTS = 4096
 ROUNDS, FEWEST_ENDS = 2, 8  # a timing lasts until so many times its batch, and so many requests, have ended
 LEAST_SECONDS = 2  # on a GPU, where so many short replies can end in a tenth of that
+NOISY = 1.1  # the ratio of the highest speed-up that the timings allow to the lowest
 _ROUNDING = "fp8_per_channel"  # as it loads: weights by row, and activations by token
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 # vLLM rounds no head as it loads, so the dense model's is declared to be stored so.
@@ -81,14 +82,12 @@ def compare_served(options: Config) -> dict[str, Any]:
     rates = partial(_rates, requests=requests, context=max(lengths), kv_cache_memory_bytes=cache)
     sparse = rates(options, "Timing sparse")
     dense = rates(replace(options, model=dense_model), "Timing dense", **changes)
-    rows = [
-        {
-            "batch": n,
-            "dense_tokens_per_second": dense[n],
-            "sparse_tokens_per_second": sparse[n],
-            "speedup": sparse[n] / dense[n],
-        }
-        for n in sparse
+    rows = [compared(n, dense[n], sparse[n]) for n in sparse]
+    notes += [
+        f"At batch {row['batch']}, repeated timings allow any speed-up from {row['lowest_speedup']:.2f} to "
+        f"{row['highest_speedup']:.2f}. Stop other work on this machine, and time it again."
+        for row in rows
+        if row["highest_speedup"] > NOISY * row["lowest_speedup"]
     ]
     load = Load.of([x.prompt for x in requests], [x.reply_tokens for x in requests])
     return load._asdict() | {
@@ -98,6 +97,17 @@ def compare_served(options: Config) -> dict[str, Any]:
         "speedup": rows[-1]["speedup"],
         "batches": rows,
         "notes": notes,
+    }
+
+
+def compared(batch: int, dense: Sequence[float], sparse: Sequence[float]) -> dict[str, float]:
+    return {
+        "batch": batch,
+        "dense_tokens_per_second": median(dense),
+        "sparse_tokens_per_second": median(sparse),
+        "speedup": median(sparse) / median(dense),
+        "lowest_speedup": min(sparse) / max(dense),
+        "highest_speedup": max(sparse) / min(dense),
     }
 
 
@@ -185,7 +195,7 @@ def _sizes(options: Config) -> EngineSizes:
 
 def _rates(
     options: Config, label: str, requests: Sequence[TimedRequest], context: int, **changes: Any
-) -> dict[int, float]:
+) -> dict[int, list[float]]:
     log.info("%s: starting vLLM.", label)
     with closing(TimedEngine(options, context, **changes)) as engine:
         short = [request._replace(reply_tokens=min(request.reply_tokens, 4)) for request in requests]
@@ -193,6 +203,6 @@ def _rates(
         least = LEAST_SECONDS * (loading.pick_device(options).type == "cuda")
         timing = partial(tokens_per_second, engine.llm, requests, least_seconds=least)
         return {
-            batch: timing(batch, max(ROUNDS * batch, FEWEST_ENDS))
+            batch: repeated(partial(timing, batch, max(ROUNDS * batch, FEWEST_ENDS)))
             for batch in progress_bar(sorted(set(options.batch_sizes)), desc=label)
         }

@@ -1,7 +1,7 @@
 """Timing vLLM under a steady load: each request that ends is replaced at once."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -10,6 +10,7 @@ from maskllm.report.speeds import GRAPH_TOKENS
 
 # The CUDA graphs that a server has. vLLM would record fewer for a small batch.
 SERVER_GRAPHS = {"max_cudagraph_capture_size": GRAPH_TOKENS}
+REPEATS, LONG_SECONDS = 3, 20  # one pause can spoil a short timing, and hardly moves a long one
 
 
 class TimedRequest(NamedTuple):
@@ -70,6 +71,14 @@ def tokens_per_second(
     seconds = time.perf_counter() - start
     engine.abort_request(list(running))
     return tokens / seconds
+
+
+def repeated(timing: Callable[[], float]) -> list[float]:
+    """Their median is the figure to quote, and their range says how far to trust it."""
+    start, rates = time.perf_counter(), [timing()]
+    if time.perf_counter() - start < LONG_SECONDS:
+        rates += [timing() for _ in range(REPEATS - 1)]
+    return rates
 
 
 def _endless(requests: Sequence[TimedRequest]) -> Iterator[tuple[str, str, TimedRequest]]:

@@ -39,7 +39,7 @@ DENSE_EXPERTS = 1.2  # the time of vLLM's grouped kernels, over that of plain on
 # The engine's Python runs beside the GPU: for a step, for each request in it, and for each block of a step
 # that holds a prompt, which no single CUDA graph covers. Fitted to models of 360M to 4B, on one host.
 HOST_STEP_SECONDS, HOST_REQUEST_SECONDS, HOST_BLOCK_SECONDS = 1e-3, 30e-6, 250e-6
-# A step of more tokens has no CUDA graphs at all. Python then starts each kernel, and ours take it longer.
+# A step of more tokens has no CUDA graphs at all. The cost of starting ours is fitted to one timing.
 GRAPH_TOKENS, EAGER_BLOCK_SECONDS, EAGER_PACKED_SECONDS = 512, 500e-6, 130e-6
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from maskllm.bench import steady
+from maskllm.bench import serving, steady
 from maskllm.bench.serving import read_requests
 from maskllm.config import Config
 from maskllm.config.export import FormatOptions
@@ -87,6 +87,25 @@ def test_a_timing_lasts_until_enough_has_ended_and_enough_time_has_passed(monkey
     asked = [steady.TimedRequest([5], 1)]
     assert steady.tokens_per_second(SimpleNamespace(llm_engine=engine), asked, 1, 3, least_seconds=least) == 1
     assert len(steps) == 1 + seconds
+
+
+@pytest.mark.parametrize(("seconds", "count"), [(2, 3), (19, 3), (20, 1)])
+def test_only_a_short_timing_is_repeated(monkeypatch, seconds, count):
+    done = []
+    monkeypatch.setattr(steady, "time", SimpleNamespace(perf_counter=lambda: seconds * len(done)))
+    assert steady.repeated(lambda: done.append(0) or len(done)) == list(range(1, count + 1))
+
+
+def test_one_pause_does_not_move_the_speed_up_and_is_reported(prompts, tmp_path, monkeypatch):
+    sides = {
+        "Timing sparse": {1: [120, 121, 122], 64: [130, 63, 131]},
+        "Timing dense": {1: [100, 99, 101], 64: [100, 100, 100]},
+    }
+    monkeypatch.setattr(serving, "_rates", lambda _, label, **__: sides[label])
+    found = serving.compare_served(Config(model=save(tmp_path / "model"), prompts=(prompts,), device="cpu"))
+    assert [row["speedup"] for row in found["batches"]] == pytest.approx([1.21, 1.3])
+    (note,) = [note for note in found["notes"] if "repeated timings" in note]
+    assert "batch 64" in note and "from 0.63 to 1.31" in note
 
 
 # On a clock that ticks once a step, the rate is the tokens of a step. A dense step ticks twice.
