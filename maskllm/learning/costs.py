@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from maskllm.learning.loss import chunk_tokens
 from maskllm.learning.parallel.engine import BUCKET
 from maskllm.learning.recipes import FEWEST_REFRESHES, LONGEST_REPLY, OWN_WINDOWS, TOKENS_AT_ONCE, Recipe
-from maskllm.model.attention_sizes import cached_values
+from maskllm.model.attention_sizes import attention_spans, cached_values, repeated_values
 from maskllm.model.layers import Layer, decoder_blocks
 from maskllm.model.patterns import Pattern
 
@@ -38,6 +39,8 @@ class Shape:
     block_values: int  # what a block's projections put out for each token
     widest: int  # the widest input of a projection, times the experts that a token goes to
     cached: int  # the keys and values of a token
+    repeated: float  # as `repeated_values`, in one block
+    spans: tuple[float, ...]
 
     @classmethod
     def of(
@@ -78,6 +81,8 @@ class Shape:
             block_values=sum(size(layer) // layer.inputs for layer in every) // len(blocks),
             widest=max(layer.inputs * uses(layer) for layer in every),
             cached=cached_values(model.config),
+            repeated=repeated_values(model.config) / len(decoder_blocks(model)),
+            spans=attention_spans(model.config),
         )
 
     def forward_seconds(self, seq_len: int, packed: bool = False) -> float:
@@ -149,6 +154,19 @@ class Shape:
         stored = (self.blocks - recompute) * kept + (recompute + 4) * self.hidden
         working = kept * (1.5 if recompute == self.blocks else 0.5)
         return tokens * (stored + working) * itemsize
+
+    def mask_bytes(
+        self, tokens: int, seq_len: int, packed: bool, recompute: int, split: int, itemsize: int
+    ) -> float:
+        """Among `packed` examples, or with a sliding window, attention needs a mask.
+
+        Each block then keeps its own copy of that, in the type of its scores, and repeats keys and values.
+        """
+        if not (share := fmean(span > 0 and (packed or span <= seq_len) for span in self.spans)):
+            return 0
+        values = seq_len + self.repeated / (1 if self.in_experts else split)
+        blocks = share * (self.blocks - recompute) + 1  # and the one at work
+        return tokens * (blocks * values * itemsize + seq_len)
 
     def logit_bytes(self, tokens: int, compiled: bool) -> int:
         logits = min(chunk_tokens(self.vocabulary, on_gpu=True), tokens) * self.vocabulary

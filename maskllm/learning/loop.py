@@ -86,7 +86,8 @@ def learn(
             _restore_later(model, undo)
         gpu_bytes = min(host.exchange(gpu_memory(device))) if device.type == "cuda" else None
         node_workers = math.gcd(*Counter(host.exchange(socket.gethostname())).values())
-        plan = make_plan(model, layers, options, splits.train.seq_len, gpu_bytes, node_workers)
+        packed = splits.train.traits.packed or splits.train.traits.prompted
+        plan = make_plan(model, layers, options, splits.train.seq_len, gpu_bytes, node_workers, packed)
         recipe, pattern = plan.recipe, learned_pattern(options)
         if host.rank == 0:
             how = f"the {recipe.name} recipe, the {recipe.loss} loss and {kernels_for(device, pattern).NAME}"

@@ -141,11 +141,14 @@ def make_plan(
     seq_len: int,
     gpu_bytes: float | None,
     node_workers: int | None = None,
+    packed: bool | None = None,
 ) -> Plan:
     """The fastest setting that fits `gpu_bytes`, or with None the setting for CPUs.
 
     Tensor parallelism grows beyond the one asked for only where nothing else fits, and up to `node_workers`.
+    Until the text says whether its windows are `packed`, those of the task recipe are taken to be.
     """
+    packed = options.recipe == "task" if packed is None else packed
     if fault := layout_fault(model, options):
         raise UserError(fault)
     costs, total = (
@@ -158,7 +161,7 @@ def make_plan(
             on_one_node = (node_workers or trial.workers) % split == 0
             tried = split == trial.tensor_parallel or (on_one_node and can_split(model))
             if tried and not layout_fault(model, replace(trial, tensor_parallel=split)):
-                yield from _plans(costs, trial, window, split, gpu_bytes)
+                yield from _plans(costs, trial, window, packed, split, gpu_bytes)
 
     def fitting(trial: LearnOptions, window: int) -> Plan | None:
         return next((plan for plan in plans(trial, window) if plan.memory <= plan.usable(total)), None)
@@ -183,7 +186,7 @@ def _communicators(workers: int, split: int) -> int:
 
 
 def _plans(
-    costs: BlockCosts, options: LearnOptions, seq_len: int, split: int, gpu_bytes: float | None
+    costs: BlockCosts, options: LearnOptions, seq_len: int, packed: bool, split: int, gpu_bytes: float | None
 ) -> Iterator[Plan]:
     """The settings of one layout, fastest first."""
     recipe, pattern, replicas = recipe_of(options), learned_pattern(options), options.workers // split
@@ -213,9 +216,11 @@ def _plans(
             states = costs.states_bytes(options, seq_len, dtype.itemsize) / options.workers
             memory += states * (states <= room)
             memory = max(memory, costs.sparsegpt_bytes(options, seq_len, dtype.itemsize))
+            memory += costs.block.mask_bytes(tokens, seq_len, packed, 0, 1, dtype.itemsize)
             seconds = costs.seconds(options, seq_len, on_host=states > room)
         else:
             memory = shape.memory(recipe, tokens, recompute, options.workers, split, compiled, dtype.itemsize)
+            memory += shape.mask_bytes(tokens, seq_len, packed, recompute, split, dtype.itemsize)
             unsplit = shape.pruned_beside_experts * by_experts
             memory += (shape.pruned + unsplit * (split - 1)) * state / options.workers + buffers
             seconds = steps * shape.step_seconds(options.batch_size * seq_len, seq_len, recompute, recipe)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from maskllm.config.export import PACKED_FORMATS, FormatOptions
 from maskllm.config.plan import PROMPT_TOKENS, REPLY_TOKENS
-from maskllm.model.attention_sizes import cached_values, common_heads, common_key_value_heads
+from maskllm.model.attention_sizes import attention_spans, cached_values, common_heads, common_key_value_heads
 from maskllm.model.layers import Layer, decoder_blocks, prunable_layers
 from maskllm.packed.choice import choose
 from maskllm.packed.spec import fused_set
@@ -89,11 +89,7 @@ class Estimate:
         self.head = Product("fp8" if options.fp8_head and not tied else "dense", embedding.numel())
         self.cached = cached_values(config)
         self.queries_a_key = common_heads(config) / common_key_value_heads(config)
-        window = getattr(config, "sliding_window", None) or math.inf
-        self.windows = [
-            0 if re.search("linear|mamba|conv", kind) else math.inf if "full" in kind else window
-            for kind in getattr(config, "layer_types", None) or [""]
-        ]
+        self.spans = attention_spans(config)
 
     def products(self, format: str, pruned: Sequence[Layer] = ()) -> Counter[Product]:
         """Of a dense format, or of an export in which the `pruned` layers are 2:4."""
@@ -143,7 +139,7 @@ class Estimate:
         return self.blocks * EAGER_BLOCK_SECONDS + packed * EAGER_PACKED_SECONDS
 
     def _seen(self, context: float) -> float:
-        return fmean(min(context, window) for window in self.windows)
+        return fmean(min(context, span) for span in self.spans)
 
 
 def basis(load: Load) -> str:

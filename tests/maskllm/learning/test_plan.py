@@ -5,11 +5,14 @@ import transformers
 import maskllm
 from maskllm.config import Config
 from maskllm.config.learn import LearnOptions
+from maskllm.data import Batch
 from maskllm.errors import UserError
 from maskllm.learning import check_run, import_deepspeed
 from maskllm.learning.auto import fitting_recipe
 from maskllm.learning.costs import GIB
 from maskllm.learning.parallel import splitting
+from maskllm.learning.plan import make_plan
+from maskllm.model.layers import prunable_layers
 from maskllm.pipeline import sequence
 from maskllm.pipeline.executor import InProcess
 from maskllm.pipeline.spec import resolve
@@ -234,6 +237,46 @@ def test_a_run_that_began_with_attention_goes_on_with_it(text_file, tmp_path, mo
         maskllm.run(model=tmp_path / "model", out=tmp_path / "run", steps=1, **options)
     maskllm.run(model=tmp_path / "model", out=tmp_path / "run", steps=2, **options)
     assert any("self_attn" in name for name in maskllm.load_mask(tmp_path / "run").names)
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "packed"),
+    [
+        ("llama", {}, True),
+        ("llama", {"num_key_value_heads": 4}, True),
+        ("mistral", {"sliding_window": 64}, False),
+        ("gemma2", {"sliding_window": 64}, False),  # in every other block
+    ],
+)
+def test_the_plan_counts_what_autograd_keeps_for_an_attention_mask(family, more, packed):
+    def saved_bytes(model, positions):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            model.requires_grad_()(**Batch(ids, ids, positions).inputs())
+        return sum(storage.nbytes() for storage in storages.values())
+
+    ids, sizes = (
+        torch.zeros(2, 256, dtype=torch.long),
+        {"num_hidden_layers": 24, "attn_implementation": "sdpa"},
+    )
+    model = tiny_model(family, **sizes | more)
+    plain = tiny_model(family, **sizes | more | ({} if packed else {"sliding_window": 4096}))
+    places = torch.arange(256).expand(2, -1)
+    kept = saved_bytes(model, places % 100 if packed else places) - saved_bytes(plain, places)
+    planned, unmasked = (
+        make_plan(each, prunable_layers(each), LearnOptions(batch_size=2), 256, None, packed=is_packed).memory
+        for each, is_packed in ((model, packed), (plain, False))
+    )
+    assert kept <= planned - unmasked <= 1.11 * kept  # one more block is at work
+
+
+def test_a_task_with_long_chats_recomputes_blocks_to_make_room_for_their_masks():
+    assert plan(LLAMA_3_8B, 80, recipe="task").recompute > plan(LLAMA_3_8B, 80, recipe="graded").recompute + 2
 
 
 def test_the_command_plans_a_mixture_as_a_run_would_prune_it(tmp_path):
