@@ -9,7 +9,7 @@ from typing import Any
 from maskllm.learning.loss import chunk_tokens
 from maskllm.learning.parallel.engine import BUCKET
 from maskllm.learning.recipes import FEWEST_REFRESHES, LONGEST_REPLY, OWN_WINDOWS, TOKENS_AT_ONCE, Recipe
-from maskllm.model.attention_sizes import attention_spans, cached_values, repeated_values
+from maskllm.model.attention_sizes import attention_spans, cached_values, common_heads, repeated_values
 from maskllm.model.layers import Layer, decoder_blocks
 from maskllm.model.patterns import Pattern
 
@@ -20,6 +20,7 @@ H100_FLOPS = 760e12
 OUTPUT_BYTES = 10.7  # that a pass moves for each output of a product, in what comes between the products
 STEP_BYTES = 32  # that a step moves for each pruned weight, besides the products
 BLOCK_SECONDS = 150e-6  # of the small kernels of a block that writes one token
+SCORE_BYTES = 6  # of eager attention: a softmax in float32, and its copy in 16 bits. Some families keep less
 CACHE_BYTES = 0.5e12  # a second, as replies are written. Fitted to SmolLM2-1.7B, with its batches' padding
 
 
@@ -41,6 +42,7 @@ class Shape:
     cached: int  # the keys and values of a token
     repeated: float  # as `repeated_values`, in one block
     spans: tuple[float, ...]
+    unfused_heads: int  # of a block, if transformers has only eager attention for the model
 
     @classmethod
     def of(
@@ -83,6 +85,7 @@ class Shape:
             cached=cached_values(model.config),
             repeated=repeated_values(model.config) / len(decoder_blocks(model)),
             spans=attention_spans(model.config),
+            unfused_heads=common_heads(config) * (config._attn_implementation == "eager"),
         )
 
     def forward_seconds(self, seq_len: int, packed: bool = False) -> float:
@@ -155,18 +158,21 @@ class Shape:
         working = kept * (1.5 if recompute == self.blocks else 0.5)
         return tokens * (stored + working) * itemsize
 
-    def mask_bytes(
+    def attention_bytes(
         self, tokens: int, seq_len: int, packed: bool, recompute: int, split: int, itemsize: int
     ) -> float:
-        """Among `packed` examples, or with a sliding window, attention needs a mask.
+        """What attention keeps beyond `activation_bytes`, where it is not plainly causal or not fused.
 
-        Each block then keeps its own copy of that, in the type of its scores, and repeats keys and values.
+        Among `packed` examples, or with a sliding window, each block keeps its own copy of the mask. With no
+        fused kernel it keeps each head's scores instead. Either way it repeats its keys and values.
         """
-        if not (share := fmean(span > 0 and (packed or span <= seq_len) for span in self.spans)):
+        always, split = packed or self.unfused_heads > 0, 1 if self.in_experts else split
+        if not (share := fmean(span > 0 and (always or span <= seq_len) for span in self.spans)):
             return 0
-        values = seq_len + self.repeated / (1 if self.in_experts else split)
-        blocks = share * (self.blocks - recompute) + 1  # and the one at work
-        return tokens * (blocks * values * itemsize + seq_len)
+        square = SCORE_BYTES * self.unfused_heads / split or itemsize
+        at_work = 2 if self.unfused_heads else 1  # scores have gradients too
+        blocks = share * (self.blocks - recompute) + at_work
+        return tokens * (blocks * (seq_len * square + self.repeated * itemsize / split) + seq_len)
 
     def logit_bytes(self, tokens: int, compiled: bool) -> int:
         logits = min(chunk_tokens(self.vocabulary, on_gpu=True), tokens) * self.vocabulary

@@ -216,11 +216,11 @@ def _plans(
             states = costs.states_bytes(options, seq_len, dtype.itemsize) / options.workers
             memory += states * (states <= room)
             memory = max(memory, costs.sparsegpt_bytes(options, seq_len, dtype.itemsize))
-            memory += costs.block.mask_bytes(tokens, seq_len, packed, 0, 1, dtype.itemsize)
+            memory += costs.block.attention_bytes(tokens, seq_len, packed, 0, 1, dtype.itemsize)
             seconds = costs.seconds(options, seq_len, on_host=states > room)
         else:
             memory = shape.memory(recipe, tokens, recompute, options.workers, split, compiled, dtype.itemsize)
-            memory += shape.mask_bytes(tokens, seq_len, packed, recompute, split, dtype.itemsize)
+            memory += shape.attention_bytes(tokens, seq_len, packed, recompute, split, dtype.itemsize)
             unsplit = shape.pruned_beside_experts * by_experts
             memory += (shape.pruned + unsplit * (split - 1)) * state / options.workers + buffers
             seconds = steps * shape.step_seconds(options.batch_size * seq_len, seq_len, recompute, recipe)

@@ -243,36 +243,44 @@ def test_a_run_that_began_with_attention_goes_on_with_it(text_file, tmp_path, mo
     ("family", "more", "packed"),
     [
         ("llama", {}, True),
+        ("llama", {"attn_implementation": "eager"}, False),
         ("llama", {"num_key_value_heads": 4}, True),
         ("mistral", {"sliding_window": 64}, False),
         ("gemma2", {"sliding_window": 64}, False),  # in every other block
     ],
 )
-def test_the_plan_counts_what_autograd_keeps_for_an_attention_mask(family, more, packed):
+def test_the_plan_counts_what_autograd_keeps_for_attention(family, more, packed):
     def saved_bytes(model, positions):
         storages = {}
 
         def note(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            if tensor.shape != (2, 4, 256):  # the fused kernel's sum for each row, which is too small to plan
+                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             model.requires_grad_()(**Batch(ids, ids, positions).inputs())
         return sum(storage.nbytes() for storage in storages.values())
 
+    def planned(recompute):
+        options = LearnOptions(batch_size=2, dtype="bfloat16", recompute=recompute)
+        own, least = (
+            make_plan(each, prunable_layers(each), options, 256, None, packed=is_packed).memory
+            for each, is_packed in ((model, packed), (plain, False))
+        )
+        return own - least
+
     ids, sizes = (
         torch.zeros(2, 256, dtype=torch.long),
-        {"num_hidden_layers": 24, "attn_implementation": "sdpa"},
+        {"num_hidden_layers": 4, "attn_implementation": "sdpa"},
     )
-    model = tiny_model(family, **sizes | more)
-    plain = tiny_model(family, **sizes | more | ({} if packed else {"sliding_window": 4096}))
+    model = tiny_model(family, **sizes | more).bfloat16()
+    plainly = {"attn_implementation": "sdpa"} | ({"sliding_window": 4096} if "sliding_window" in more else {})
+    plain = tiny_model(family, **sizes | more | plainly).bfloat16()
     places = torch.arange(256).expand(2, -1)
     kept = saved_bytes(model, places % 100 if packed else places) - saved_bytes(plain, places)
-    planned, unmasked = (
-        make_plan(each, prunable_layers(each), LearnOptions(batch_size=2), 256, None, packed=is_packed).memory
-        for each, is_packed in ((model, packed), (plain, False))
-    )
-    assert kept <= planned - unmasked <= 1.11 * kept  # one more block is at work
+    assert planned(recompute=0) - planned(recompute=4) == pytest.approx(kept, rel=0.001)
+    assert planned(recompute=4) >= kept / 4  # the block at work
 
 
 def test_a_task_with_long_chats_recomputes_blocks_to_make_room_for_their_masks():
