@@ -59,6 +59,16 @@ def lower_bound(mean: float, square: float, examples: int) -> float:
     return float(brentq(excess, -1, mean)) if excess(-1) > 0 else -1.0
 
 
+def projected_low(check: Check, examples: int) -> float:
+    """The lower end of the interval, in points, if so many examples differed at the rates of `check`."""
+    mean, low, steps = (check.difference or 0) / 100, (check.low or 0) / 100, 1 << 20
+
+    def explains(step: int) -> bool:
+        return lower_bound(mean, step / steps, check.examples) <= low + 1e-9
+
+    return 100 * lower_bound(mean, bisect_left(range(steps), True, key=explains) / steps, examples)
+
+
 def _needed(mean: float, square: float, examples: int, margin: float) -> int | None:
     """More examples that would settle it four times in five, if the rates seen so far are true."""
 

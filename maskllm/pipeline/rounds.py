@@ -4,11 +4,11 @@ The mask hardens only at the end of a round, so only whole rounds are judged. Th
 """
 
 import logging
-import math
 from dataclasses import replace
 from operator import gt
 
 from maskllm.config.settled import Settled
+from maskllm.evaluation.paired import lower_bound, projected_low
 from maskllm.pipeline import scoring
 from maskllm.pipeline.folder import State, Training
 from maskllm.pipeline.inputs import RunInputs
@@ -25,16 +25,26 @@ def is_good_enough(inputs: RunInputs, source: Results) -> bool:
     comparison = scoring.compare(*on_validation(inputs), source)[0]
     decision = comparison.decide(taught=False)
     log.info("On the validation split: %s", decision.reasons[0])
-    return would_pass(decision, len(inputs.splits.examples("test")))
+    tests = len(inputs.splits.examples("test")[: inputs.run.config.max_prompts])
+    if futile := lacks_only_examples(decision, tests):
+        log.info(
+            "On %s test examples, not even the dense model would pass, so no round follows.", f"{tests:,}"
+        )
+    return futile or would_pass(decision, tests)
 
 
 def would_pass(decision: Decision, tests: int) -> bool:
     """Whether the same differences would pass on the test split, whose intervals are narrower."""
-    if decision.outcome == PASS or decision.metric in ("perplexity", "same_answer"):
-        return decision.outcome == PASS  # answers that differ stay in doubt, however many are tested
-    narrowing = min(1, math.sqrt(decision.examples / max(tests, 1)))
-    bounds = ((check.difference or 0, check.low or 0) for check in decision.checks)
-    return all(middle - narrowing * (middle - low) > -decision.margin for middle, low in bounds)
+    if decision.outcome == PASS or decision.metric == "perplexity":
+        return decision.outcome == PASS
+    return all(projected_low(x, max(tests, x.examples)) > -decision.margin for x in decision.checks)
+
+
+def lacks_only_examples(decision: Decision, tests: int) -> bool:
+    """The loss is within the margin, but even the dense model's own answers would be too few to prove it."""
+    if decision.metric == "perplexity" or 100 * lower_bound(0, 0, max(tests, 1)) > -decision.margin:
+        return False
+    return all((check.difference or 0) > -decision.margin for check in decision.checks)
 
 
 def with_better_round(state: State) -> State:

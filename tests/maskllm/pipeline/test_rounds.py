@@ -8,10 +8,12 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import maskllm
-from maskllm.evaluation.paired import paired_check
+from maskllm.evaluation.paired import paired_check, projected_low
 from maskllm.learning.blockwise.held_out import HeldOutText
 from maskllm.learning.blockwise.lessons import Lessons
 from maskllm.learning.blockwise.sparse_block import Version
@@ -48,6 +50,7 @@ def test_rounds_double_until_validation_passes_and_the_test_split_is_judged_once
         step(*arguments)
 
     monkeypatch.setattr(scoring, "compare", watched)
+    monkeypatch.setattr(rounds, "lacks_only_examples", lambda *_: False)
     monkeypatch.setattr(rounds, "would_pass", lambda *_: judged[-1][0] == 8)
     monkeypatch.setattr(Trainer, "step", dying)
     with pytest.raises(KeyboardInterrupt):
@@ -107,7 +110,14 @@ def test_a_round_that_does_worse_gives_way_to_the_one_before(options, monkeypatc
     assert not (out / "round-before").exists()
 
 
-def test_a_run_whose_hours_are_spent_decides_and_says_what_would_help(options):
+def test_no_hours_go_into_a_run_whose_test_split_is_too_small_for_any_pass(options, caplog):
+    with caplog.at_level("INFO"):
+        report = maskllm.run(**options, max_hours=1)
+    assert report.steps == 2 and "not even the dense model would pass" in caplog.text
+
+
+def test_a_run_whose_hours_are_spent_decides_and_says_what_would_help(options, monkeypatch):
+    monkeypatch.setattr(rounds, "lacks_only_examples", lambda *_: False)
     report = maskllm.run(**options, max_hours=1e-6)
     assert report.steps == 2 and report.decision.outcome != "pass"
     assert any("did not meet the margin" in note for note in report.notes)
@@ -140,9 +150,26 @@ def test_a_round_must_beat_the_one_before_by_some_measure(before, standing, give
     assert state.training.tokens == now.tokens  # they were spent all the same
 
 
-@pytest.mark.parametrize(("lost", "won"), [(10, 10), (12, 10), (20, 10), (40, 40), (0, 0)])
-def test_validation_passes_where_four_times_as_many_such_examples_would(lost, won):
-    scores = [(1, 0)] * lost + [(0, 1)] * won + [(1, 1)] * (800 - lost - won)
-    check, larger = (paired_check("exact_match", scores * n, 800 * n, 1) for n in (1, 4))
-    decision = Decision(**vars(check), margin=1, checks=[check])
-    assert rounds.would_pass(decision, 3200) == (larger.outcome == "pass")
+def decided(lost, won, examples, times=1):
+    scores = [(1, 0)] * lost + [(0, 1)] * won + [(1, 1)] * (examples - lost - won)
+    check = paired_check("exact_match", scores * times, examples * times, 1)
+    return Decision(**vars(check), margin=1, checks=[check])
+
+
+@given(st.integers(0, 40), st.integers(0, 40), st.integers(80, 800), st.integers(1, 8))
+@example(0, 0, 150, 4)  # with no difference, the interval narrows faster than by the square root
+@example(12, 10, 800, 4)
+def test_validation_passes_where_that_many_more_such_examples_would(lost, won, examples, times):
+    seen, larger = decided(lost, won, examples), decided(lost, won, examples, times)
+    assert projected_low(seen, larger.examples) == pytest.approx(larger.low, abs=1e-3)
+    assert rounds.would_pass(seen, larger.examples) == (larger.outcome == "pass")
+
+
+@pytest.mark.parametrize(
+    ("lost", "tests", "futile"), [(0, 300, True), (1, 300, True), (2, 300, False), (0, 400, False)]
+)
+def test_rounds_are_futile_if_the_loss_is_small_and_a_copy_of_the_dense_model_would_not_pass(
+    lost, tests, futile
+):
+    assert (decided(0, 0, 300).outcome, decided(0, 0, 400).outcome) == ("undecided", "pass")
+    assert rounds.lacks_only_examples(decided(lost, 0, 150), tests) == futile
