@@ -7,13 +7,12 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
-import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
 
 import maskllm
 from maskllm.evaluation.paired import paired_check, projected_low
+from maskllm.io.storage import Location
 from maskllm.learning.blockwise.held_out import HeldOutText
 from maskllm.learning.blockwise.lessons import Lessons
 from maskllm.learning.blockwise.sparse_block import Version
@@ -76,9 +75,10 @@ def test_a_task_that_auto_learns_by_blocks_keeps_its_window_in_a_further_round(o
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("trained", "event"), [(False, "none"), (True, "none"), (True, "killed"), (True, "finished before")]
+    ("trained", "event"),
+    [(False, "none"), (True, "in a bucket"), (True, "killed"), (True, "finished before")],
 )
-def test_a_round_that_does_worse_gives_way_to_the_one_before(options, monkeypatch, trained, event):
+def test_a_round_that_does_worse_gives_way_to_the_one_before(options, monkeypatch, request, trained, event):
     options |= {"steps": 8, "recipe": "blockwise", "update_weights": trained}
     alone, out = options["out"].with_name("alone"), options["out"]
     expected, steps, export = maskllm.run(**options | {"out": alone}), Lessons.steps, scoring.export_model
@@ -92,6 +92,8 @@ def test_a_round_that_does_worse_gives_way_to_the_one_before(options, monkeypatc
     falling = itertools.count(-1, -1)
     monkeypatch.setattr(Lessons, "steps", ruinous_when_extended)
     monkeypatch.setattr(rounds, "is_good_enough", lambda inputs, _: inputs.run.config.steps == 32)
+    if event == "in a bucket":
+        options["out"] = str(request.getfixturevalue("s3") / "run")
     if event == "finished before":
         shutil.copytree(alone, out)
     if event == "killed":
@@ -104,10 +106,11 @@ def test_a_round_that_does_worse_gives_way_to_the_one_before(options, monkeypatc
         assert (report.steps, report.best_step) == (16, expected.best_step) and expected.best_step
         assert report.perplexity == expected.perplexity
         assert any("did not beat the one before" in note for note in report.notes)
-        torch.testing.assert_close(
-            *(load_file(each / "model/model.safetensors") for each in (out, alone)), rtol=0, atol=0
-        )
-    assert not (out / "round-before").exists()
+        weights = [
+            (Location(each) / "model/model.safetensors").read_bytes() for each in (options["out"], alone)
+        ]
+        assert weights[0] == weights[1]
+    assert not (Location(options["out"]) / "round-before").size()
 
 
 def test_no_hours_go_into_a_run_whose_test_split_is_too_small_for_any_pass(options, caplog):
