@@ -62,10 +62,8 @@ def needs_of(run: Run, writer: str, learned: bool) -> Needs:
     stores = [os.path.abspath(word) for word in config.data if os.path.exists(word) and data.is_store(word)]
     results = disk_bytes(model, 0, config)
     in_all = disk_bytes(model, checkpoint, config) - folder.checkpoints.size()
-    if config.max_hours and (
-        config.update_weights or config.rounds_sparse
-    ):  # the weights of the round before
-        in_all += model - folder.round_before.root.size()
+    if config.max_hours and (config.update_weights or config.rounds_sparse):
+        in_all += model - folder.round_before.root.size()  # it keeps that round's weights
     return Needs(
         out=folder.root,
         writer=writer,
