@@ -22,6 +22,7 @@ LEAST_GROWTH = 1.25  # a shorter extension is over before the mask is hard again
 
 
 def is_good_enough(inputs: RunInputs, source: Results) -> bool:
+    """Whether validation would pass, or lacks nothing that more learning could give."""
     comparison = scoring.compare(*on_validation(inputs), source)[0]
     decision = comparison.decide(taught=False)
     log.info("On the validation split: %s", decision.reasons[0])
@@ -58,6 +59,11 @@ def with_better_round(state: State) -> State:
     result = {name: vars(before)[name] for name in ("best_step", "standing", "weights_changed")}
     result["notes"] = [*before.notes, "The last round did not beat the one before, so that one is kept."]
     return replace(state, training=replace(now, **result), gave_way=True)
+
+
+def still_gains(steps: int, training: Training, gave_way: bool) -> bool:
+    """Whether the later half of the steps gave the result."""
+    return not gave_way and 2 * training.best_step > steps
 
 
 def next_steps(config: Settled, training: Training, spent: float, overhead: float) -> int:

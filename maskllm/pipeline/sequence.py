@@ -85,7 +85,7 @@ def _stage_results(run: Run, state: State, executor: Executor) -> int:
         taken = time.monotonic() - started
         state = rounds.with_better_round(state)
         state = folder.save(replace(state, seconds=max(state.seconds + taken, training.seconds)))
-        gains = not state.gave_way and 2 * training.best_step > config.steps
+        gains = rounds.still_gains(config.steps, training, state.gave_way)
         if gains and (steps := rounds.next_steps(config, training, state.seconds, taken - learning)):
             return steps
         notes.append(rounds.advice(gains))

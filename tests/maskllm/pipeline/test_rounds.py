@@ -106,6 +106,7 @@ def test_a_round_that_does_worse_gives_way_to_the_one_before(options, monkeypatc
         assert (report.steps, report.best_step) == (16, expected.best_step) and expected.best_step
         assert report.perplexity == expected.perplexity
         assert any("did not beat the one before" in note for note in report.notes)
+        assert any("More steps no longer helped" in note for note in report.notes)
         weights = [
             (Location(each) / "model/model.safetensors").read_bytes() for each in (options["out"], alone)
         ]
@@ -153,6 +154,13 @@ def test_a_round_must_beat_the_one_before_by_some_measure(before, standing, give
     assert state.training.tokens == now.tokens  # they were spent all the same
 
 
+@pytest.mark.parametrize(
+    ("best_step", "gave_way", "gains"), [(900, False, True), (500, False, False), (1000, True, False)]
+)
+def test_a_round_gains_if_its_later_half_beats_the_round_before(best_step, gave_way, gains):
+    assert rounds.still_gains(1000, SimpleNamespace(best_step=best_step), gave_way) == gains
+
+
 def decided(lost, won, examples, times=1):
     scores = [(1, 0)] * lost + [(0, 1)] * won + [(1, 1)] * (examples - lost - won)
     check = paired_check("exact_match", scores * times, examples * times, 1)
@@ -161,7 +169,11 @@ def decided(lost, won, examples, times=1):
 
 @given(st.integers(0, 40), st.integers(0, 40), st.integers(80, 800), st.integers(1, 8))
 @example(0, 0, 150, 4)  # with no difference, the interval narrows faster than by the square root
+@example(0, 0, 800, 4)
+@example(10, 10, 800, 4)
 @example(12, 10, 800, 4)
+@example(20, 10, 800, 4)
+@example(40, 40, 800, 4)
 def test_validation_passes_where_that_many_more_such_examples_would(lost, won, examples, times):
     seen, larger = decided(lost, won, examples), decided(lost, won, examples, times)
     assert projected_low(seen, larger.examples) == pytest.approx(larger.low, abs=1e-3)
