@@ -1,7 +1,7 @@
 """Tokens a second inside vLLM, for the packed formats and their dense peers, on the shapes of real models.
 
 Weights are random. Every form keeps its output head and attention cache in 16 bits, unless its name says
-otherwise. The engines start together, with vLLM's default compilation and CUDA graphs, and are then timed in
+otherwise. The engines start together, with the CUDA graphs of `maskllm serve`, and are then timed in
 turn. An 80 GB GPU holds four at the default sizes. With --load, requests of those lengths keep arriving, as
 in `maskllm bench --prompts`, and the estimate of `maskllm plan` is printed too.
 
@@ -19,13 +19,14 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import torch
 from transformers import AutoConfig
 
 from maskllm.bench.serving import LEAST_SECONDS
-from maskllm.bench.steady import SERVER_GRAPHS, TimedRequest, repeated, tokens_per_second
+from maskllm.bench.steady import TimedRequest, repeated, tokens_per_second
 from maskllm.config.engine import EngineOptions
 from maskllm.config.export import PACKED_FORMATS, FormatOptions
-from maskllm.inference.vllm_settings import vllm_arguments
+from maskllm.inference.vllm_settings import GRAPH_TOKENS, server_graphs, vllm_arguments
 from maskllm.io.tables import table
 from maskllm.model.attention_sizes import cached_values
 from maskllm.model.layers import prunable_layers
@@ -36,6 +37,7 @@ from maskllm.report import speeds
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 EXPERTS = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+MISTRAL = {"head_dim": 128, "sliding_window": None}
 MODELS = {
     "smollm2-360m": ("llama", (960, 2560, 32, 15, 5, 49152), {}),
     "smollm2-1.7b": ("llama", (2048, 8192, 24, 32, 32, 49152), {}),
@@ -43,6 +45,9 @@ MODELS = {
     "qwen3-4b": ("qwen3", (2560, 9728, 36, 32, 8, 151936), {"head_dim": 128}),
     "qwen2.5-7b": ("qwen2", (3584, 18944, 28, 28, 4, 152064), {}),
     "llama-3-8b": ("llama", (4096, 14336, 32, 32, 8, 128256), {}),
+    "mistral-nemo-12b": ("mistral", (5120, 14336, 40, 32, 8, 131072), MISTRAL),
+    "mistral-small-24b": ("mistral", (5120, 32768, 40, 32, 8, 131072), MISTRAL),
+    "qwen2.5-14b": ("qwen2", (5120, 13824, 48, 40, 8, 152064), {}),
     "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4, 151936), EXPERTS),
 }
 NEW_TOKENS, PREFILL_TOKENS = 48, 4096
@@ -90,6 +95,10 @@ def tune(forms, model="llama-3-8b"):
             warm_up(arrange(pack(random_weight(rows, inputs), format=weight_format(form))))
 
 
+def is_hopper():
+    return torch.cuda.get_device_capability() == (9, 0)
+
+
 def start(config, form, batch, longest, cached_tokens, accepted=None, **changes):
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     own = {
@@ -99,7 +108,7 @@ def start(config, form, batch, longest, cached_tokens, accepted=None, **changes)
         "max_num_batched_tokens": 2 * PREFILL_TOKENS,
         "kv_cache_memory_bytes": cached_tokens * 2 * cached_values(config),
         "gpu_memory_utilization": 0.01,
-        "compilation_config": SERVER_GRAPHS,
+        "compilation_config": server_graphs(config, batch, is_hopper()),
     }
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
@@ -115,14 +124,6 @@ def start(config, form, batch, longest, cached_tokens, accepted=None, **changes)
         from vllm import LLM
 
         return LLM(**arguments)
-
-
-def graphs_up_to(tokens):
-    """Beyond a server's own sizes, one for every 128 tokens."""
-    if tokens <= speeds.GRAPH_TOKENS:
-        return SERVER_GRAPHS
-    own = [1, 2, 4, *range(8, 256, 8), *range(256, speeds.GRAPH_TOKENS, 16)]
-    return {"cudagraph_capture_sizes": [*own, *range(speeds.GRAPH_TOKENS, tokens + 1, 128)]}
 
 
 def requests(prompt_tokens, reply_tokens, count=512):
@@ -153,7 +154,7 @@ def measure(form, arguments, ready, turn):
         length = sum(arguments.load or (arguments.context, NEW_TOKENS)) + 16
         longest = max(length, PREFILL_TOKENS + 16)
         sizes = batch, longest, max(2 * longest, batch * length)
-        graphs = graphs_up_to(arguments.graph_tokens)
+        graphs = server_graphs(config, batch, is_hopper() and not arguments.piecewise, arguments.graph_tokens)
         engine = start(config, form, *sizes, arguments.accepted, compilation_config=graphs)
     finally:
         ready.wait()
@@ -180,8 +181,9 @@ def main():
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--load", type=int, nargs=2, metavar=("PROMPT_TOKENS", "REPLY_TOKENS"))
     parser.add_argument(
-        "--graph-tokens", type=int, default=speeds.GRAPH_TOKENS, help="the longest step with CUDA graphs"
+        "--graph-tokens", type=int, default=GRAPH_TOKENS, help="the longest step with CUDA graphs"
     )
+    parser.add_argument("--piecewise", action="store_true", help="a graph for each block, as vLLM's default")
     parser.add_argument(
         "--accepted", type=float, help="for llama-3-8b: add an EAGLE draft that yields so many tokens a step"
     )

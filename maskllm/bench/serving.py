@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from maskllm.bench.steady import SERVER_GRAPHS, TimedRequest, repeated, tokens_per_second
+from maskllm.bench.steady import TimedRequest, repeated, tokens_per_second
 from maskllm.config import Config
 from maskllm.config.plan import REPLY_TOKENS
 from maskllm.errors import UserError
@@ -22,6 +22,7 @@ from maskllm.inference.engine_sizes import EngineSizes
 from maskllm.inference.prompts import load_prompts, with_ids
 from maskllm.inference.replies import Prompt
 from maskllm.inference.vllm_engine import OnVllm
+from maskllm.inference.vllm_settings import server_graphs
 from maskllm.io.progress import progress_bar
 from maskllm.model import loading
 from maskllm.model.layers import prunable_layers
@@ -56,14 +57,14 @@ class TimedEngine(OnVllm):
     otherwise = "leave out --prompts to time one step in transformers"
 
     def __init__(self, options: Config, context: int, **changes: Any) -> None:
-        if loading.pick_device(options).type == "cuda":
+        if on_gpu := loading.pick_device(options).type == "cuda":
             self.variables = self.variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         own: dict[str, Any] = {
-            "max_num_seqs": max(options.batch_sizes),
-            "compilation_config": SERVER_GRAPHS,
+            "max_num_seqs": (most := max(options.batch_sizes)),
+            "compilation_config": server_graphs(loading.load_config(options), most, _is_hopper(on_gpu)),
             "kernel_config": {},
         }
-        super().__init__(options, context, max(options.batch_sizes), **own | changes)
+        super().__init__(options, context, most, **own | changes)
 
 
 def compare_served(options: Config) -> dict[str, Any]:
@@ -156,7 +157,7 @@ def _dense_side(options: Config, on_gpu: bool) -> tuple[str, dict[str, Any]]:
         )
     model, fp8_head = _empty(options), read_entry(dict(config.quantization_config)).head
     changes: dict[str, Any] = {"quantization": _ROUNDING if on_gpu else None}
-    if on_gpu and torch.cuda.get_device_capability() == (9, 0):
+    if _is_hopper(on_gpu):
         changes["moe_backend"] = "triton"  # faster there than vLLM's own choice, by benchmarks/experts.py
     if options.reference:
         reference = replace(options, model=options.reference)
@@ -175,6 +176,10 @@ def _dense_side(options: Config, on_gpu: bool) -> tuple[str, dict[str, Any]]:
     if stored:
         changes = {"quantization_config": {"linear": _ROUNDING}}
     return options.model, changes | {"load_format": "dummy", "hf_overrides": {"quantization_config": stored}}
+
+
+def _is_hopper(on_gpu: bool) -> bool:
+    return on_gpu and torch.cuda.get_device_capability() == (9, 0)
 
 
 def _empty(options: Config) -> Any:

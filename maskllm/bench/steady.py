@@ -6,10 +6,6 @@ from itertools import cycle, islice
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from maskllm.report.speeds import GRAPH_TOKENS
-
-# The CUDA graphs that a server has. vLLM would record fewer for a small batch.
-SERVER_GRAPHS = {"max_cudagraph_capture_size": GRAPH_TOKENS}
 REPEATS, LONG_SECONDS = 3, 20  # one pause can spoil a short timing, and hardly moves a long one
 
 

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from maskllm.config.engine import EngineOptions
+from maskllm.model.attention_sizes import attends_to_all
 from maskllm.model.loading import weights_source
 
 _ENVIRONMENT = {
@@ -14,6 +15,18 @@ _ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # else every engine would take the same cores
 }
 _CPU_CACHE_BYTES = 4 << 30  # unset, vLLM takes most of the machine's memory
+GRAPH_TOKENS = 2048  # in a server's longest step with CUDA graphs. Beyond, the GPU seldom waits for Python
+
+
+def server_graphs(config: Any, running: int, hopper: bool, longest: int = GRAPH_TOKENS) -> dict[str, Any]:
+    """vLLM's `compilation_config`, such that a step with a prompt does not wait for Python.
+
+    Its own graphs end at 512 tokens or sooner, and for such a step they break at each block's attention.
+    Only Hopper's kernel for plain attention can be inside a graph that holds prompts.
+    """
+    sizes = {1, 2, 4, running, *range(8, 256, 8), *range(256, 512, 16), *range(512, longest + 1, 64)}
+    whole = {"cudagraph_mode": "FULL"} if hopper and attends_to_all(config) else {}
+    return {"cudagraph_capture_sizes": sorted(size for size in sizes if size <= longest), **whole}
 
 
 def vllm_arguments(options: EngineOptions, context: int, on_cpu: bool, **changes: Any) -> dict[str, Any]:

@@ -45,8 +45,9 @@ class BlockCosts:
         block = self.block
         values = 3 * block.pruned + block.rounded + block.dense_in_blocks
         learning = values * itemsize + block.pruned * state
-        learning += block.activation_bytes(tokens, 0, 1, compiled, itemsize)
-        learning += 4 * self.largest * bool(block.in_experts)  # fitted to Qwen3-30B-A3B's shapes
+        # Its gradients take the place of what it has kept, so they add only a few hidden states.
+        learning += tokens * (block.kept_values(1, compiled) + 4 * block.hidden) * itemsize
+        learning += 5 * self.largest * bool(block.in_experts)  # fitted to Qwen3-30B-A3B's shapes
         ending = block.outside_blocks * itemsize + block.logit_bytes(tokens, compiled=False)
         return max(learning, ending) + STATES_IN_FLIGHT * tokens * block.hidden * itemsize
 

@@ -148,15 +148,19 @@ class Shape:
     def activation_bytes(
         self, tokens: int, recompute: int, split: int, compiled: bool, itemsize: int
     ) -> float:
-        # A block keeps its projections' outputs and inputs. Tensor parallelism leaves four of them whole.
+        kept = self.kept_values(split, compiled)
+        stored = (self.blocks - recompute) * kept + (recompute + 4) * self.hidden
+        working = kept * (1.5 if recompute == self.blocks else 0.5)
+        return tokens * (stored + working) * itemsize
+
+    def kept_values(self, split: int, compiled: bool) -> float:
+        """A block's projections' outputs and inputs, for a token. Tensor parallelism leaves four whole."""
         kept = 4 * self.hidden + (self.block_values - self.hidden + self.widest) / split
         if self.in_experts and split > 1:  # attention stays whole, and each token travels to its experts
             kept += (4 + 3 * self.routed / split) * self.hidden
         if not compiled:
             kept += 5 * self.hidden + self.widest / split  # float32 norms, and the activation's own output
-        stored = (self.blocks - recompute) * kept + (recompute + 4) * self.hidden
-        working = kept * (1.5 if recompute == self.blocks else 0.5)
-        return tokens * (stored + working) * itemsize
+        return kept
 
     def attention_bytes(
         self, tokens: int, seq_len: int, packed: bool, recompute: int, split: int, itemsize: int

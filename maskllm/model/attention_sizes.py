@@ -28,11 +28,17 @@ def repeated_values(config: Any) -> int:
 def attention_spans(config: Any) -> tuple[float, ...]:
     """How many tokens each layer looks back at, or one figure for all. A recurrent layer has 0."""
     text = config.get_text_config()
-    window = getattr(text, "sliding_window", None) or math.inf
+    window = getattr(text, "sliding_window", None) or getattr(text, "attention_chunk_size", None) or math.inf
     return tuple(
         0 if re.search("linear|mamba|conv", kind) else math.inf if "full" in kind else window
         for kind in getattr(text, "layer_types", None) or [""]
     )
+
+
+def attends_to_all(config: Any) -> bool:
+    """Whether every layer keeps the keys and values of every token, and not a window or a summary."""
+    latent = getattr(config.get_text_config(), "kv_lora_rank", None)
+    return min(attention_spans(config)) == math.inf and not latent
 
 
 def _layers(config: Any) -> Sequence[Any]:

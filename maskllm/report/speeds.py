@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 
 from maskllm.config.export import PACKED_FORMATS, FormatOptions
 from maskllm.config.plan import PROMPT_TOKENS, REPLY_TOKENS
-from maskllm.model.attention_sizes import attention_spans, cached_values, common_heads, common_key_value_heads
+from maskllm.inference.vllm_settings import GRAPH_TOKENS
+from maskllm.model.attention_sizes import (
+    attends_to_all,
+    attention_spans,
+    cached_values,
+    common_heads,
+    common_key_value_heads,
+)
 from maskllm.model.layers import Layer, decoder_blocks, prunable_layers
 from maskllm.packed.choice import choose
 from maskllm.packed.spec import fused_set
@@ -18,29 +25,29 @@ GPU = "H200"
 BATCHES = (1, 64)  # requests at once. The last stands for a busy server
 LEAST_GAIN = 1.1  # in speed or size, for which a sparse model is worth more than a quantised one
 
-# Fitted to Llama-3-8B in benchmarks/vllm_speed.py and sparse_linear.py, and to benchmarks/experts.py.
-BYTES_A_SECOND, CACHE_BYTES_A_SECOND = 4.1e12, 2.6e12
-# For each format: the bits read for a weight, and operations a second under lasting load. The int4 kernels
-# do not reach the memory's speed, so their bits are what their time amounts to.
+# docs/kernels.md names the timings that these are fitted to, and those that test them.
+BYTES_A_SECOND, CACHE_BYTES_A_SECOND = 4.1e12, 2.5e12
+# For each format: the bits that its time for a weight amounts to at that speed, operations a second under
+# lasting load, and the seconds of a product of no size.
 KERNELS = {
-    "dense": (16, 570e12),
-    "fp8": (8, 1070e12),
-    "int4": (8, 670e12),
-    "packed": (9, 900e12),
-    "packed-fp8": (5, 830e12),
-    "packed-fp8-dynamic": (5, 1500e12),
-    "packed-int4": (4.3, 970e12),
+    "dense": (16, 570e12, 5e-6),
+    "fp8": (8.2, 980e12, 6.2e-6),
+    "int4": (8, 670e12, 5e-6),
+    "packed": (9, 900e12, 5e-6),
+    "packed-fp8": (4.8, 830e12, 5e-6),
+    "packed-fp8-dynamic": (4.8, 1460e12, 5e-6),
+    "packed-int4": (3.25, 950e12, 5.5e-6),
 }
 ATTENTION_OPERATIONS = 600e12
-PRODUCT_SECONDS, BLOCK_SECONDS = 5e-6, 20e-6  # whatever their size
+BLOCK_SECONDS = 20e-6  # whatever its size
 OUTPUT_BYTES = 6  # moved for each output of a product, by the norms and activations that follow
 EXPERT_CALLS = 4  # the router, its choice, and two products
 DENSE_EXPERTS = 1.2  # the time of vLLM's grouped kernels, over that of plain ones
-# The engine's Python runs beside the GPU: for a step, for each request in it, and for each block of a step
-# that holds a prompt, which no single CUDA graph covers. Fitted to models of 360M to 4B, on one host.
-HOST_STEP_SECONDS, HOST_REQUEST_SECONDS, HOST_BLOCK_SECONDS = 1e-3, 30e-6, 250e-6
-# A step of more tokens has no CUDA graphs at all. The cost of starting ours is fitted to one timing.
-GRAPH_TOKENS, EAGER_BLOCK_SECONDS, EAGER_PACKED_SECONDS = 512, 500e-6, 130e-6
+# The engine's Python runs beside the GPU, for a step and for each request in it.
+HOST_STEP_SECONDS, HOST_REQUEST_SECONDS = 1e-3, 30e-6
+# A step with a prompt has no CUDA graph if it is too long, and with some kinds of attention one for each
+# block. Python then takes so many seconds for a block, and so many more for each of our products.
+PIECEWISE_SECONDS, EAGER_SECONDS = (175e-6, 20e-6), (500e-6, 45e-6)
 
 
 class Load(NamedTuple):
@@ -68,13 +75,13 @@ class Product(NamedTuple):
     share: float = 1.0  # of the weights, that one token meets
 
     def seconds(self, tokens: float) -> float:
-        bits, operations = KERNELS[self.format]
+        bits, operations, fixed = KERNELS[self.format]
         read = self.weights * (1 - (1 - self.share) ** tokens) * bits / 8 / BYTES_A_SECOND
         # Reading and multiplying overlap, but not wholly.
         work = math.hypot(read, 2 * self.weights * self.share * tokens / operations)
         if self.share == 1:
-            return PRODUCT_SECONDS + work
-        return EXPERT_CALLS * PRODUCT_SECONDS + work * (1 if self.format in PACKED_FORMATS else DENSE_EXPERTS)
+            return fixed + work
+        return EXPERT_CALLS * fixed + work * (1 if self.format in PACKED_FORMATS else DENSE_EXPERTS)
 
 
 class Estimate:
@@ -133,10 +140,11 @@ class Estimate:
         )
 
     def _launch_seconds(self, products: Counter[Product], tokens: float) -> float:
-        if tokens <= GRAPH_TOKENS:
-            return self.blocks * HOST_BLOCK_SECONDS
+        if tokens <= GRAPH_TOKENS and attends_to_all(self.model.config):
+            return 0
+        a_block, a_product = PIECEWISE_SECONDS if tokens <= GRAPH_TOKENS else EAGER_SECONDS
         packed = sum(count for product, count in products.items() if product.format in PACKED_FORMATS)
-        return self.blocks * EAGER_BLOCK_SECONDS + packed * EAGER_PACKED_SECONDS
+        return self.blocks * a_block + packed * a_product
 
     def _seen(self, context: float) -> float:
         return fmean(min(context, span) for span in self.spans)

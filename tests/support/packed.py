@@ -58,9 +58,10 @@ def plain_twin(model, mask, *rounding):
 
 
 def _each_expert(experts, rounded, x, chosen, shares):
-    total = torch.zeros_like(x)
+    """Our kernels apply the gate in float32. An earlier rounding would pick other FP8 values after it."""
+    total, wide = torch.zeros_like(x), torch.float32 if rounded is round_activations else x.dtype
     for number, (gate_up, down) in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
-        gate, up = F.linear(rounded(x), gate_up).chunk(2, -1)
+        gate, up = F.linear(rounded(x).to(wide), gate_up.to(wide)).chunk(2, -1)
         share = (shares * (chosen == number)).sum(1, keepdim=True)
-        total = total + share * F.linear(rounded(F.silu(gate) * up), down)
+        total = total + share * F.linear(rounded((F.silu(gate) * up).to(x.dtype)), down)
     return total.to(x.dtype)

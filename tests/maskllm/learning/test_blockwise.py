@@ -9,8 +9,9 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from maskllm.config.data import DataOptions
 from maskllm.config.learn import LearnOptions
-from maskllm.data import IGNORED, Batch, Splits, token_samples
+from maskllm.data import IGNORED, Batch, Splits, open_splits, token_samples
 from maskllm.errors import UserError
 from maskllm.evaluation.rounding import export_rounding, rounded
 from maskllm.io.storage import Location
@@ -25,7 +26,7 @@ from maskllm.model.layers import decoder_blocks
 from maskllm.model.weight_format import weight_format
 from maskllm.packed.choice import choose
 from support.architectures import tiny_architecture
-from support.learning import english_splits, fixture_run, magnitude_prior, trained_model
+from support.learning import english_splits, fixture_run, magnitude_prior, trained_model, write_pairs
 from support.mixtures import KNOWN, trained_mixture
 from support.models import tiny_model, tiny_tokenizer
 
@@ -190,6 +191,19 @@ def test_on_a_gpu_a_graph_and_states_on_the_host_agree_with_plain_steps(monkeypa
         [x.error for x in plain.history[1:]], rel=0.02
     )
     assert fast.best_step and fast.best_loss == pytest.approx(loss_of(sparse(model, fast)), abs=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 8])
+def test_a_gpu_rebuilds_the_masks_of_packed_examples_as_a_cpu_does(tmp_path, window):
+    pairs = DataOptions(data=(str(write_pairs(tmp_path / "pairs.jsonl")),))
+    model, splits = (
+        tiny_architecture("mistral", sliding_window=window),
+        open_splits(pairs, tiny_tokenizer(), 64),
+    )
+    settings = {"prior": magnitude_prior(model), "splits": splits, "dtype": "float32"}
+    cpu, gpu = by_blocks(model, **settings), by_blocks(model, device="cuda", compile=True, **settings)
+    assert [x.error for x in gpu.history[1:]] == pytest.approx([x.error for x in cpu.history[1:]], rel=0.02)
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from maskllm.exports.write import export_model
+from maskllm.inference.vllm_settings import server_graphs
 from maskllm.model.weight_format import FP8, round_activations, weight_format
 from support.models import tiny_model
 from support.packed import as_vllm_rounds, plain_twin, tiny_mixture
@@ -122,6 +123,38 @@ def test_stock_vllm_fuses_and_shards_exports_with_an_adapter_or_as_a_draft(folde
             assert (rank["experts"], rank["padded"]) == (4 // len(ranks) if whole_experts else 4, False)
 
 
+def run_in_graphs(prompts, folders, **changes):
+    script = Path(__file__).with_name("graphed_vllm.py")
+    done = subprocess.run(
+        [sys.executable, "-P", script, json.dumps(prompts), json.dumps(changes), *folders],
+        env=os.environ | LOOPBACK | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+def test_on_a_gpu_a_servers_graphs_are_right_for_prompts_among_replies(tmp_path, tokenizer):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128, "max_position_embeddings": 256}
+    model = tiny_model("llama", initializer_range=0.07, **sizes).bfloat16()
+    twin = plain_twin(model, mask := random_mask(model), "packed").float()
+    export_model(model, tokenizer, mask, tmp_path / "packed", "packed")
+    # Chunks of these join the replies, in graphs that were recorded with one token for each request.
+    lengths = [2, 200, 3, 1, 70, 5, 150, 2, 4, 30, 2, 100] * 3
+    prompts = [torch.randint(3, model.config.vocab_size, (length,)).tolist() for length in lengths]
+    graphs = server_graphs(model.config, 256, torch.cuda.get_device_capability() == (9, 0))
+    changes = {"max_num_seqs": 256, "compilation_config": graphs}
+    assert "is not supported" not in run_in_graphs(prompts, [tmp_path / "packed"], **changes)
+    for prompt, reply in zip(prompts, json.loads((tmp_path / "packed.json").read_text())[0], strict=True):
+        ids, found = torch.tensor(reply).unbind(-1)
+        logits = twin(torch.tensor([[*prompt, *ids.long()]])).logits[0, len(prompt) - 1 : -1]
+        # bfloat16 alone costs about 0.03, and a wrong context 2.
+        assert (found - logits.log_softmax(-1).gather(1, ids.long()[:, None])[:, 0]).abs().max() < 0.2
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
 def test_on_a_gpu_dense_layers_run_on_vllms_kernels_beside_packed_experts_in_graphs(tmp_path, tokenizer):
@@ -131,15 +164,7 @@ def test_on_a_gpu_dense_layers_run_on_vllms_kernels_beside_packed_experts_in_gra
         mask = random_mask(model, ["layers.1"])
         twins[tmp_path / dense] = plain_twin(model, mask, format, ["layers.1."], dense).float()
         export_model(model, tokenizer, mask, tmp_path / dense, format, dense_layers=dense)
-    command = [sys.executable, "-P", Path(__file__).with_name("graphed_vllm.py"), json.dumps(prompts), *twins]
-    done = subprocess.run(
-        command,
-        env=os.environ | LOOPBACK | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "runs unpacked" not in done.stdout
+    assert "runs unpacked" not in run_in_graphs(prompts, twins)
     for folder, twin in twins.items():
         replies, methods = json.loads(folder.with_suffix(".json").read_text())
         ids, found = torch.tensor(replies).unbind(-1)
