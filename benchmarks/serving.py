@@ -66,8 +66,9 @@ def commands(model, form, args):
     """Ours, and then vLLM's. The cache holds --running whole sequences, so none is ever computed twice."""
     import torch
     from transformers import AutoConfig
-    from vllm_speed import ENGINE_OPTIONS
+    from vllm_speed import ENGINE_OPTIONS, is_hopper
 
+    from maskllm.inference.vllm_settings import server_graphs
     from maskllm.model.attention_sizes import cached_values
 
     config, context = AutoConfig.from_pretrained(model), args.prompt_tokens + args.tokens + 16
@@ -79,7 +80,10 @@ def commands(model, form, args):
     bare = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--max-model-len", context]
     bare += ["--max-num-seqs", args.running, "--disable-uvicorn-access-log"]
     bare += [f"--{name.replace('_', '-')}={value}" for name, value in engine.items()]
-    bare += ["--enforce-eager"] * (not torch.cuda.is_available())
+    if torch.cuda.is_available():
+        bare += ["--compilation-config", json.dumps(server_graphs(config, args.running, is_hopper()))]
+    else:
+        bare += ["--enforce-eager"]
     return [*ours, "--vllm-args", json.dumps(engine)], bare
 
 

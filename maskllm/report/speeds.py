@@ -31,7 +31,7 @@ BYTES_A_SECOND, CACHE_BYTES_A_SECOND = 4.1e12, 2.5e12
 # lasting load, and the seconds of a product of no size.
 KERNELS = {
     "dense": (16, 570e12, 5e-6),
-    "fp8": (8.2, 980e12, 6.2e-6),
+    "fp8": (8.2, 990e12, 6.2e-6),
     "int4": (8, 670e12, 5e-6),
     "packed": (9, 900e12, 5e-6),
     "packed-fp8": (4.8, 830e12, 5e-6),

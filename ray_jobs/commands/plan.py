@@ -92,8 +92,7 @@ def main(given: Config) -> Result:
     if data["speedup"] < speeds.LEAST_GAIN:
         notes.append(
             "For speed alone, serve dense FP8. Sparsity gains little on a small model, with few layers "
-            "pruned, or where long contexts make attention most of the work. It can lose on prompts of "
-            f"{speeds.GRAPH_TOKENS} to a few thousand tokens, as it did on Qwen3-4B."
+            "pruned, or where long contexts make attention most of the work."
         )
     if gpus_needed(sizes[0], gpu_bytes) > 1:
         notes.append("The model is larger than one GPU, so it is scored and judged a block at a time.")

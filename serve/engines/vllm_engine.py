@@ -68,7 +68,7 @@ def _engine_args(options: DeploymentOptions, dtype: torch.dtype) -> Namespace:
     on_cpu = current_platform.is_cpu()
     if options.device != "auto" and on_cpu != (options.device == "cpu"):
         raise UserError(f"This vLLM build cannot use --device {options.device}. Use --engine transformers.")
-    arguments = {
+    arguments: dict[str, Any] = {
         "dtype": str(dtype).removeprefix("torch."),
         "max_num_seqs": options.max_running,
         "generation_config": "auto",

@@ -86,6 +86,15 @@ for options in map(json.loads, sys.argv[2:]):
     except UserError as error:
         print("Outcome:", error)
 """
+SHOW_GRAPHS = """
+import sys, torch
+from maskllm.config.serve import DeploymentOptions
+from serve.engines.vllm_engine import AsyncEngineArgs, _engine_args
+for given in sys.argv[2:]:
+    parsed = _engine_args(DeploymentOptions(model=sys.argv[1], vllm_args=given), torch.float32)
+    sizes = AsyncEngineArgs.from_cli_args(parsed).compilation_config.cudagraph_capture_sizes
+    print("Longest:", max(sizes or [0]))
+"""
 
 
 @pytest.mark.slow
@@ -107,6 +116,20 @@ def test_vllm_reads_its_arguments_fits_the_context_or_says_why_it_failed(plain, 
     assert len(outcomes) == len(starts), text
     for outcome, (*_, expected) in zip(outcomes, starts, strict=True):
         assert re.search(expected, outcome)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
+def test_long_steps_get_cuda_graphs_unless_the_user_shapes_them(plain):
+    given = [
+        {"seed": 1},
+        {"compilation_config": {"cudagraph_capture_sizes": [3]}},
+        {"max_cudagraph_capture_size": 64},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+    ]
+    command = [sys.executable, "-c", SHOW_GRAPHS, plain, *map(json.dumps, given)]
+    done = subprocess.run(command, env=os.environ | LOOPBACK, cwd=ROOT, capture_output=True, text=True)
+    assert re.findall(r"^Longest: (.+)", done.stdout, re.MULTILINE) == ["2048", "3", "0", "0"], done.stderr
 
 
 @pytest.mark.parametrize(("uploaded", "cause"), [(False, "--allow-no-key"), (True, "serve.py would be")])

@@ -88,6 +88,12 @@ def test_the_plan_by_blocks_is_near_what_was_measured_on_an_h200(config, gibs, s
     assert chosen.h100_hours * 3600 / config.num_hidden_layers == pytest.approx(seconds, rel=0.1)
 
 
+@pytest.mark.parametrize(("config", "gibs"), [(LLAMA_2_7B, 9.1)])
+def test_the_plan_by_blocks_is_near_the_peak_with_trained_weights_and_long_windows(config, gibs):
+    options = LearnOptions(recipe="blockwise", update_weights=True, block_windows=16, eval_windows=8)
+    assert check_run(config, options, 4096, 24 * GIB).memory / GIB == pytest.approx(gibs, rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("config", "window", "options", "seconds"),
     [

@@ -44,13 +44,44 @@ def test_it_gives_back_the_tokens_a_second_that_it_was_fitted_to(format, timed):
     assert [*found, 4096 / reading.step_seconds(products, 1, 1)] == pytest.approx(timed, rel=0.06)
 
 
-def test_it_quotes_the_loss_that_was_timed_on_prompts_too_long_for_a_cuda_graph():
-    """Qwen3-4B on an H200, with 16 requests at once."""
-    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
-    model = empty_model(transformers.Qwen3Config(**sizes, num_key_value_heads=8))
-    estimate = Estimate(model, Load(1024, 64), FormatOptions())
-    sides = (estimate.products(format, prunable_layers(model)) for format in ("fp8", "packed-fp8-dynamic"))
-    assert [1 / estimate.token_seconds(side, 16) for side in sides] == pytest.approx([2167, 1361], rel=0.1)
+def shapes(hidden, wide, blocks, heads, key_heads, vocabulary, window=None):
+    sizes = {"hidden_size": hidden, "intermediate_size": wide, "num_hidden_layers": blocks, "head_dim": 128}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": key_heads, "vocab_size": vocabulary}
+    return empty_model(transformers.MistralConfig(**sizes, sliding_window=window))
+
+
+def rates(sizes, format, load, batch):
+    """Of dense FP8, and of the format."""
+    estimate = Estimate(model := shapes(*sizes), Load(*load), FormatOptions())
+    sides = (estimate.products(each, prunable_layers(model)) for each in ("fp8", format))
+    return [1 / estimate.token_seconds(side, batch) for side in sides]
+
+
+QWEN3_4B, QWEN_7B = (2560, 9728, 36, 32, 8, 151936), (3584, 18944, 28, 28, 4, 152064)
+QWEN_14B = 5120, 13824, 48, 40, 8, 152064
+
+
+@pytest.mark.parametrize(
+    ("sizes", "format", "load", "batch", "timed"),
+    [
+        (QWEN3_4B, "packed-fp8-dynamic", (1000, 64), 1, (338, 434)),
+        (QWEN3_4B, "packed-fp8-dynamic", (1000, 64), 16, (2637, 3260)),
+        (QWEN3_4B, "packed-fp8-dynamic", (1000, 64), 64, (3991, 4859)),
+        (QWEN_14B, "packed-fp8-dynamic", (256, 32), 1, (163, 225)),
+        (QWEN_14B, "packed-fp8-dynamic", (256, 32), 64, (2703, 3868)),
+        (QWEN_7B, "packed-int4", (68, 96), 1, (299, 478)),
+    ],
+)
+def test_it_gives_back_the_rates_with_prompts_arriving_that_it_was_fitted_to(
+    sizes, format, load, batch, timed
+):
+    assert rates(sizes, format, load, batch) == pytest.approx(timed, rel=0.1)
+
+
+def test_it_quotes_the_loss_that_was_timed_with_a_cuda_graph_for_each_block():
+    """A window that is never reached changes only the graphs."""
+    timed = rates((*QWEN_7B, 4096), "packed-int4", (68, 96), 64)
+    assert timed == pytest.approx([11_185, 10_000], rel=0.1) and timed[1] < timed[0]
 
 
 def test_more_tokens_read_more_experts_until_all_are_read():
