@@ -66,7 +66,7 @@ def commands(model, form, args):
     """Ours, and then vLLM's. The cache holds --running whole sequences, so none is ever computed twice."""
     import torch
     from transformers import AutoConfig
-    from vllm_speed import ENGINE_OPTIONS, is_hopper
+    from vllm_speed import ENGINE_OPTIONS
 
     from maskllm.inference.vllm_settings import server_graphs
     from maskllm.model.attention_sizes import cached_values
@@ -81,7 +81,7 @@ def commands(model, form, args):
     bare += ["--max-num-seqs", args.running, "--disable-uvicorn-access-log"]
     bare += [f"--{name.replace('_', '-')}={value}" for name, value in engine.items()]
     if torch.cuda.is_available():
-        bare += ["--compilation-config", json.dumps(server_graphs(config, args.running, is_hopper()))]
+        bare += ["--compilation-config", json.dumps(server_graphs(args.running))]
     else:
         bare += ["--enforce-eager"]
     return [*ours, "--vllm-args", json.dumps(engine)], bare

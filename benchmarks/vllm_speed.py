@@ -19,7 +19,6 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-import torch
 from transformers import AutoConfig
 
 from maskllm.bench.serving import LEAST_SECONDS
@@ -95,10 +94,6 @@ def tune(forms, model="llama-3-8b"):
             warm_up(arrange(pack(random_weight(rows, inputs), format=weight_format(form))))
 
 
-def is_hopper():
-    return torch.cuda.get_device_capability() == (9, 0)
-
-
 def start(config, form, batch, longest, cached_tokens, accepted=None, **changes):
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     own = {
@@ -108,7 +103,7 @@ def start(config, form, batch, longest, cached_tokens, accepted=None, **changes)
         "max_num_batched_tokens": 2 * PREFILL_TOKENS,
         "kv_cache_memory_bytes": cached_tokens * 2 * cached_values(config),
         "gpu_memory_utilization": 0.01,
-        "compilation_config": server_graphs(config, batch, is_hopper()),
+        "compilation_config": server_graphs(batch),
     }
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
@@ -154,7 +149,8 @@ def measure(form, arguments, ready, turn):
         length = sum(arguments.load or (arguments.context, NEW_TOKENS)) + 16
         longest = max(length, PREFILL_TOKENS + 16)
         sizes = batch, longest, max(2 * longest, batch * length)
-        graphs = server_graphs(config, batch, is_hopper() and not arguments.piecewise, arguments.graph_tokens)
+        graphs = server_graphs(batch, arguments.graph_tokens)
+        graphs |= {"cudagraph_mode": "FULL"} if arguments.whole_graphs else {}
         engine = start(config, form, *sizes, arguments.accepted, compilation_config=graphs)
     finally:
         ready.wait()
@@ -183,7 +179,7 @@ def main():
     parser.add_argument(
         "--graph-tokens", type=int, default=GRAPH_TOKENS, help="the longest step with CUDA graphs"
     )
-    parser.add_argument("--piecewise", action="store_true", help="a graph for each block, as vLLM's default")
+    parser.add_argument("--whole-graphs", action="store_true", help="with attention inside; unsafe to serve")
     parser.add_argument(
         "--accepted", type=float, help="for llama-3-8b: add an EAGLE draft that yields so many tokens a step"
     )

@@ -57,11 +57,11 @@ class TimedEngine(OnVllm):
     otherwise = "leave out --prompts to time one step in transformers"
 
     def __init__(self, options: Config, context: int, **changes: Any) -> None:
-        if on_gpu := loading.pick_device(options).type == "cuda":
+        if loading.pick_device(options).type == "cuda":
             self.variables = self.variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         own: dict[str, Any] = {
             "max_num_seqs": (most := max(options.batch_sizes)),
-            "compilation_config": server_graphs(loading.load_config(options), most, _is_hopper(on_gpu)),
+            "compilation_config": server_graphs(most),
             "kernel_config": {},
         }
         super().__init__(options, context, most, **own | changes)
@@ -157,7 +157,7 @@ def _dense_side(options: Config, on_gpu: bool) -> tuple[str, dict[str, Any]]:
         )
     model, fp8_head = _empty(options), read_entry(dict(config.quantization_config)).head
     changes: dict[str, Any] = {"quantization": _ROUNDING if on_gpu else None}
-    if _is_hopper(on_gpu):
+    if on_gpu and torch.cuda.get_device_capability() == (9, 0):
         changes["moe_backend"] = "triton"  # faster there than vLLM's own choice, by benchmarks/experts.py
     if options.reference:
         reference = replace(options, model=options.reference)
@@ -176,10 +176,6 @@ def _dense_side(options: Config, on_gpu: bool) -> tuple[str, dict[str, Any]]:
     if stored:
         changes = {"quantization_config": {"linear": _ROUNDING}}
     return options.model, changes | {"load_format": "dummy", "hf_overrides": {"quantization_config": stored}}
-
-
-def _is_hopper(on_gpu: bool) -> bool:
-    return on_gpu and torch.cuda.get_device_capability() == (9, 0)
 
 
 def _empty(options: Config) -> Any:

@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from maskllm.config.engine import EngineOptions
-from maskllm.model.attention_sizes import attends_to_all
 from maskllm.model.loading import weights_source
 
 _ENVIRONMENT = {
@@ -18,15 +17,13 @@ _CPU_CACHE_BYTES = 4 << 30  # unset, vLLM takes most of the machine's memory
 GRAPH_TOKENS = 2048  # in a server's longest step with CUDA graphs. Beyond, the GPU seldom waits for Python
 
 
-def server_graphs(config: Any, running: int, hopper: bool, longest: int = GRAPH_TOKENS) -> dict[str, Any]:
-    """vLLM's `compilation_config`, such that a step with a prompt does not wait for Python.
+def server_graphs(running: int | None, longest: int = GRAPH_TOKENS) -> dict[str, Any]:
+    """vLLM's `compilation_config`. Its own graphs end at 512 tokens or sooner, which a prompt soon exceeds.
 
-    Its own graphs end at 512 tokens or sooner, and for such a step they break at each block's attention.
-    Only Hopper's kernel for plain attention can be inside a graph that holds prompts.
+    "cudagraph_mode": "FULL" would be faster still, but it has garbled replies: see docs/kernels.md.
     """
-    sizes = {1, 2, 4, running, *range(8, 256, 8), *range(256, 512, 16), *range(512, longest + 1, 64)}
-    whole = {"cudagraph_mode": "FULL"} if hopper and attends_to_all(config) else {}
-    return {"cudagraph_capture_sizes": sorted(size for size in sizes if size <= longest), **whole}
+    sizes = {1, 2, 4, running or 1, *range(8, 256, 8), *range(256, 512, 16), *range(512, longest + 1, 64)}
+    return {"cudagraph_capture_sizes": sorted(size for size in sizes if size <= longest)}
 
 
 def vllm_arguments(options: EngineOptions, context: int, on_cpu: bool, **changes: Any) -> dict[str, Any]:

@@ -35,12 +35,6 @@ def attention_spans(config: Any) -> tuple[float, ...]:
     )
 
 
-def attends_to_all(config: Any) -> bool:
-    """Whether every layer keeps the keys and values of every token, and not a window or a summary."""
-    latent = getattr(config.get_text_config(), "kv_lora_rank", None)
-    return min(attention_spans(config)) == math.inf and not latent
-
-
 def _layers(config: Any) -> Sequence[Any]:
     text = config.get_text_config()
     return text.per_layer_config if hasattr(text, "num_hidden_layers") else ()

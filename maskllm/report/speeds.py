@@ -10,13 +10,7 @@ from typing import Any, NamedTuple
 from maskllm.config.export import PACKED_FORMATS, FormatOptions
 from maskllm.config.plan import PROMPT_TOKENS, REPLY_TOKENS
 from maskllm.inference.vllm_settings import GRAPH_TOKENS
-from maskllm.model.attention_sizes import (
-    attends_to_all,
-    attention_spans,
-    cached_values,
-    common_heads,
-    common_key_value_heads,
-)
+from maskllm.model.attention_sizes import attention_spans, cached_values, common_heads, common_key_value_heads
 from maskllm.model.layers import Layer, decoder_blocks, prunable_layers
 from maskllm.packed.choice import choose
 from maskllm.packed.spec import fused_set
@@ -42,12 +36,12 @@ ATTENTION_OPERATIONS = 600e12
 BLOCK_SECONDS = 20e-6  # whatever its size
 OUTPUT_BYTES = 6  # moved for each output of a product, by the norms and activations that follow
 EXPERT_CALLS = 4  # the router, its choice, and two products
-DENSE_EXPERTS = 1.2  # the time of vLLM's grouped kernels, over that of plain ones
+DENSE_EXPERTS = 1.12  # the time of vLLM's grouped kernels, over that of plain ones
 # The engine's Python runs beside the GPU, for a step and for each request in it.
-HOST_STEP_SECONDS, HOST_REQUEST_SECONDS = 1e-3, 30e-6
-# A step with a prompt has no CUDA graph if it is too long, and with some kinds of attention one for each
-# block. Python then takes so many seconds for a block, and so many more for each of our products.
-PIECEWISE_SECONDS, EAGER_SECONDS = (175e-6, 20e-6), (500e-6, 45e-6)
+HOST_STEP_SECONDS, HOST_REQUEST_SECONDS = 2e-3, 27e-6
+# A step with a prompt has a CUDA graph for each block, or none if it is too long. Python then takes so many
+# seconds for a block, and so many more for each of our products.
+PIECEWISE_SECONDS, EAGER_SECONDS = (135e-6, 15e-6), (470e-6, 45e-6)
 
 
 class Load(NamedTuple):
@@ -140,8 +134,6 @@ class Estimate:
         )
 
     def _launch_seconds(self, products: Counter[Product], tokens: float) -> float:
-        if tokens <= GRAPH_TOKENS and attends_to_all(self.model.config):
-            return 0
         a_block, a_product = PIECEWISE_SECONDS if tokens <= GRAPH_TOKENS else EAGER_SECONDS
         packed = sum(count for product, count in products.items() if product.format in PACKED_FORMATS)
         return self.blocks * a_block + packed * a_product

@@ -84,15 +84,16 @@ def main(given: Config) -> Result:
     notes += [
         "The time is for learning alone, with no compiling and no waiting between GPUs.",
         f"The speed is an estimate for {speeds.basis(load)}, {speeds.BATCHES[-1]} requests at once. "
-        "It has been a quarter off on small models. --prompt-tokens and --reply-tokens give your own "
-        "lengths, and `maskllm bench --prompts` times an export.",
+        "With a slow or busy CPU the gain can be far smaller. --prompt-tokens and --reply-tokens give your "
+        "own lengths, and `maskllm bench --prompts` times an export.",
     ]
     if any(layer.is_stacked for layer in prunable_layers(model)):
         notes.append("It takes routing to be even. If a few experts get most tokens, the gain is smaller.")
     if data["speedup"] < speeds.LEAST_GAIN:
         notes.append(
             "For speed alone, serve dense FP8. Sparsity gains little on a small model, with few layers "
-            "pruned, or where long contexts make attention most of the work."
+            "pruned, or where long contexts make attention most of the work. Many short requests at once can "
+            "be slower than in dense FP8, since their steps wait for Python."
         )
     if gpus_needed(sizes[0], gpu_bytes) > 1:
         notes.append("The model is larger than one GPU, so it is scored and judged a block at a time.")

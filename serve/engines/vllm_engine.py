@@ -29,13 +29,12 @@ from maskllm.config.file import suggestion
 from maskllm.config.serve import DeploymentOptions
 from maskllm.errors import UserError
 from maskllm.inference.vllm_settings import server_graphs, vllm_arguments
-from maskllm.model.loading import load_config
 from serve.engines.base import Sampling, Step, Token
 from serve.errors import ApiError, engine_down
 
 _AS_MUCH_AS_FITS = -1
 # Given such an argument, the CUDA graphs are the user's or vLLM's to choose.
-_SHAPING_GRAPHS = re.compile("compilation_config|cudagraph|performance_mode|attention|^spec")
+_SHAPING_GRAPHS = re.compile("compilation_config|cudagraph|performance_mode|^spec")
 # The first unindented line of the traceback that follows "EngineCore (or WorkerProc) failed to start."
 _LOGGED_CAUSE = re.compile(r"failed to start\.$[\s\S]*?ERROR [^\]\n]*\] ([\w.]+(?:: .*)?)$", re.MULTILINE)
 
@@ -84,8 +83,7 @@ def _engine_args(options: DeploymentOptions, dtype: torch.dtype) -> Namespace:
     parsed = _parsed(given := options.engine_arguments())
     arguments |= {name: getattr(parsed, name) for name in given}
     if not any(map(_SHAPING_GRAPHS.search, given)):
-        running, hopper = arguments["max_num_seqs"] or 1, current_platform.is_device_capability(90)
-        arguments["compilation_config"] = server_graphs(load_config(options), running, hopper)
+        arguments["compilation_config"] = server_graphs(options.max_running)
     context = options.max_context or _AS_MUCH_AS_FITS
     vars(parsed).update(vllm_arguments(options, context, on_cpu, **arguments))
     return parsed

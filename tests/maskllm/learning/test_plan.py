@@ -88,10 +88,9 @@ def test_the_plan_by_blocks_is_near_what_was_measured_on_an_h200(config, gibs, s
     assert chosen.h100_hours * 3600 / config.num_hidden_layers == pytest.approx(seconds, rel=0.1)
 
 
-@pytest.mark.parametrize(("config", "gibs"), [(LLAMA_2_7B, 9.1)])
-def test_the_plan_by_blocks_is_near_the_peak_with_trained_weights_and_long_windows(config, gibs):
+def test_the_plan_by_blocks_is_near_the_peak_with_trained_weights_and_long_windows():
     options = LearnOptions(recipe="blockwise", update_weights=True, block_windows=16, eval_windows=8)
-    assert check_run(config, options, 4096, 24 * GIB).memory / GIB == pytest.approx(gibs, rel=0.1)
+    assert check_run(LLAMA_2_7B, options, 4096, 24 * GIB).memory / GIB == pytest.approx(9.1, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -287,6 +286,14 @@ def test_the_plan_counts_what_autograd_keeps_for_attention(family, more, packed)
     kept = saved_bytes(model, places % 100 if packed else places) - saved_bytes(plain, places)
     assert planned(recompute=0) - planned(recompute=4) == pytest.approx(kept, rel=0.001)
     assert planned(recompute=4) >= kept / 4  # the block at work
+
+
+def test_attention_in_chunks_has_masks_once_a_window_is_longer_than_a_chunk():
+    def memory(chunk):
+        config = tiny_config("llama4_text", attention_chunk_size=chunk)
+        return check_run(config, LearnOptions(recompute=0), 256).memory
+
+    assert memory(64) > memory(512) == memory(8192)
 
 
 def test_a_task_with_long_chats_recomputes_blocks_to_make_room_for_their_masks():

@@ -137,16 +137,16 @@ def run_in_graphs(prompts, folders, **changes):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
-def test_on_a_gpu_a_servers_graphs_are_right_for_prompts_among_replies(tmp_path, tokenizer):
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128, "max_position_embeddings": 256}
+@pytest.mark.parametrize("width", [64, 128])  # FlashAttention plans a decoding step differently for each
+def test_on_a_gpu_a_servers_graphs_are_right_for_prompts_among_replies(tmp_path, tokenizer, width):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": width, "max_position_embeddings": 256}
     model = tiny_model("llama", initializer_range=0.07, **sizes).bfloat16()
     twin = plain_twin(model, mask := random_mask(model), "packed").float()
     export_model(model, tokenizer, mask, tmp_path / "packed", "packed")
-    # Chunks of these join the replies, in graphs that were recorded with one token for each request.
+    # Chunks of these join the replies.
     lengths = [2, 200, 3, 1, 70, 5, 150, 2, 4, 30, 2, 100] * 3
     prompts = [torch.randint(3, model.config.vocab_size, (length,)).tolist() for length in lengths]
-    graphs = server_graphs(model.config, 256, torch.cuda.get_device_capability() == (9, 0))
-    changes = {"max_num_seqs": 256, "compilation_config": graphs}
+    changes = {"max_num_seqs": 256, "compilation_config": server_graphs(256)}
     assert "is not supported" not in run_in_graphs(prompts, [tmp_path / "packed"], **changes)
     for prompt, reply in zip(prompts, json.loads((tmp_path / "packed.json").read_text())[0], strict=True):
         ids, found = torch.tensor(reply).unbind(-1)

@@ -23,7 +23,7 @@ def test_the_run_is_repaid_when_the_time_saved_equals_its_hours(command):
     found = run_json(*command, "--gpu-price", 2.5, "--format", "packed-fp8-dynamic", *DECODING)
     assert found["cost"] == pytest.approx(2.5 * found["h100_hours"])
     # Dense FP8 was timed at 13,900 tokens a second on an H200. A step with a new request waits for Python.
-    python = speeds.HOST_STEP_SECONDS + 64 * speeds.HOST_REQUEST_SECONDS + 32 * speeds.HOST_BLOCK_SECONDS
+    python = speeds.HOST_STEP_SECONDS + 64 * speeds.HOST_REQUEST_SECONDS + 32 * speeds.PIECEWISE_SECONDS[0]
     decoding = (557 / 558) ** 64
     step = decoding * 64 / 13_900 + (1 - decoding) * python
     saved = found["payback_tokens"] / 64 * step * (1 - 1 / found["speedup"]) / 3600
@@ -37,7 +37,7 @@ def test_the_run_is_repaid_when_the_time_saved_equals_its_hours(command):
 
 def test_every_format_and_length_of_run_is_repaid_at_the_same_dense_rate(command):
     def dense_tokens_an_hour(format, steps):
-        found = run_json(*command, "--format", format, "--steps", steps, "--prompt-tokens", 1)
+        found = run_json(*command, "--format", format, "--steps", steps, *DECODING)
         return found["payback_tokens"] * (1 - 1 / found["speedup"]) / found["h100_hours"]
 
     rate = dense_tokens_an_hour("packed-fp8-dynamic", 1000)
@@ -61,7 +61,8 @@ def test_the_speed_follows_what_is_pruned_and_the_requests(command):
     whole, one = speedup(), speedup("--prune-only", "layers.0.mlp.down_proj")
     assert whole > speedup("--keep-dense", "down_proj") > one and 1 < one < 1.01
     assert speedup(*DECODING) > 1.1  # timed at 1.14
-    assert speedup("--prompt-tokens", 800) < 1 < 1.1 < speedup("--prompt-tokens", 4096, "--reply-tokens", 16)
+    assert 1.1 < speedup("--prompt-tokens", 800) < speedup("--prompt-tokens", 4096, "--reply-tokens", 16)
+    assert speedup("--prompt-tokens", 20, "--reply-tokens", 30) < 1  # most steps wait for Python
     assert speedup("--prune-only", "down_proj", "--dense-layers", "keep") < 0.95
     alone = [
         run_json(*command, *head, "--format", "packed-int4")["speedups"]["1"] for head in ([], ["--fp8-head"])
@@ -82,7 +83,7 @@ def test_a_small_model_is_told_that_it_gains_nothing(tmp_path):
     }
     transformers.LlamaConfig(**sizes).save_pretrained(tmp_path)
     out = run_cli("plan", "--model", tmp_path)[1]
-    assert all(words in out for words in ("no real gain", "serve dense FP8", speeds.GPU, "prompts of 256"))
+    assert all(words in out for words in ("which is slower", "serve dense FP8", speeds.GPU, "prompts of 256"))
 
 
 @pytest.mark.parametrize(

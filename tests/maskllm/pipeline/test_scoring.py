@@ -53,7 +53,7 @@ def test_a_run_reports_what_eval_finds_for_its_exports(tmp_path, monkeypatch):
     chat = [{"role": "user", "content": held_out[0]}]
     asked = len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
     assert 0 < int(report.speed_basis.split("prompts of ")[1].split()[0]) < asked  # less their shared opening
-    assert choices["fp8"].speedups == [1, 1] and "no real gain" in " ".join(report.verdict.reasons)
+    assert choices["fp8"].speedups == [1, 1] and "which is slower" in " ".join(report.verdict.reasons)
     assert any("test set is tiny" in note for note in report.notes)
 
     flags = ("--reference", "dense", "--prompts", "chats.jsonl", "--reply-tokens", report.reply_tokens)

@@ -6,6 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from maskllm.config.export import FormatOptions
 from maskllm.model.layers import prunable_layers
 from maskllm.model.loading import empty_model
+from maskllm.report import speeds
 from maskllm.report.speeds import Estimate, Load, Product
 from support.architectures import tiny_architecture
 
@@ -30,7 +31,7 @@ def test_the_products_are_those_that_torch_counts(name, calls):
         ("fp8", (300, 13_900, 57_763)),
         ("int4", (313, 13_094, 39_513)),
         ("packed-fp8-dynamic", (395, 15_886, 76_439)),
-        ("packed-int4", (388, 16_075, 52_274)),
+        ("packed-int4", (None, 16_075, 52_274)),  # at batch 1 it had Python's pace; two tests below time it
     ],
 )
 def test_it_gives_back_the_tokens_a_second_that_it_was_fitted_to(format, timed):
@@ -41,13 +42,14 @@ def test_it_gives_back_the_tokens_a_second_that_it_was_fitted_to(format, timed):
     decoding, reading = (Estimate(model, load, FormatOptions()) for load in (Load(256, 48), Load(4096, 1)))
     products = decoding.products(format, prunable_layers(model))
     found = [batch / decoding.step_seconds(products, batch) for batch in (1, 64)]
-    assert [*found, 4096 / reading.step_seconds(products, 1, 1)] == pytest.approx(timed, rel=0.06)
+    for rate, expected in zip([*found, 4096 / reading.step_seconds(products, 1, 1)], timed, strict=True):
+        assert expected is None or rate == pytest.approx(expected, rel=0.06)
 
 
-def shapes(hidden, wide, blocks, heads, key_heads, vocabulary, window=None):
+def shapes(hidden, wide, blocks, heads, key_heads, vocabulary):
     sizes = {"hidden_size": hidden, "intermediate_size": wide, "num_hidden_layers": blocks, "head_dim": 128}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": key_heads, "vocab_size": vocabulary}
-    return empty_model(transformers.MistralConfig(**sizes, sliding_window=window))
+    return empty_model(transformers.MistralConfig(**sizes, sliding_window=None))
 
 
 def rates(sizes, format, load, batch):
@@ -70,18 +72,46 @@ QWEN_14B = 5120, 13824, 48, 40, 8, 152064
         (QWEN_14B, "packed-fp8-dynamic", (256, 32), 1, (163, 225)),
         (QWEN_14B, "packed-fp8-dynamic", (256, 32), 64, (2703, 3868)),
         (QWEN_7B, "packed-int4", (68, 96), 1, (299, 478)),
+        (QWEN_7B, "packed-int4", (68, 96), 64, (11_185, 10_000)),
     ],
 )
 def test_it_gives_back_the_rates_with_prompts_arriving_that_it_was_fitted_to(
     sizes, format, load, batch, timed
 ):
-    assert rates(sizes, format, load, batch) == pytest.approx(timed, rel=0.1)
+    dense, ours = rates(sizes, format, load, batch)
+    assert (dense, ours, ours / dense) == pytest.approx((*timed, timed[1] / timed[0]), rel=0.1)
 
 
-def test_it_quotes_the_loss_that_was_timed_with_a_cuda_graph_for_each_block():
-    """A window that is never reached changes only the graphs."""
-    timed = rates((*QWEN_7B, 4096), "packed-int4", (68, 96), 64)
-    assert timed == pytest.approx([11_185, 10_000], rel=0.1) and timed[1] < timed[0]
+@pytest.mark.parametrize(
+    ("sizes", "format", "load", "batch", "timed"),
+    [
+        ((3072, 8192, 28, 24, 8, 128256), "packed-fp8-dynamic", (1006, 100), 64, 1.20),
+        ((5120, 14336, 40, 32, 8, 131072), "packed-int4", (324, 64), 1, 1.56),
+        ((5120, 14336, 40, 32, 8, 131072), "packed-int4", (324, 64), 64, 0.98),
+        ((5120, 32768, 40, 32, 8, 131072), "packed-fp8-dynamic", (18, 34), 1, 1.45),
+        ((5120, 32768, 40, 32, 8, 131072), "packed-fp8-dynamic", (18, 34), 64, 1.54),
+    ],
+)
+def test_the_gpus_part_holds_for_models_that_it_was_not_fitted_to(
+    monkeypatch, sizes, format, load, batch, timed
+):
+    monkeypatch.setattr(speeds, "PIECEWISE_SECONDS", (0, 0))  # these were timed with one graph for a step
+    dense, ours = rates(sizes, format, load, batch)
+    assert ours / dense == pytest.approx(timed, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("weights", "share", "timed"),
+    [
+        (128 * 3 * 768 * 2048, 1 / 16, [1.47, 1.61, 1.74, 1.77, 1.72, 1.58]),
+        (8 * 3 * 4096 * 14336, 1 / 4, [1.82, 1.72, 1.74, 1.77, 1.58, 1.66]),
+    ],
+    ids=["qwen3", "mixtral"],
+)
+def test_it_gives_back_the_speedups_of_a_layer_of_experts(weights, share, timed):
+    dense, ours = (Product(format, weights, share) for format in ("fp8", "packed-fp8-dynamic"))
+    found = [dense.seconds(tokens) / ours.seconds(tokens) for tokens in (1, 16, 64, 256, 512, 4096)]
+    assert found == pytest.approx(timed, rel=0.12)
 
 
 def test_more_tokens_read_more_experts_until_all_are_read():
