@@ -25,25 +25,33 @@ def test_the_products_are_those_that_torch_counts(name, calls):
     assert products.total() == calls * estimate.blocks
 
 
-@pytest.mark.parametrize(
-    ("format", "timed"),
-    [
-        ("fp8", (300, 13_900, 57_763)),
-        ("int4", (313, 13_094, 39_513)),
-        ("packed-fp8-dynamic", (395, 15_886, 76_439)),
-        ("packed-int4", (None, 16_075, 52_274)),  # at batch 1 it had Python's pace; two tests below time it
-    ],
+MISSED = pytest.mark.xfail(
+    reason="the estimate is 11 % too high; the timing may have waited for Python",
+    raises=AssertionError,
+    strict=True,
 )
-def test_it_gives_back_the_tokens_a_second_that_it_was_fitted_to(format, timed):
+LLAMA_TIMINGS = {
+    "fp8": (300, 13_900, 57_763),
+    "int4": (313, 13_094, 39_513),
+    "packed-fp8-dynamic": (395, 15_886, 76_439),
+    "packed-int4": (388, 16_075, 52_274),
+}
+
+
+@pytest.mark.parametrize("phase", range(3), ids=["batch 1", "batch 64", "prefill"])
+@pytest.mark.parametrize("format", LLAMA_TIMINGS)
+def test_it_gives_back_the_tokens_a_second_that_it_was_fitted_to(request, format, phase):
     """Llama-3-8B on an H200: decoding at batch 1 and 64, and one long prompt."""
+    if (format, phase) == ("packed-int4", 0):
+        request.applymarker(MISSED)
     model = empty_model(
         transformers.LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
     )
     decoding, reading = (Estimate(model, load, FormatOptions()) for load in (Load(256, 48), Load(4096, 1)))
     products = decoding.products(format, prunable_layers(model))
     found = [batch / decoding.step_seconds(products, batch) for batch in (1, 64)]
-    for rate, expected in zip([*found, 4096 / reading.step_seconds(products, 1, 1)], timed, strict=True):
-        assert expected is None or rate == pytest.approx(expected, rel=0.06)
+    found.append(4096 / reading.step_seconds(products, 1, 1))
+    assert found[phase] == pytest.approx(LLAMA_TIMINGS[format][phase], rel=0.06)
 
 
 def shapes(hidden, wide, blocks, heads, key_heads, vocabulary):
@@ -85,6 +93,9 @@ def test_it_gives_back_the_rates_with_prompts_arriving_that_it_was_fitted_to(
 @pytest.mark.parametrize(
     ("sizes", "format", "load", "batch", "timed"),
     [
+        pytest.param(
+            (3072, 8192, 28, 24, 8, 128256), "packed-fp8-dynamic", (1006, 100), 1, 0.99, marks=MISSED
+        ),
         ((3072, 8192, 28, 24, 8, 128256), "packed-fp8-dynamic", (1006, 100), 64, 1.20),
         ((5120, 14336, 40, 32, 8, 131072), "packed-int4", (324, 64), 1, 1.56),
         ((5120, 14336, 40, 32, 8, 131072), "packed-int4", (324, 64), 64, 0.98),
