@@ -15,7 +15,7 @@ from functools import partial
 from itertools import cycle
 
 import torch
-from sparse_linear import GPU, PEER_GROUP, random_weight
+from sparse_linear import GPU, PEER_GROUP, random_experts
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import override_config
@@ -25,8 +25,6 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from maskllm.io.tables import table
 from maskllm.kernels.sparse_linear.experts import sparse_experts
-from maskllm.kernels.sparse_linear.packing import pack
-from maskllm.kernels.sparse_linear.stacks import PackedExperts, arrange_experts
 from maskllm.model.weight_format import FP8_DYNAMIC, INT4, WEIGHT_FORMATS
 
 # Experts, hidden size, width, and experts a token. The variants were chosen on the first two.
@@ -67,17 +65,6 @@ def random_call(tokens, experts, hidden, k, skew):
     ids = torch.multinomial(liking.expand(tokens, -1), k).int()
     x = torch.randn(tokens, hidden, device=GPU, dtype=torch.bfloat16)
     return x, ids, torch.rand(tokens, k, device=GPU).softmax(1)
-
-
-def packed_layer(format, experts, hidden, width):
-    """Copies of one expert, which are quicker to make and no quicker to run."""
-
-    def stack(rows, columns):
-        one = pack(random_weight(rows, columns), format=format)
-        parts = [None if part is None else torch.cat([part] * experts) for part in one[:3]]
-        return one._make([*parts, format, experts * rows, columns, "stored"])
-
-    return arrange_experts(PackedExperts(stack(2 * width, hidden), stack(hidden, width), experts))
 
 
 def peer_layer(scheme, name, experts, hidden, width, k):
@@ -171,7 +158,7 @@ def time_model(model, format, token_counts, skew):
             named[name] = [
                 captured(partial(run_peer, each), layers, calls[tokens], pool) for each in (None, *more)
             ]
-    layers = [packed_layer(WEIGHT_FORMATS[format], experts, hidden, width) for _ in range(copies)]
+    layers = [random_experts(WEIGHT_FORMATS[format], experts, hidden, width) for _ in range(copies)]
     print(f"\n{model}, {format}\n{compare(layers, calls, graphs, pool)}", flush=True)
 
 

@@ -22,6 +22,7 @@ from maskllm.kernels.sparse_linear.activations import rounded_activations
 from maskllm.kernels.sparse_linear.candidates import candidates
 from maskllm.kernels.sparse_linear.linear import arrange, reference_linear, sparse_linear
 from maskllm.kernels.sparse_linear.packing import pack
+from maskllm.kernels.sparse_linear.stacks import PackedExperts, arrange_experts
 from maskllm.kernels.sparse_linear.tiles import Encoding
 from maskllm.model.patterns import Pattern
 from maskllm.model.weight_format import PACKED, WEIGHT_FORMATS
@@ -37,6 +38,17 @@ def random_weight(rows, columns):
     """A random bf16 matrix with a random pattern in each group."""
     keep = Pattern(2, 4).table().to(GPU)[torch.randint(6, (rows, columns // 4), device=GPU)]
     return torch.randn(rows, columns, device=GPU, dtype=torch.bfloat16) * 0.02 * keep.view(rows, columns)
+
+
+def random_experts(format, experts, hidden, width):
+    """Copies of one expert, which are quicker to make and no quicker to run."""
+
+    def stack(rows, columns):
+        one = pack(random_weight(rows, columns), format=format)
+        parts = [None if part is None else torch.cat([part] * experts) for part in one[:3]]
+        return one._make([*parts, format, experts * rows, columns, "stored"])
+
+    return arrange_experts(PackedExperts(stack(2 * width, hidden), stack(hidden, width), experts))
 
 
 # Each form returns the arguments that hold its weight, and a product for each way to multiply by it.

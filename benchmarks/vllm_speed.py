@@ -80,18 +80,22 @@ def model_config(model, form="dense-bf16", blocks=None):
 
 def tune(forms, model="llama-3-8b"):
     """Tune our kernels while the GPU is quiet. The engines then read the choices from the cache."""
-    from sparse_linear import random_weight
+    from sparse_linear import random_experts, random_weight
 
+    from maskllm.kernels.sparse_linear.experts import warm_up_experts
     from maskllm.kernels.sparse_linear.linear import arrange, warm_up
     from maskllm.kernels.sparse_linear.packing import pack
 
-    outputs = Counter()
-    for layer in prunable_layers(empty_model(model_config(model, blocks=1))):
+    outputs, config = Counter(), model_config(model, blocks=1)
+    for layer in prunable_layers(empty_model(config)):
         if layer.weight.ndim == 2:
             outputs[fused_set(layer.name), layer.inputs] += len(layer.weight)
     for form in (form.removesuffix("-fp8-head") for form in forms if form.startswith("packed")):
         for (_, inputs), rows in outputs.items():
             warm_up(arrange(pack(random_weight(rows, inputs), format=weight_format(form))))
+        if experts := getattr(config, "num_experts", 0):
+            sizes = experts, config.hidden_size, config.moe_intermediate_size
+            warm_up_experts(random_experts(weight_format(form), *sizes))
 
 
 def start(config, form, batch, longest, cached_tokens, accepted=None, **changes):

@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from maskllm.data import Batch
+from maskllm.kernels.cached_attention import attend
 from maskllm.learning.speedups import MASKLESS, as_cuda_graph
 from maskllm.model.attributes import holding
 from maskllm.model.head import Head
@@ -32,27 +33,20 @@ class _Attention:
     def hidden(self, ids: Tensor, positions: Tensor, places: Tensor, seen: Tensor) -> Any:
         """`places` [N] are those of `ids` [B, N] in the cache, of which each token has `seen` [B, N, L]."""
         self._places, self._seen, self._calls = places, seen, 0
-        self._biases: dict[int, Tensor] = {}
         return self._decoder(input_ids=ids, position_ids=positions, use_cache=False).last_hidden_state
 
     def __call__(
         self, _module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **how: Any
     ) -> tuple[Tensor, None]:
         self.is_plain &= attention_mask is None and how.get("position_bias") is None
-        (rows, heads, count, _), shared = query.shape, key.shape[1]
+        rows, shared, _, width = key.shape
         if self._calls == len(self._cache):
             self._cache.append([x.new_zeros(rows, shared, self._length, x.shape[3]) for x in (key, value)])
         pairs = zip(self._cache[self._calls], (key, value), strict=True)
         keys, values = (old.index_copy_(2, self._places, new) for old, new in pairs)
         self._calls += 1
-        # The heads that share their keys are further queries of one head.
-        if (group := heads // shared) not in self._biases:
-            self._biases[group] = self._seen.repeat(1, group, 1)[:, None].to(query.dtype).log()
-        queries = query.reshape(rows, shared, group * count, -1)
-        mixed = F.scaled_dot_product_attention(
-            queries, keys, values, self._biases[group], scale=how.get("scaling")
-        )
-        return mixed.reshape(rows, heads, count, -1).transpose(1, 2).contiguous(), None
+        mixed = attend(query, keys, values, self._seen, how.get("scaling") or width**-0.5)
+        return mixed.transpose(1, 2).contiguous(), None
 
 
 @contextmanager

@@ -146,7 +146,7 @@ def test_on_a_gpu_a_servers_graphs_are_right_for_prompts_among_replies(tmp_path,
     # Chunks of these join the replies.
     lengths = [2, 200, 3, 1, 70, 5, 150, 2, 4, 30, 2, 100] * 3
     prompts = [torch.randint(3, model.config.vocab_size, (length,)).tolist() for length in lengths]
-    changes = {"max_num_seqs": 256, "compilation_config": server_graphs(256)}
+    changes = {"max_num_seqs": 256, "max_num_batched_tokens": 1024, "compilation_config": server_graphs(256)}
     assert "is not supported" not in run_in_graphs(prompts, [tmp_path / "packed"], **changes)
     for prompt, reply in zip(prompts, json.loads((tmp_path / "packed.json").read_text())[0], strict=True):
         ids, found = torch.tensor(reply).unbind(-1)
