@@ -13,6 +13,7 @@ STATES_IN_FLIGHT = 6  # micro-batches of hidden states, on their way to and from
 CALIBRATION_TOKENS = 8192  # in one pass of SparseGPT
 LAUNCH_SECONDS = 1.1e-3  # of a step's Python, for which a small block waits
 VISIT_SECONDS = 5.7e-9  # a weight, to bring its block to the GPU and its mask back. Measured at 8B and 70B
+LEAST_VISIT_SECONDS = 0.4  # however small the block is. Fitted to SmolLM2-135M
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,18 @@ class BlockCosts:
             inputs=max(layer.inputs for layer in own),
         )
 
-    def learning_bytes(self, tokens: int, state: float, compiled: bool, itemsize: int) -> float:
-        """For micro-batches of `tokens`, and so many bytes of `state` for each pruned weight."""
+    def learning_bytes(self, tokens: int, state: float, compiled: bool, itemsize: int, task: bool) -> float:
+        """For micro-batches of `tokens`, and so many bytes of `state` for each pruned weight.
+
+        At the end, a `task` is also judged by its divergence from the dense model.
+        """
         block = self.block
         values = 3 * block.pruned + block.rounded + block.dense_in_blocks
         learning = values * itemsize + block.pruned * state
         # Its gradients take the place of what it has kept, so they add only a few hidden states.
         learning += tokens * (block.kept_values(1, compiled) + 4 * block.hidden) * itemsize
         learning += 5 * self.largest * bool(block.in_experts)  # fitted to Qwen3-30B-A3B's shapes
-        ending = block.outside_blocks * itemsize + block.logit_bytes(tokens, compiled=False)
+        ending = block.outside_blocks * itemsize + block.logit_bytes(tokens, lean=not task)
         return max(learning, ending) + STATES_IN_FLIGHT * tokens * block.hidden * itemsize
 
     def sparsegpt_bytes(self, options: LearnOptions, seq_len: int, itemsize: int) -> float:
@@ -77,7 +81,8 @@ class BlockCosts:
         launching = options.workers * whole.blocks * LAUNCH_SECONDS
         step = max(3 * windows * forward + whole.optimizer_seconds, windows * copying, launching)
         passing = (2 * _pool(options) + 4 * options.eval_windows) * max(forward, copying)
-        return options.steps * step + passing + whole.pruned * options.workers * VISIT_SECONDS
+        visits = max(whole.pruned * VISIT_SECONDS, whole.blocks * LEAST_VISIT_SECONDS)
+        return options.steps * step + passing + options.workers * visits
 
 
 def _pool(options: LearnOptions) -> int:

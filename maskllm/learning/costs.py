@@ -137,7 +137,7 @@ class Shape:
         if recipe.hidden_weight:  # each block's output of the teacher, and then that loss's gradient
             values += tokens * self.blocks * self.hidden
         memory = values * itemsize + self.activation_bytes(tokens, recompute, split, compiled, itemsize)
-        memory += self.logit_bytes(tokens, compiled)
+        memory += self.logit_bytes(tokens, lean=compiled)
         return memory + bool(recipe.embedding_learning_rate) * self._embedding_bytes(workers, itemsize)
 
     def _embedding_bytes(self, workers: int, itemsize: int) -> float:
@@ -178,9 +178,10 @@ class Shape:
         blocks = share * (self.blocks - recompute) + at_work
         return tokens * (blocks * (seq_len * square + self.repeated * itemsize / split) + seq_len)
 
-    def logit_bytes(self, tokens: int, compiled: bool) -> int:
+    def logit_bytes(self, tokens: int, lean: bool) -> int:
+        """A compiled loss is `lean`, and so is the next-token loss where it needs no gradient."""
         logits = min(chunk_tokens(self.vocabulary, on_gpu=True), tokens) * self.vocabulary
-        return logits * (8 if compiled else 24)
+        return logits * (8 if lean else 24)
 
 
 def _weights_in(blocks: Sequence[Any]) -> int:

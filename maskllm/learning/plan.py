@@ -211,7 +211,8 @@ def _plans(
         state += scratch_bytes_per_weight(recipe, pattern, options.update_weights, rounds)
         if recipe.by_blocks:
             state += options.update_weights * dtype.itemsize  # the weights that it starts from
-            memory = costs.learning_bytes(tokens, state / options.workers, compiled, dtype.itemsize) + buffers
+            memory = costs.learning_bytes(tokens, state / options.workers, compiled, dtype.itemsize, packed)
+            memory += buffers
             room = min((gpu_bytes or 0) / 4, (gpu_bytes or 0) / 2 - memory)
             states = costs.states_bytes(options, seq_len, dtype.itemsize) / options.workers
             memory += states * (states <= room)

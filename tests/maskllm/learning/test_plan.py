@@ -88,6 +88,25 @@ def test_the_plan_by_blocks_is_near_what_was_measured_on_an_h200(config, gibs, s
     assert chosen.h100_hours * 3600 / config.num_hidden_layers == pytest.approx(seconds, rel=0.1)
 
 
+@pytest.mark.parametrize(("steps", "gibs", "seconds"), [(200, 4.45, 23.2), (300, 5.43, 26.7)])
+def test_the_plan_gives_back_what_small_blocks_took(steps, gibs, seconds):
+    options = LearnOptions(recipe="blockwise", steps=steps, update_weights=True)
+    chosen = check_run(SMOLLM2_135M, options, 2048, 80 * GIB)
+    assert (chosen.memory / GIB, chosen.h100_hours * 3600) == pytest.approx((gibs, seconds), rel=0.05)
+
+
+def test_the_plan_holds_for_runs_that_it_was_not_fitted_to():
+    sizes = {"intermediate_size": 13824, "num_attention_heads": 40, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(hidden_size=5120, num_hidden_layers=3, vocab_size=152064, **sizes)
+    options = LearnOptions(
+        recipe="blockwise", update_weights=True, steps=30, block_windows=16, eval_windows=8
+    )
+    by_blocks = check_run(config, options, 4096, 24 * GIB)
+    whole = check_run(SMOLLM2_135M, LearnOptions(steps=1100, update_weights=True), 2048, 80 * GIB)
+    assert [x.memory / GIB for x in (by_blocks, whole)] == pytest.approx([10.26, 6.59], rel=0.05)
+    assert [x.h100_hours * 3600 for x in (by_blocks, whole)] == pytest.approx([3 * 4.20, 47.9], rel=0.2)
+
+
 def test_the_plan_by_blocks_is_near_the_peak_with_trained_weights_and_long_windows():
     options = LearnOptions(recipe="blockwise", update_weights=True, block_windows=16, eval_windows=8)
     assert check_run(LLAMA_2_7B, options, 4096, 24 * GIB).memory / GIB == pytest.approx(9.1, rel=0.1)
