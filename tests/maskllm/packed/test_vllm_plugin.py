@@ -127,7 +127,10 @@ def run_in_graphs(prompts, folders, **changes):
     script = Path(__file__).with_name("graphed_vllm.py")
     done = subprocess.run(
         [sys.executable, "-P", script, json.dumps(prompts), json.dumps(changes), *folders],
-        env=os.environ | LOOPBACK | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
+        # nvcc would first have to build FlashInfer's sampler.
+        env=os.environ
+        | LOOPBACK
+        | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"},
         capture_output=True,
         text=True,
     )

@@ -25,11 +25,12 @@ def test_the_products_are_those_that_torch_counts(name, calls):
     assert products.total() == calls * estimate.blocks
 
 
-MISSED = pytest.mark.xfail(
-    reason="the estimate is 11 % too high; the timing may have waited for Python",
-    raises=AssertionError,
-    strict=True,
-)
+def missed(reason):
+    return pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True)
+
+
+TOO_HIGH = missed("the estimate is 11 % too high; the timing may have waited for Python")
+TOO_LOW = missed("the estimate is 17 % too low; it expects this load to wait for Python")
 LLAMA_TIMINGS = {
     "fp8": (300, 13_900, 57_763),
     "int4": (313, 13_094, 39_513),
@@ -43,7 +44,7 @@ LLAMA_TIMINGS = {
 def test_it_gives_back_the_tokens_a_second_that_it_was_fitted_to(request, format, phase):
     """Llama-3-8B on an H200: decoding at batch 1 and 64, and one long prompt."""
     if (format, phase) == ("packed-int4", 0):
-        request.applymarker(MISSED)
+        request.applymarker(TOO_HIGH)
     model = empty_model(
         transformers.LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
     )
@@ -62,13 +63,16 @@ def shapes(hidden, wide, blocks, heads, key_heads, vocabulary):
 
 def rates(sizes, format, load, batch):
     """Of dense FP8, and of the format."""
-    estimate = Estimate(model := shapes(*sizes), Load(*load), FormatOptions())
+    model = empty_model(sizes) if sizes is QWEN3_30B else shapes(*sizes)
+    estimate = Estimate(model, Load(*load), FormatOptions())
     sides = (estimate.products(each, prunable_layers(model)) for each in ("fp8", format))
     return [1 / estimate.token_seconds(side, batch) for side in sides]
 
 
 QWEN3_4B, QWEN_7B = (2560, 9728, 36, 32, 8, 151936), (3584, 18944, 28, 28, 4, 152064)
-QWEN_14B = 5120, 13824, 48, 40, 8, 152064
+QWEN_14B, LLAMA_3B = (5120, 13824, 48, 40, 8, 152064), (3072, 8192, 28, 24, 8, 128256)
+NEMO_12B, MISTRAL_24B = (5120, 14336, 40, 32, 8, 131072), (5120, 32768, 40, 32, 8, 131072)
+QWEN3_30B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
 
 
 @pytest.mark.parametrize(
@@ -93,14 +97,28 @@ def test_it_gives_back_the_rates_with_prompts_arriving_that_it_was_fitted_to(
 @pytest.mark.parametrize(
     ("sizes", "format", "load", "batch", "timed"),
     [
-        pytest.param(
-            (3072, 8192, 28, 24, 8, 128256), "packed-fp8-dynamic", (1006, 100), 1, 0.99, marks=MISSED
-        ),
-        ((3072, 8192, 28, 24, 8, 128256), "packed-fp8-dynamic", (1006, 100), 64, 1.20),
-        ((5120, 14336, 40, 32, 8, 131072), "packed-int4", (324, 64), 1, 1.56),
-        ((5120, 14336, 40, 32, 8, 131072), "packed-int4", (324, 64), 64, 0.98),
-        ((5120, 32768, 40, 32, 8, 131072), "packed-fp8-dynamic", (18, 34), 1, 1.45),
-        ((5120, 32768, 40, 32, 8, 131072), "packed-fp8-dynamic", (18, 34), 64, 1.54),
+        (LLAMA_3B, "packed-fp8-dynamic", (1500, 50), 1, (428, 512)),
+        (LLAMA_3B, "packed-fp8-dynamic", (1500, 50), 16, (2630, 3036)),
+        (NEMO_12B, "packed-int4", (128, 128), 1, (207, 327)),
+        pytest.param(NEMO_12B, "packed-int4", (128, 128), 64, (7950, 9458), marks=TOO_LOW),
+        (QWEN3_30B, "packed-fp8-dynamic", (256, 64), 1, (279, 345)),
+        (QWEN3_30B, "packed-fp8-dynamic", (256, 64), 64, (3931, 5073)),
+    ],
+)
+def test_the_speedup_holds_for_loads_that_it_was_not_fitted_to(sizes, format, load, batch, timed):
+    dense, ours = rates(sizes, format, load, batch)
+    assert ours / dense == pytest.approx(timed[1] / timed[0], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "format", "load", "batch", "timed"),
+    [
+        pytest.param(LLAMA_3B, "packed-fp8-dynamic", (1006, 100), 1, 0.99, marks=TOO_HIGH),
+        (LLAMA_3B, "packed-fp8-dynamic", (1006, 100), 64, 1.20),
+        (NEMO_12B, "packed-int4", (324, 64), 1, 1.56),
+        (NEMO_12B, "packed-int4", (324, 64), 64, 0.98),
+        (MISTRAL_24B, "packed-fp8-dynamic", (18, 34), 1, 1.45),
+        (MISTRAL_24B, "packed-fp8-dynamic", (18, 34), 64, 1.54),
     ],
 )
 def test_the_gpus_part_holds_for_models_that_it_was_not_fitted_to(
