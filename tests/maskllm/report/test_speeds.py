@@ -58,25 +58,27 @@ def test_it_gives_back_the_tokens_a_second_that_it_was_fitted_to(request, format
 def shapes(hidden, wide, blocks, heads, key_heads, vocabulary):
     sizes = {"hidden_size": hidden, "intermediate_size": wide, "num_hidden_layers": blocks, "head_dim": 128}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": key_heads, "vocab_size": vocabulary}
-    return empty_model(transformers.MistralConfig(**sizes, sliding_window=None))
+    return transformers.MistralConfig(**sizes, sliding_window=None)
 
 
-def rates(sizes, format, load, batch):
+def rates(config, format, load, batch):
     """Of dense FP8, and of the format."""
-    model = empty_model(sizes) if sizes is QWEN3_30B else shapes(*sizes)
-    estimate = Estimate(model, Load(*load), FormatOptions())
+    estimate = Estimate(model := empty_model(config), Load(*load), FormatOptions())
     sides = (estimate.products(each, prunable_layers(model)) for each in ("fp8", format))
     return [1 / estimate.token_seconds(side, batch) for side in sides]
 
 
-QWEN3_4B, QWEN_7B = (2560, 9728, 36, 32, 8, 151936), (3584, 18944, 28, 28, 4, 152064)
-QWEN_14B, LLAMA_3B = (5120, 13824, 48, 40, 8, 152064), (3072, 8192, 28, 24, 8, 128256)
-NEMO_12B, MISTRAL_24B = (5120, 14336, 40, 32, 8, 131072), (5120, 32768, 40, 32, 8, 131072)
+LLAMA_3B = shapes(3072, 8192, 28, 24, 8, 128256)
+QWEN3_4B = shapes(2560, 9728, 36, 32, 8, 151936)
+QWEN_7B = shapes(3584, 18944, 28, 28, 4, 152064)
+NEMO_12B = shapes(5120, 14336, 40, 32, 8, 131072)
+QWEN_14B = shapes(5120, 13824, 48, 40, 8, 152064)
+MISTRAL_24B = shapes(5120, 32768, 40, 32, 8, 131072)
 QWEN3_30B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "format", "load", "batch", "timed"),
+    ("config", "format", "load", "batch", "timed"),
     [
         (QWEN3_4B, "packed-fp8-dynamic", (1000, 64), 1, (338, 434)),
         (QWEN3_4B, "packed-fp8-dynamic", (1000, 64), 16, (2637, 3260)),
@@ -88,14 +90,14 @@ QWEN3_30B = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
     ],
 )
 def test_it_gives_back_the_rates_with_prompts_arriving_that_it_was_fitted_to(
-    sizes, format, load, batch, timed
+    config, format, load, batch, timed
 ):
-    dense, ours = rates(sizes, format, load, batch)
+    dense, ours = rates(config, format, load, batch)
     assert (dense, ours, ours / dense) == pytest.approx((*timed, timed[1] / timed[0]), rel=0.1)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "format", "load", "batch", "timed"),
+    ("config", "format", "load", "batch", "timed"),
     [
         (LLAMA_3B, "packed-fp8-dynamic", (1500, 50), 1, (428, 512)),
         (LLAMA_3B, "packed-fp8-dynamic", (1500, 50), 16, (2630, 3036)),
@@ -105,13 +107,13 @@ def test_it_gives_back_the_rates_with_prompts_arriving_that_it_was_fitted_to(
         (QWEN3_30B, "packed-fp8-dynamic", (256, 64), 64, (3931, 5073)),
     ],
 )
-def test_the_speedup_holds_for_loads_that_it_was_not_fitted_to(sizes, format, load, batch, timed):
-    dense, ours = rates(sizes, format, load, batch)
+def test_the_speedup_holds_for_loads_that_it_was_not_fitted_to(config, format, load, batch, timed):
+    dense, ours = rates(config, format, load, batch)
     assert ours / dense == pytest.approx(timed[1] / timed[0], rel=0.1)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "format", "load", "batch", "timed"),
+    ("config", "format", "load", "batch", "timed"),
     [
         pytest.param(LLAMA_3B, "packed-fp8-dynamic", (1006, 100), 1, 0.99, marks=TOO_HIGH),
         (LLAMA_3B, "packed-fp8-dynamic", (1006, 100), 64, 1.20),
@@ -122,10 +124,10 @@ def test_the_speedup_holds_for_loads_that_it_was_not_fitted_to(sizes, format, lo
     ],
 )
 def test_the_gpus_part_holds_for_models_that_it_was_not_fitted_to(
-    monkeypatch, sizes, format, load, batch, timed
+    monkeypatch, config, format, load, batch, timed
 ):
     monkeypatch.setattr(speeds, "PIECEWISE_SECONDS", (0, 0))  # these were timed with one graph for a step
-    dense, ours = rates(sizes, format, load, batch)
+    dense, ours = rates(config, format, load, batch)
     assert ours / dense == pytest.approx(timed, rel=0.1)
 
 
