@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 from shapes import DEVICE, HARDWARE
-from triton.testing import do_bench
+from triton.testing import do_bench_cudagraph
 
 from maskllm.io.tables import table
 from maskllm.kernels.cached_attention import fused, reference
@@ -27,7 +27,7 @@ def milliseconds(heads, shared, width, rows, slots):
     keys, values = torch.randn(2, rows, shared, slots, width, device=DEVICE, dtype=query.dtype)
     seen = (torch.arange(slots, device=DEVICE) < SEEN * slots).repeat(rows, 1, 1)
     calls = (partial(kind.attend, query, keys, values, seen, width**-0.5) for kind in (reference, fused))
-    return [do_bench(call, return_mode="median") for call in calls]
+    return [do_bench_cudagraph(call, return_mode="median") for call in calls]  # as the sampler runs them
 
 
 def main():

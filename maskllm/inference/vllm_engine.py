@@ -96,6 +96,10 @@ def _start(options: EngineOptions, context: int, requests: int, fp8: bool, chang
     import vllm
 
     if device.type == "cuda":
+        from vllm.platforms import current_platform
+
+        # vLLM would record into the memory pool of an earlier engine's graphs, which died with them.
+        type(current_platform)._global_graph_pool = None
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         arguments |= batch_settings(options, context, requests, min(free, gpu_capacity(device)), total)

@@ -135,6 +135,27 @@ def test_two_vllm_engines_in_turn_do_the_same_and_vllm_is_asked_only_for_what_it
     assert (engines, graphs) == (["transformers", "vllm", "vllm"], "PIECEWISE")
 
 
+IN_TURN_ON_A_GPU = f"""
+import sys
+from contextlib import closing
+from maskllm.config.engine import EngineOptions
+from maskllm.inference.engines import open_engine
+from maskllm.inference.replies import Prompt
+for _ in range(3):
+    with closing(open_engine(EngineOptions(model=sys.argv[1], engine="vllm"), 64, 4)) as engine:
+        print(engine([Prompt(ids=[{ASKED}])] * 4, 2)[-1].ids)
+"""
+
+
+@needs_vllm
+@pytest.mark.gpu
+def test_on_a_gpu_an_engine_records_its_graphs_after_another_has_closed(folder):
+    model, asked = AutoModelForCausalLM.from_pretrained(folder), torch.tensor([[ASKED]])
+    expected = model.generate(asked, do_sample=False, max_new_tokens=2)[0, 1:].tolist()
+    with started([sys.executable, "-c", IN_TURN_ON_A_GPU, folder]) as asking:
+        assert list(map(json.loads, asking.wait().stdout.splitlines())) == [expected] * 3
+
+
 @needs_vllm
 def test_a_model_that_is_larger_than_one_gpu_is_split_by_vllm_or_goes_by_blocks(tmp_path, monkeypatch):
     LlamaConfig(num_key_value_heads=8).save_pretrained(tmp_path)  # 11.1 GiB
