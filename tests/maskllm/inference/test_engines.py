@@ -136,14 +136,18 @@ def test_two_vllm_engines_in_turn_do_the_same_and_vllm_is_asked_only_for_what_it
 
 
 IN_TURN_ON_A_GPU = f"""
-import sys
+import sys, torch
 from contextlib import closing
 from maskllm.config.engine import EngineOptions
 from maskllm.inference.engines import open_engine
 from maskllm.inference.replies import Prompt
-for _ in range(3):
+for _ in range(2):
     with closing(open_engine(EngineOptions(model=sys.argv[1], engine="vllm"), 64, 4)) as engine:
         print(engine([Prompt(ids=[{ASKED}])] * 4, 2)[-1].ids)
+        from vllm.platforms import current_platform
+        # Some of the graphs' memory outlives them, as it does for a large model with expandable segments.
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), current_platform.get_global_graph_pool()):
+            kept = torch.ones(1, device="cuda")
 """
 
 
@@ -153,7 +157,7 @@ def test_on_a_gpu_an_engine_records_its_graphs_after_another_has_closed(folder):
     model, asked = AutoModelForCausalLM.from_pretrained(folder), torch.tensor([[ASKED]])
     expected = model.generate(asked, do_sample=False, max_new_tokens=2)[0, 1:].tolist()
     with started([sys.executable, "-c", IN_TURN_ON_A_GPU, folder]) as asking:
-        assert list(map(json.loads, asking.wait().stdout.splitlines())) == [expected] * 3
+        assert list(map(json.loads, asking.wait().stdout.splitlines())) == [expected] * 2
 
 
 @needs_vllm
