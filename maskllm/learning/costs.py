@@ -21,7 +21,7 @@ OUTPUT_BYTES = 10.7  # that a pass moves for each output of a product, in what c
 STEP_BYTES = 32  # that a step moves for each pruned weight, besides the products
 BLOCK_SECONDS = 150e-6  # of the small kernels of a block that writes one token
 SCORE_BYTES = 6  # of eager attention: a softmax in float32, and its copy in 16 bits. Some families keep less
-CACHE_BYTES = 0.5e12  # a second, as replies are written. Fitted to SmolLM2-1.7B, with its batches' padding
+CACHE_BYTES = 0.65e12  # a second, as replies are written. Fitted to SmolLM2-1.7B, with its batches' padding
 
 
 @dataclass(frozen=True)

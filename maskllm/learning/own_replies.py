@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -36,6 +37,7 @@ class OwnReplies:
         worth_it = math.ceil(TOKENS_AT_ONCE / self._rows / splits.train.seq_len)
         self._period = min(worth_it, math.ceil(length / FEWEST_REFRESHES))
         self._samples = self._packed()
+        self._seconds: list[float] = []  # that each refresh took
         if length:
             _require_replies(trainer)
 
@@ -46,8 +48,10 @@ class OwnReplies:
             return batch
         turn = (step - self._first) % self._period
         if not turn or not self._written:
+            begun = time.monotonic()
             self._written[:] = self._answer(step, self._period - turn)
             self._samples = self._packed()
+            self._seconds.append(time.monotonic() - begun)
         if self._samples is None:
             return batch
         own = self._samples.batch(turn * self._rows, self._rows)
@@ -56,6 +60,13 @@ class OwnReplies:
         fields = {name: field for name, field in vars(batch).items() if field is not None}
         mixed = {name: torch.cat([getattr(own, name), field[self._rows :]]) for name, field in fields.items()}
         return replace(Batch(**mixed), loop_tokens=loop_tokens)
+
+    def writing_seconds(self, step: int) -> tuple[float, float]:
+        """Those spent since this process began, and those to come after `step`, once a refresh shows them."""
+        if not self._seconds:
+            return 0, 0
+        coming = range(self._first, self._trainer.options.steps, self._period)
+        return sum(self._seconds), statistics.fmean(self._seconds) * sum(turn > step for turn in coming)
 
     def _answer(self, step: int, steps: int) -> list[list[int]]:
         """Replies to the prompts of the windows that they will displace in so many steps."""

@@ -81,6 +81,7 @@ class Recorder:
         self.progress, self._task = Progress(), task
         # Writing replies takes as long as many steps.
         self._interval = self.options.validate_every or max(self.options.steps // (4 if task else 10), 100)
+        self.writing_seconds = 0.0, 0.0  # of own replies, spent and to come. They fall late, and unevenly
         self.checkpoints: Checkpoints | None = None
         self.best = Best(trainer, prior, model_name)
         self._gathered: dict[int, Callable[[], Prior]] = {}
@@ -142,14 +143,15 @@ class Recorder:
         validation_loss, validation_score = self._validate() if validate else (None, None)
         now = time.monotonic()
         progress.seconds += now - self._reported if step else 0
-        rate = (step - self._first_step) / (now - self._started)
+        done, (spent, coming) = step - self._first_step, self.writing_seconds
+        rate, pace = done / (now - self._started), (now - self._started - spent) / max(done, 1)
         schedule = self.optimizer.schedule
         event = Event(
             step=step,
             steps=self.options.steps,
             loss=loss,
             tokens_per_second=rate * self.options.batch_size * self.splits.train.seq_len,
-            seconds_left=(self.options.steps - step) / rate if rate else 0.0,
+            seconds_left=(self.options.steps - step) * pace + coming if done else 0.0,
             temperature=schedule.temperature,
             scale=schedule.scale,
             learning_rate=self.trainer.recipe.learning_rate * schedule.rate_factor,

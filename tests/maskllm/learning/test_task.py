@@ -3,6 +3,7 @@
 import copy
 from contextlib import ExitStack
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +13,9 @@ from maskllm.config.data import DataOptions
 from maskllm.config.learn import LearnOptions
 from maskllm.data import IGNORED, open_splits
 from maskllm.io.storage import Location
-from maskllm.learning import Interrupted, learn, speedups
+from maskllm.learning import Interrupted, learn, own_replies, speedups
 from maskllm.learning.plan import learnable, make_plan
+from maskllm.learning.record import recorder
 from maskllm.learning.trainer import Trainer
 from maskllm.masks.load import apply_with_weights
 from maskllm.model.layers import decoder_blocks
@@ -102,6 +104,31 @@ def test_a_stopped_run_resumes_to_the_same_state(splits, tmp_path, stop):
     with pytest.raises(Interrupted):
         run("stopped", should_stop=stop_after(stop))
     torch.testing.assert_close(run("stopped"), run("whole"), rtol=0, atol=0)
+
+
+def test_the_time_left_counts_the_replies_that_are_yet_to_be_written(splits, monkeypatch):
+    clock, found = [0.0], []
+
+    def taking(seconds, method):
+        def timed(*arguments):
+            clock[0] += seconds
+            return method(*arguments)
+
+        return timed
+
+    def now():
+        clock[0] += 1e-9
+        return clock[0]
+
+    for module in (own_replies, recorder):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=now))
+    monkeypatch.setattr(Trainer, "step", taking(1, Trainer.step))
+    monkeypatch.setattr(own_replies.OwnReplies, "_answer", taking(30, own_replies.OwnReplies._answer))
+    model, options = tiny_model(), LearnOptions(recipe="task", steps=14, own_replies=0.5)
+    learn(model, splits, magnitude_prior(model), options, observe=lambda x: found.append((x, clock[0])))
+    assert clock[0] == pytest.approx(14 + 4 * 30)
+    last_phase = [at + event.seconds_left for event, at in found if event.step > 7]
+    assert last_phase == pytest.approx([clock[0]] * 7)
 
 
 @pytest.mark.parametrize(
