@@ -14,6 +14,7 @@ class Settled(Config):
     device: str = option("", "", choices=("cpu", "cuda"))
     loss: str = option("", "", choices=("distill", "next-token"))
     answers_prompts: bool = option(False, "Whether --data holds prompts alone, for the model to answer.")
+    packed_windows: bool = option(False, "Whether windows need an attention mask of their own.")
 
     @property
     def packing(self) -> list[str | bool]:

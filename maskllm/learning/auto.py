@@ -35,13 +35,19 @@ def experts_alone(model: Any, options: L, tell: Tell = log.info) -> L:
 
 
 def fitting_recipe(
-    config: Any, options: L, seq_len: int, gpu_bytes: Callable[[], float | None], tell: Tell = log.info
+    config: Any,
+    options: L,
+    seq_len: int,
+    gpu_bytes: Callable[[], float | None],
+    tell: Tell = log.info,
+    packed: bool | None = None,
 ) -> L:
     """For a user who named no recipe. `gpu_bytes` may wait for a GPU, so a tiny model does not ask."""
 
     def fits(size: float | None) -> bool:
         try:
-            return bool(check_run(config, replace(options, micro_batch=None, recompute=None), seq_len, size))
+            free = replace(options, micro_batch=None, recompute=None)
+            return bool(check_run(config, free, seq_len, size, packed))
         except DoesNotFit:
             return False
 

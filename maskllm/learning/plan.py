@@ -110,7 +110,13 @@ def learnable(model: Any, options: LearnOptions) -> Selection:
     return select_layers(model, learned_pattern(options), options.keep_dense, options.prune_only)
 
 
-def check_run(config: Any, options: LearnOptions, seq_len: int, gpu_bytes: float | None = None) -> Plan:
+def check_run(
+    config: Any,
+    options: LearnOptions,
+    seq_len: int,
+    gpu_bytes: float | None = None,
+    packed: bool | None = None,
+) -> Plan:
     """Refuse a run that cannot work, from the model's config alone."""
     require_dense(config)
     model = empty_model(config, options.trust_remote_code)
@@ -120,7 +126,7 @@ def check_run(config: Any, options: LearnOptions, seq_len: int, gpu_bytes: float
             f"--sparsity tries the model on one GPU. Its {size / GIB:.1f} GiB of weights are over the "
             f"{usable_memory(gpu_bytes) / GIB:.1f} GiB there. Use --keep-dense instead."
         )
-    return make_plan(model, learnable(model, options).pruned, options, seq_len, gpu_bytes)
+    return make_plan(model, learnable(model, options).pruned, options, seq_len, gpu_bytes, packed=packed)
 
 
 def checkpoint_bytes(model: Any, options: LearnOptions) -> int:

@@ -77,7 +77,8 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
     empty = loading.empty_model(hf_config, named.trust_remote_code)  # refuses what is no causal model
     tokenizer, here = loaded.tokenizer, executor.holds_model
     named = named if begun else experts_alone(empty, named)
-    named, seq_len = _fitted_to_the_text(named, hf_config, tokenizer, begun, answering)
+    named, seq_len, has_examples = _fitted_to_the_text(named, hf_config, tokenizer, begun, answering)
+    packed = has_examples or named.document_ends == "isolate" or named.objective != "causal"
     learning.check_run(hf_config, named, seq_len)
     model = loaded.model if here else empty
     if named.objective == "span":
@@ -95,8 +96,10 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
         loss = named.loss or begun.get("loss") or recipe_of(named).loss
 
     if given.recipe == "auto" and not begun and loss == "distill":
-        named = fitting_recipe(hf_config, named, seq_len, partial(executor.gpu_bytes, named))
-    config = named.section(Settled, seq_len=seq_len, loss=loss, device="cpu", answers_prompts=answering)
+        named = fitting_recipe(hf_config, named, seq_len, partial(executor.gpu_bytes, named), packed=packed)
+    config = named.section(
+        Settled, seq_len=seq_len, loss=loss, device="cpu", answers_prompts=answering, packed_windows=packed
+    )
     fingerprints = {
         "model": files_fingerprint(config.model),
         "data": data.sources_fingerprint(config),
@@ -115,25 +118,25 @@ def resolve(name: str, given: Config, executor: Executor) -> Run:
 
 def _fitted_to_the_text(
     config: Config, hf_config: Any, tokenizer: Any, begun: Identity, answering: bool
-) -> tuple[Config, int]:
-    """With the defaults that depend on whether the text is a task, and the window."""
+) -> tuple[Config, int, bool]:
+    """With the defaults that depend on whether the text is a task, the window, and if it has any examples."""
     if config.test_examples is None:  # chats that the model makes up show nothing about a task
         is_real = config.data or config.prompts or config.validation_data
         config = replace(config, test_examples=examples_needed(config.margin) if is_real else 0)
     window = loading.window_length(hf_config, config.seq_len)
-    if begun.get("seq_len") == window or (config.seq_len and config.recipe != "auto"):
-        return config, window
+    if begun.get("seq_len") == window:
+        return config, window, config.recipe == "task"
     if not config.data:
-        task = learning.for_a_task(config)
-        return task if task != config and _writes_chats(config, tokenizer) else config, window
+        chats = _writes_chats(config, tokenizer)
+        return learning.for_a_task(config) if chats else config, window, chats
     needed = data.windows_needed(config, tokenizer, ROOM_FOR_A_REPLY * answering)
     config = learning.for_a_task(config) if all(needed) else config
     if config.seq_len:
-        return config, window
+        return config, window, any(needed)
     # `auto` may turn to blockwise after this, and that run must find the same window when it goes on.
     is_task = config.recipe == "task" or (config.by_blocks and all(needed))
     least = min(window, TASK_WINDOW) if is_task else window
-    return config, min(max(least, *needed), loading.max_positions(hf_config) or sys.maxsize)
+    return config, min(max(least, *needed), loading.max_positions(hf_config) or sys.maxsize), any(needed)
 
 
 def _writes_chats(config: Config, tokenizer: Any) -> bool:

@@ -34,7 +34,9 @@ def gpu_share(config: Settled) -> float:
     if gpu.major < 8 and config.dtype != "float32":
         raise UserError(f"A {gpu.name} has no bfloat16, which learning uses. Add --dtype float32.")
     memory = gpu_capacity(device)
-    plan = learning.check_run(loading.load_config(config), config, config.seq_len, memory)
+    plan = learning.check_run(
+        loading.load_config(config), config, config.seq_len, memory, config.packed_windows
+    )
     if config.share or config.answers_prompts:
         require_room(config, memory)
     return 1.0 if plan.recipe.by_blocks else plan.memory / memory
@@ -46,7 +48,7 @@ def warm_up(config: Settled) -> None:
         return
     logging.disable(logging.INFO)  # its lines would reach the user late, beside those of the real start
     with suppress(Exception):  # a real fault comes again in the learning stage, which reports it
-        learning.warm_up(loading.load_config(config), config, config.seq_len)
+        learning.warm_up(loading.load_config(config), config, config.seq_len, config.packed_windows)
     logging.disable(logging.NOTSET)
 
 

@@ -1,3 +1,7 @@
+from dataclasses import replace
+from itertools import product
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -5,20 +9,21 @@ import transformers
 import maskllm
 from maskllm.config import Config
 from maskllm.config.learn import LearnOptions
-from maskllm.data import Batch
+from maskllm.config.settled import Settled
+from maskllm.data import Batch, open_splits
 from maskllm.errors import UserError
 from maskllm.learning import check_run, import_deepspeed
 from maskllm.learning.auto import fitting_recipe
 from maskllm.learning.costs import GIB
 from maskllm.learning.parallel import splitting
-from maskllm.learning.plan import make_plan
+from maskllm.learning.plan import USABLE, make_plan
 from maskllm.model.layers import prunable_layers
-from maskllm.pipeline import sequence
+from maskllm.pipeline import sequence, training
 from maskllm.pipeline.executor import InProcess
 from maskllm.pipeline.spec import resolve
 from support.architectures import tiny_config
 from support.cli import run_cli, run_json
-from support.learning import english_splits, start_trainer
+from support.learning import english_splits, start_trainer, write_pairs
 from support.models import save_tiny_model, tiny_model, tiny_tokenizer
 
 LLAMA_2_7B = transformers.LlamaConfig(max_position_embeddings=4096)
@@ -118,7 +123,7 @@ def test_the_plan_by_blocks_is_near_the_peak_with_trained_weights_and_long_windo
         (LLAMA_2_7B, 4096, {"steps": 2, "batch_size": 8, "compile": True}, 6.76),
         (SMOLLM2_135M, 2048, {"steps": 400, "update_weights": True}, 17.2),
         (SMOLLM2_1_7B, 1024, {"steps": 1000, "recipe": "task", "own_replies": 0}, 138),
-        (SMOLLM2_1_7B, 1024, {"steps": 1000, "recipe": "task"}, 138 + 64),
+        (SMOLLM2_1_7B, 1024, {"steps": 2000, "recipe": "task"}, 390.5),
     ],
 )
 def test_the_plan_gives_back_the_seconds_that_it_was_fitted_to(config, window, options, seconds):
@@ -227,6 +232,36 @@ def test_a_run_that_auto_began_by_blocks_goes_on_so_on_any_gpu(tiny_llama, text_
     assert resolve("learn", config, InProcess()).recipe.name == "graded"
     assert sequence.run("learn", config, OnASmallGpu()).recipe == "blockwise"
     assert resolve("learn", config, InProcess()).recipe.name == "blockwise"
+
+
+@pytest.mark.parametrize("recipe", ["graded", "blockwise"])
+def test_a_run_knows_before_its_prior_that_its_windows_need_masks(tiny_llama, text_file, tmp_path, recipe):
+    pairs = write_pairs(tmp_path / "pairs.jsonl")
+    for data, more in product([[text_file], [pairs], [1, pairs, 1, text_file]], [{}, {"seq_len": 64}]):
+        require_the_texts_packing(tiny_llama, tmp_path, data=tuple(map(str, data)), recipe=recipe, **more)
+    for more in ({"document_ends": "isolate"}, {"objective": "prefix"}):
+        require_the_texts_packing(tiny_llama, tmp_path, data=(str(text_file),), recipe=recipe, **more)
+
+
+def require_the_texts_packing(model, folder, **options):
+    config = resolve(
+        "learn", Config(model=str(model), out=str(folder / "run"), **options), InProcess()
+    ).config
+    traits = open_splits(config, tiny_tokenizer(), config.seq_len).train.traits
+    assert config.packed_windows == (traits.packed or traits.prompted), options
+
+
+def test_a_run_that_fits_only_without_those_masks_is_refused_at_its_start(tmp_path, monkeypatch):
+    LLAMA_3_8B.save_pretrained(tmp_path)
+    settings = {"device": "cuda", "loss": "distill", "recipe": "blockwise", "seq_len": 16_384}
+    config = Settled(model=str(tmp_path), **settings)
+    needed = check_run(LLAMA_3_8B, config, 16_384, 24 * GIB).memory
+    monkeypatch.setattr(training, "gpu_capacity", lambda _: (needed + 1.01 * GIB) / USABLE)
+    monkeypatch.setattr(training.loading, "pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=9))
+    assert training.gpu_share(config) == 1
+    with pytest.raises(UserError, match="To make it fit"):
+        training.gpu_share(replace(config, packed_windows=True))
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,12 @@ import functools
 import pytest
 import torch
 
+from maskllm.config.data import DataOptions
 from maskllm.config.learn import LearnOptions
+from maskllm.data import open_splits
 from maskllm.learning import learn, warm_up
-from support.learning import english_splits, magnitude_prior
-from support.models import tiny_model
+from support.learning import english_splits, magnitude_prior, write_pairs
+from support.models import tiny_model, tiny_tokenizer
 
 
 @pytest.fixture
@@ -31,6 +33,18 @@ def test_after_a_warm_up_a_run_compiles_nothing(graphs):
     learn(model, english_splits(), magnitude_prior(model), options)
     assert len(graphs) == 3
     assert model.config.num_hidden_layers == 3
+
+
+@pytest.mark.parametrize(("recipe", "count"), [("graded", 3), ("task", 4)])  # with the hidden loss
+def test_a_warm_up_for_packed_examples_serves_any_recipe(graphs, tmp_path, recipe, count):
+    splits = open_splits(
+        DataOptions(data=(str(write_pairs(tmp_path / "pairs.jsonl")),)), tiny_tokenizer(), 64
+    )
+    model, options = tiny_model(), LearnOptions(recipe=recipe, steps=2, compile=True, device="cpu")
+    warm_up(model.config, options, 64, packed=True)
+    assert len(graphs) == count
+    learn(model, splits, magnitude_prior(model), options)
+    assert len(graphs) == count
 
 
 def test_a_run_that_will_not_compile_needs_no_warm_up(graphs):

@@ -63,7 +63,7 @@ def test_rounds_double_until_validation_passes_and_the_test_split_is_judged_once
 
 
 def test_a_task_that_auto_learns_by_blocks_keeps_its_window_in_a_further_round(options, monkeypatch):
-    monkeypatch.setattr(spec, "fitting_recipe", lambda _, named, *__: by_blocks(named))
+    monkeypatch.setattr(spec, "fitting_recipe", lambda _, named, *__, **___: by_blocks(named))
     monkeypatch.setattr(spec, "TASK_WINDOW", 256)
     monkeypatch.setattr(rounds, "is_good_enough", lambda inputs, _: inputs.run.config.steps == 4)
     options["model"] = save_tiny_model(options["out"].parent / "long", max_position_embeddings=512)
