@@ -51,8 +51,8 @@ def train(trainer: Trainer, recorder: Recorder, splits: Splits) -> None:
     options, own_replies = trainer.options, OwnReplies(trainer, splits, recorder.progress.replies)
     for step, batch in _batches(splits.train, recorder.progress.step, options.steps, options.batch_size):
         trainer.step(step, own_replies.mixed_into(batch, step))
-        recorder.writing_seconds = own_replies.writing_seconds(step)
-        if recorder.after_step():  # which reports, validates and writes checkpoints as they fall due
+        # This reports, validates and writes checkpoints as they fall due.
+        if recorder.after_step(own_replies.writing_seconds(step)):
             raise Interrupted(f"Stopped at step {step + 1} of {options.steps}.")
 
 

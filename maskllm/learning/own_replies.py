@@ -11,9 +11,8 @@ import torch
 
 from maskllm.data import Batch, Samples, Splits, scored_runs
 from maskllm.data.samples.base import Row, Shuffled
-from maskllm.data.samples.packing import Packed
+from maskllm.data.samples.packing import packed_examples
 from maskllm.data.samples.segments import OneExamplePerRow
-from maskllm.data.tokens.corpus import Corpus
 from maskllm.errors import UserError
 from maskllm.learning.loops import broken_off, find_loop_tokens
 from maskllm.learning.recipes import (
@@ -87,8 +86,7 @@ class OwnReplies:
         if not self._written:
             return None
         tokens, ends = np.concatenate(self._written), np.cumsum(list(map(len, self._written)))
-        corpus = Corpus("the sparse model's replies", "", tokens, ends, examples=True)
-        rows = Packed(corpus, range(len(tokens)), self._train.seq_len)
+        rows = packed_examples("the sparse model's replies", tokens, ends, self._train.seq_len)
         return Shuffled(
             rows if self._train.traits.packed else OneExamplePerRow(rows), self._trainer.options.seed
         )

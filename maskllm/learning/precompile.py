@@ -12,8 +12,7 @@ import transformers
 
 from maskllm.config.learn import LearnOptions
 from maskllm.data import Samples, token_samples
-from maskllm.data.samples.packing import Packed
-from maskllm.data.tokens.corpus import Corpus
+from maskllm.data.samples.packing import packed_examples
 from maskllm.learning.plan import check_run, gpu_memory, learnable
 from maskllm.learning.trainer import Trainer
 from maskllm.model.loading import pick_device
@@ -51,4 +50,4 @@ def _blank_windows(count: int, seq_len: int, packed: bool) -> Samples:
     if not packed:
         return token_samples(tokens, seq_len)
     ends = np.arange(half := max(seq_len // 2, 2), len(tokens) + 1, half)
-    return Packed(Corpus("", "", tokens[: ends[-1]], ends, examples=True), range(ends[-1]), seq_len)
+    return packed_examples("blank examples", tokens, ends, seq_len)

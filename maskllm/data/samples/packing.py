@@ -87,3 +87,8 @@ class Packed(Samples):
         positions = np.concatenate([np.arange(size) for size in [*map(len, segments), spare]])
         scored = np.r_[marked >= 0, np.zeros(spare, bool)] & (positions > 0) & (ids != self._corpus.bos_id)
         return Row(ids, np.where(scored, ids, IGNORED), positions)
+
+
+def packed_examples(name: str, tokens: Ids, ends: Ids, seq_len: int) -> Packed:
+    """Windows over examples in memory, with a prompt's tokens as ~id."""
+    return Packed(Corpus(name, "", tokens, ends, examples=True), range(ends[-1]), seq_len)

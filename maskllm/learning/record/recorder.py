@@ -81,7 +81,6 @@ class Recorder:
         self.progress, self._task = Progress(), task
         # Writing replies takes as long as many steps.
         self._interval = self.options.validate_every or max(self.options.steps // (4 if task else 10), 100)
-        self.writing_seconds = 0.0, 0.0  # of own replies, spent and to come. They fall late, and unevenly
         self.checkpoints: Checkpoints | None = None
         self.best = Best(trainer, prior, model_name)
         self._gathered: dict[int, Callable[[], Prior]] = {}
@@ -113,7 +112,7 @@ class Recorder:
                 "Resuming at step %d of %d%s.", step, steps, f", extended from {begun}" * (steps > begun)
             )
 
-    def after_step(self) -> bool:
+    def after_step(self, writing: tuple[float, float]) -> bool:
         """Do what is due, and say whether to stop. Clocks and signals differ, so the workers agree first."""
         self.progress.step += 1
         options, step, now = self.options, self.progress.step, time.monotonic()
@@ -127,7 +126,7 @@ class Recorder:
         validate = last or step % self._interval == 0
         # A report finds a NaN, so one comes before every checkpoint.
         if (save and self.checkpoints) or validate or quiet or self._in_history(step):
-            self.report(validate)
+            self.report(validate, writing)
         if save and self.checkpoints:
             self.checkpoints.save(step, self._state(), asdict(self.progress))
             self.checkpoints.save_best(self.progress.best_step, self.gathered_best)
@@ -137,13 +136,14 @@ class Recorder:
             self.ranks.host.any(False)  # nobody leaves until every file is written
         return stop and not last
 
-    def report(self, validate: bool) -> None:
+    def report(self, validate: bool, writing: tuple[float, float] = (0, 0)) -> None:
+        """`writing` is the seconds of own replies, spent and to come. They fall late, and unevenly."""
         progress, step = self.progress, self.progress.step
         loss = self._read_loss()
         validation_loss, validation_score = self._validate() if validate else (None, None)
         now = time.monotonic()
         progress.seconds += now - self._reported if step else 0
-        done, (spent, coming) = step - self._first_step, self.writing_seconds
+        done, (spent, coming) = step - self._first_step, writing
         rate, pace = done / (now - self._started), (now - self._started - spent) / max(done, 1)
         schedule = self.optimizer.schedule
         event = Event(
